@@ -1,0 +1,43 @@
+"""Set up a slow link, run the suites on it, and print their tables."""
+
+import argparse
+import os
+import sys
+
+from benchmarks import network
+
+SUITES = ["kernels", "all_reduce", "step", "memory"]
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rate", default="1gbit", help="as tc reads it, or 'loopback'")
+    parser.add_argument("--buckets", type=float, nargs="+", default=[2, 4, 8, 25], help="in MiB")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each contender gets")
+    parser.add_argument("--only", help="time only the contenders whose name matches this regex")
+    parser.add_argument("--as-rank", type=int, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"unknown suite {', '.join(unknown)}: choose from {', '.join(SUITES)}")
+    if options.ranks < 2:
+        parser.error("--ranks must be at least 2")
+    options.suites = options.suites or SUITES
+    return options
+
+
+def main():
+    options = parse_options()
+    if options.as_rank is not None:
+        from benchmarks import harness
+
+        harness.run_rank(options)
+        return 0
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    command = [sys.executable, "-m", "benchmarks", *sys.argv[1:]]
+    return network.launch(command, options.ranks, options.rate)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,93 @@
+"""Read and write config files. Nothing in a file is ever executed."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightning_rtx._errors import ConfigError
+
+_MAX_BYTES = 1 << 20
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML or JSON file. The caller adds the file's name to an error."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"The file cannot be read: {error.strerror}.") from None
+    if len(raw) > _MAX_BYTES:
+        raise ConfigError("The file is over 1 MB, which is too large for a config.")
+    try:
+        content = _parse(raw.decode(json.detect_encoding(raw)))
+    except (UnicodeError, yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"The file is not valid YAML or JSON: {error}") from None
+    if content is None:
+        return {}
+    if not isinstance(content, dict):
+        raise ConfigError(f"The file holds a {type(content).__name__}, not a mapping of sections.")
+    return {str(key): value for key, value in content.items()}
+
+
+def write_mapping(path: Path, content: dict[str, Any]) -> None:
+    """Replace the file in one step, so that a failed write leaves the old one whole."""
+    if path.suffix.lower() == ".json":
+        text = json.dumps(content, indent=2) + "\n"
+    else:
+        text = yaml.safe_dump(content, sort_keys=False)
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, encoding="utf-8")
+        try:
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ConfigError(f"{path}: The file cannot be written: {error.strerror}.") from None
+
+
+def _parse(text: str) -> Any:
+    # JSON first: YAML refuses the tabs that JSON allows.
+    try:
+        return json.loads(text, object_pairs_hook=_json_object)
+    except json.JSONDecodeError:
+        pass
+    _check_nodes(yaml.compose(text, yaml.SafeLoader))
+    try:
+        return yaml.safe_load(text)
+    except ValueError as error:  # such as a date that does not exist
+        raise yaml.YAMLError(error) from None
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    _refuse_duplicates(key for key, _ in pairs)
+    return dict(pairs)
+
+
+def _check_nodes(root: yaml.Node | None) -> None:
+    """Refuse duplicate keys, and aliases that expand past the size limit."""
+    pending, size = [] if root is None else [root], 0
+    while pending:
+        node = pending.pop()
+        size += 8 + len(node.value)
+        if size > _MAX_BYTES:
+            raise ConfigError("The file's aliases expand to over 1 MB.")
+        if isinstance(node, yaml.MappingNode):
+            _refuse_duplicates(k.value for k, _ in node.value if isinstance(k, yaml.ScalarNode))
+            pending.extend(part for pair in node.value for part in pair)
+        elif isinstance(node, yaml.SequenceNode):
+            pending.extend(node.value)
+
+
+def _refuse_duplicates(keys: Iterable[str]) -> None:
+    seen = set()
+    for key in keys:
+        if key in seen:
+            raise ConfigError(f"The key '{key}' appears twice. Keep one.")
+        seen.add(key)

@@ -1,0 +1,97 @@
+"""The base of all config classes: pydantic validates, and only `ConfigError` escapes."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from lightning_rtx._errors import ConfigError
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    if isinstance(value, str):
+        # YAML reads 1e4 as text, and people quote numbers.
+        try:
+            return float(value)
+        except ValueError:
+            raise ValueError("Input should be a number, such as 2, 0.5 or 1e4") from None
+    return value
+
+
+def lower_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str], prefix: str = "") -> ConfigError:
+    """The error for a name that is not among `known`, with the nearest that is."""
+    known = list(known)
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    hint = f" Did you mean '{prefix}{nearest[0]}'?" if nearest else ""
+    return ConfigError(f"Unknown {kind} '{prefix}{name}'.{hint} Allowed: {', '.join(known)}.")
+
+
+class Settings(BaseModel):
+    """Mutable fields, validated on construction and on assignment."""
+
+    model_config = ConfigDict(
+        extra="forbid", validate_assignment=True, use_attribute_docstrings=True
+    )
+    prefix: ClassVar[str] = ""
+    """What stands before a field's name in messages, such as `ring.`."""
+
+    def __init__(self, /, **fields: Any) -> None:
+        fields = {name: self._admit(name, value) for name, value in fields.items()}
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise self._explain(error, fields) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        value = self._admit(name, value)
+        try:
+            super().__setattr__(name, value)
+        except ValidationError as error:
+            raise self._explain(error, {name: value}) from None
+
+    @classmethod
+    def _admit(cls, name: str, value: Any) -> Any:
+        """Refuse an unknown name, and build a nested section so that it reports its own errors."""
+        if name not in cls.model_fields:
+            raise unknown_name("setting", name, cls.model_fields, cls.prefix)
+        section = cls.model_fields[name].annotation
+        if not (isinstance(section, type) and issubclass(section, Settings)):
+            return value
+        if isinstance(value, section):
+            return value.model_copy(deep=True)
+        if value is None:  # an empty section in a YAML file
+            return section()
+        if not isinstance(value, Mapping):
+            raise ConfigError(
+                f"{name}={value!r} is not allowed: a section is a mapping with any of the keys "
+                f"{', '.join(section.model_fields)}."
+            )
+        return section(**{str(key): item for key, item in value.items()})
+
+    @classmethod
+    def _explain(cls, error: ValidationError, given: Mapping[str, Any]) -> ConfigError:
+        faults = []
+        for fault in error.errors():
+            name = str(fault["loc"][0])
+            allowed = fault["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+            faults.append(f"{cls.prefix}{name}={given[name]!r} is not allowed: {allowed}.")
+        return ConfigError(" ".join(faults))
+
+
+def flatten(settings: Settings) -> dict[str, Any]:
+    """Every value under its dotted name, for ranks to compare."""
+    found: dict[str, Any] = {}
+    for name, value in settings:
+        found |= flatten(value) if isinstance(value, Settings) else {settings.prefix + name: value}
+    return found

@@ -1,0 +1,13 @@
+"""The errors that the package raises."""
+
+
+class RTXError(Exception):
+    """The base of every error of this package."""
+
+
+class ConfigError(RTXError, ValueError):
+    """A setting or an argument is invalid, or conflicts with another."""
+
+
+class RingError(RTXError):
+    """The ranks cannot exchange gradients: a peer is lost, or they disagree on what to send."""

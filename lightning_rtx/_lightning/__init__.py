@@ -1,0 +1,1 @@
+"""The adapters for Lightning. They translate its hooks into calls on the core."""

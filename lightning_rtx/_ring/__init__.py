@@ -1,0 +1,1 @@
+"""The ring all-reduce: tiling, schedule, codecs, executors and the DDP hook."""

@@ -1,0 +1,1 @@
+"""The wire format, and the kernels that read and write it."""

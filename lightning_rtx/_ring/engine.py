@@ -1,0 +1,173 @@
+"""The ring's state: its group, and a planner and an executor for each device in use."""
+
+import warnings
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from lightning_rtx._config import RingConfig, flatten
+from lightning_rtx._errors import ConfigError, RingError
+from lightning_rtx._ring.codecs.format import Kind
+from lightning_rtx._ring.codecs.select import codec_for
+from lightning_rtx._ring.executor import Executor
+from lightning_rtx._ring.gloo_link import GlooLink
+from lightning_rtx._ring.peers import Peers, duration
+from lightning_rtx._ring.plan import Planner
+from lightning_rtx._ring.self_check import self_check
+from lightning_rtx._ring.stats import Meter, RingStats
+from lightning_rtx._ring.thread_executor import ThreadExecutor
+
+_KINDS = {"none": Kind.EXACT, "int8": Kind.INT8}
+_rings_made: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Route:
+    """How tensors on one device are exchanged."""
+
+    planner: Planner
+    executor: Executor
+
+
+class Engine:
+    def __init__(self, group: dist.ProcessGroup | None, config: RingConfig) -> None:
+        self.config = config
+        self._owns_group = group is None
+        self._peers: Peers | None = Peers(_join(group, config.timeout), config.timeout)
+        self.world_size = self.peers.size
+        self._serial = _rings_made[self.peers.group] = _rings_made.get(self.peers.group, 0) + 1
+        self._routes: dict[torch.device, Route] = {}
+        self._meters = [Meter()]  # the first counts what goes through the backend
+        self._warned_of_sparse = False
+        weakref.finalize(self, _stop, self._routes)
+        # Over NCCL the comparison needs a card, so it waits for the first tensors.
+        if self.peers.has_gloo:
+            try:
+                self.require_same({}, torch.device("cpu"))
+            except RingError:
+                self.close()
+                raise
+
+    @property
+    def peers(self) -> Peers:
+        if self._peers is None:
+            raise RingError("This ring is closed. Make a new Ring, and wrap the model anew.")
+        return self._peers
+
+    @property
+    def stats(self) -> RingStats:
+        return RingStats(
+            sum(meter.bytes_sent for meter in self._meters),
+            sum(meter.bytes_uncompressed for meter in self._meters),
+            sum(meter.wait_seconds for meter in self._meters),
+        )
+
+    def kind_for(self, dtype: torch.dtype) -> Kind:
+        """Whoever trains in float64 wants the digits."""
+        return Kind.EXACT if dtype == torch.float64 else _KINDS[self.config.compression]
+
+    def require_same(self, facts: Mapping[str, Any], device: torch.device) -> None:
+        self.peers.require_same({**flatten(self.config), **facts}, device)
+
+    def route(self, device: torch.device) -> Route:
+        """The first call for a device runs the self-check, so all ranks must make it together."""
+        peers = self.peers
+        if device not in self._routes:
+            executor = self._executor(device)
+            planner = Planner(
+                codec_for(device.type),
+                device,
+                peers.rank,
+                peers.size,
+                self.config.streams,
+                self.config.buffer_size,
+                self._serial,
+            )
+            self._routes[device] = Route(planner, executor)
+            try:
+                self_check(peers, planner, executor, self.kind_for(torch.float32))
+            except BaseException:
+                self.close()  # a ring that has not passed must never carry a gradient
+                raise
+            executor.meter = Meter()  # the check is not the user's traffic
+            self._meters.append(executor.meter)
+        return self._routes[device]
+
+    def _executor(self, device: torch.device) -> Executor:
+        peers = self.peers
+        backend = peers.backends.get(device.type)
+        hang_up = peers.hang_up if self._owns_group else lambda: None
+        if (device.type, backend) == ("cpu", "gloo"):
+            return ThreadExecutor(GlooLink(peers), hang_up)
+        raise ConfigError(
+            f"The ring cannot carry {device.type} tensors over a group with the backends "
+            f"{peers.backends}. It carries CPU tensors over gloo."
+        )
+
+    def backend_mean(self, tensor: Tensor) -> Future[Tensor]:
+        """Average in place with the backend's own all-reduce."""
+        if tensor.is_sparse and self.config.enable and not self._warned_of_sparse:
+            self._warned_of_sparse = True
+            warnings.warn(
+                "Sparse gradients bypass the ring: the backend's own all-reduce carries them, "
+                "uncompressed. Dense gradients are not affected.",
+                stacklevel=1,
+            )
+        if tensor.is_sparse:  # each rank's entries go to every other
+            nbytes = (tensor._values().nbytes + tensor._indices().nbytes) * (self.world_size - 1)
+        else:
+            nbytes = tensor.nbytes * 2 * (self.world_size - 1) // self.world_size
+        self._meters[0].bytes_sent += nbytes
+        self._meters[0].bytes_uncompressed += nbytes
+        work = dist.all_reduce(tensor.div_(self.world_size), group=self.peers.group, async_op=True)
+        future: Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
+        return future
+
+    def close(self, *, orderly: bool = True) -> None:
+        """With `orderly` false, assume that the peers will not come."""
+        peers, self._peers = self._peers, None
+        if peers is None:
+            return
+        # The user may have destroyed all groups already.
+        ends_group = self._owns_group and peers.group in dist.distributed_c10d._world.pg_map
+        orderly = orderly and all(route.executor.is_idle for route in self._routes.values())
+        if ends_group and orderly:
+            peers.say_goodbye()
+        elif ends_group:
+            peers.hang_up()
+        _stop(self._routes)
+        if ends_group:
+            dist.destroy_process_group(peers.group)
+
+
+def _join(group: dist.ProcessGroup | None, timeout: float) -> dist.ProcessGroup:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RingError(
+            "A Ring needs a process group. Call torch.distributed.init_process_group first."
+        )
+    if group is None:
+        try:
+            made: dist.ProcessGroup = dist.new_group(timeout=duration(timeout))
+        except RuntimeError as error:
+            raise RingError(
+                f"The ring's group could not be formed within ring.timeout ({timeout:g} s). Every "
+                f"rank must construct the Ring. The transport said: {error}"
+            ) from error
+        return made
+    if not isinstance(group, dist.ProcessGroup):
+        raise ConfigError(
+            f"group={group!r} is not allowed: give None, or a process group that this rank is a "
+            "member of. Settings are keywords, as in Ring(compression='int8')."
+        )
+    return group
+
+
+def _stop(routes: dict[torch.device, Route]) -> None:
+    while routes:
+        routes.popitem()[1].executor.close()

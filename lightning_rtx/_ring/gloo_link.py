@@ -1,0 +1,64 @@
+"""Hops over gloo. `wait` blocks, so these links run on a thread."""
+
+from collections import deque
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_rtx._ring.codecs.format import Message
+from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.pipeline import Arena
+from lightning_rtx._ring.plan import Plan
+from lightning_rtx._ring.schedule import Hop
+
+
+class GlooLink:
+    """Host memory to host memory.
+
+    gloo sends nothing until it hears that the receive is posted, and that notice queues behind
+    data going the other way. So receives are posted a full turn of the streams ahead.
+    """
+
+    def __init__(self, peers: Peers, *, pinned: bool = False) -> None:
+        self._peers = peers
+        self._arena = Arena(torch.device("cpu"), pinned=pinned)
+        self._tag = 0
+        self._outgoing: tuple[Tensor, ...] = ()
+        self._expected: deque[Message] = deque()
+        self._receives: deque[tuple[dist.Work, Tensor]] = deque()
+        self._sends: deque[dist.Work] = deque()
+
+    def open(self, plan: Plan) -> tuple[Tensor, ...]:
+        self._tag = plan.tag
+        self._expected = deque(hop.receive for hop in plan.hops if hop.receive is not None)
+        incoming = min(2 * plan.streams, len(self._expected))
+        slots = self._arena.slots(plan.streams + incoming, plan.slot_bytes)
+        self._outgoing = slots[: plan.streams]
+        for slot in slots[plan.streams :]:
+            self._expect(slot)
+        return self._outgoing
+
+    def post(self, hop: Hop) -> None:
+        if hop.send is not None:
+            message = self._outgoing[hop.stream][: hop.send.nbytes]
+            self._sends.append(self._peers.send(message, self._peers.next, self._tag))
+
+    def wait(self, hop: Hop) -> Tensor | None:
+        received = None
+        if hop.receive is not None:
+            work, received = self._receives[0]
+            self._peers.wait(work, self._peers.previous)
+        if hop.send is not None:
+            self._peers.wait(self._sends.popleft(), self._peers.next)
+        return received
+
+    def release(self, hop: Hop) -> None:
+        if hop.receive is not None:
+            _, slot = self._receives.popleft()
+            if self._expected:
+                self._expect(slot)
+
+    def _expect(self, slot: Tensor) -> None:
+        message = slot[: self._expected.popleft().nbytes]
+        self._receives.append((self._peers.receive(message, self._peers.previous, self._tag), slot))

@@ -1,0 +1,134 @@
+"""The DDP communication hook.
+
+DDP inspects the hook's annotations, so this file must not postpone them.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._ring import tiling
+from lightning_rtx._ring.engine import Engine
+from lightning_rtx._ring.plan import Plan
+from lightning_rtx._ring.tensors import as_real, describe
+
+
+def attach(engine: Engine, model: DistributedDataParallel) -> None:
+    if not isinstance(model, DistributedDataParallel):
+        raise ConfigError(
+            f"attach got a {type(model).__name__}. It takes a model that is wrapped in "
+            "torch.nn.parallel.DistributedDataParallel."
+        )
+    settings = {  # those that decide the buckets
+        "DDP's bucket size": (model.bucket_bytes_cap, model.bucket_bytes_cap_default),
+        "DDP's find_unused_parameters": model.find_unused_parameters,
+        "DDP's static_graph": model.static_graph,
+    }
+    engine.require_same({**settings, **parameter_facts(model.module)}, model.device)
+    if engine.config.enable:
+        _refuse_bypasses(engine, model)
+        model.register_comm_hook(_Hook(engine, model), ring_hook)
+
+
+def parameter_facts(module: nn.Module) -> dict[str, Any]:
+    """All that ranks must agree on about a model."""
+    return {
+        f"parameter {name}": describe(parameter) + ", frozen" * (not parameter.requires_grad)
+        for name, parameter in module.named_parameters()
+        if name not in getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+        and not nn.parameter.is_lazy(parameter)
+    }
+
+
+def _refuse_bypasses(engine: Engine, model: DistributedDataParallel) -> None:
+    members = dist.get_process_group_ranks(model.process_group)
+    if sorted(members) != sorted(engine.peers.members):
+        raise ConfigError(
+            f"The model averages over ranks {members}, but the ring joins {engine.peers.members}. "
+            "Give Ring a group of the model's ranks."
+        )
+    conflicts = {
+        "delay_all_reduce_named_params": model._delay_all_reduce_params,
+        "skip_all_reduce_unused_params": getattr(model, "skip_all_reduce_unused_params", False),
+        "mixed_precision": model.mixed_precision,
+        "the Python reducer": model._use_python_reducer,
+        "a module on several devices": model.is_multi_device_module,
+        "a communication hook already": getattr(model, "_comm_hooks", ()),
+    }
+    for name, is_set in conflicts.items():
+        if is_set:
+            raise ConfigError(
+                f"The ring cannot be attached to a DDP model with {name}: some gradients would "
+                "bypass it. Remove that, or set ring.enable to false."
+            )
+
+
+class _Hook:
+    def __init__(self, engine: Engine, model: DistributedDataParallel) -> None:
+        self._engine = engine
+        self._device = model.device
+        parameters = [p for p in model._module_parameters if p.requires_grad]
+        layouts = tiling.balance(map(self._layout, parameters), engine.world_size)
+        # The model's reducer keeps these parameters alive for as long as it calls the hook.
+        self._layouts = dict(zip(map(id, parameters), layouts, strict=True))
+        self._plans: dict[int, tuple[list[int], Plan]] = {}
+        self._held: list[tuple[Plan, Tensor]] = []
+        if engine.world_size > 1:
+            engine.route(self._device)  # compile and self-check now, not in the first step
+
+    def _layout(self, parameter: Tensor) -> tiling.Layout:
+        # A bucket holds a gradient in the memory order of its parameter, such as channels last.
+        real = as_real(parameter.detach())
+        by_stride = sorted(zip(real.stride(), real.shape, strict=True), reverse=True)
+        shape = [side for _, side in by_stride]
+        is_dense = real.as_strided(shape, [stride for stride, _ in by_stride]).is_contiguous()
+        kind = self._engine.kind_for(real.dtype)
+        return tiling.parameter_layout(shape if is_dense else real.shape, kind)
+
+    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        engine, buffer = self._engine, bucket.buffer()
+        if engine.world_size == 1:
+            return self._completed(buffer)
+        executor = engine.route(self._device).executor
+        if bucket.index() == 0:
+            self._held.clear()  # left by a backward that raised
+        if buffer.is_sparse:
+            future = engine.backend_mean(buffer)
+        elif engine.config.overlap:
+            future = executor.submit(*self._job(bucket, buffer))
+        else:
+            # DDP reads no result before the last bucket's hook has returned.
+            self._held.append(self._job(bucket, buffer))
+            future = self._completed(buffer)
+        if bucket.is_last():
+            for job in self._held:
+                executor.submit(*job)
+            self._held.clear()
+            # DDP is about to wait anyway. Waiting here times that, and lets an error keep its type.
+            executor.join()
+        return future
+
+    def _job(self, bucket: dist.GradBucket, buffer: Tensor) -> tuple[Plan, Tensor]:
+        flat = as_real(buffer).view(-1)
+        # DDP rebuilds its buckets, so an index says nothing about the contents.
+        contents = list(map(id, bucket.parameters()))
+        known = self._plans.get(bucket.index())
+        if known is None or known[0] != contents:
+            planner = self._engine.route(self._device).planner
+            plan = planner.plan([self._layouts[key] for key in contents], flat.dtype)
+            known = self._plans[bucket.index()] = contents, plan
+        return known[1], flat
+
+    def _completed(self, buffer: Tensor) -> Future[Tensor]:
+        future: Future[Tensor] = Future(devices=[self._device] if buffer.is_cuda else None)
+        future.set_result(buffer)
+        return future
+
+
+def ring_hook(state: _Hook, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    return state.reduce(bucket)

@@ -1,0 +1,147 @@
+"""The ranks of a process group: who they are, and whether they agree."""
+
+import contextlib
+import hashlib
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_rtx._errors import RingError
+
+# Tags of our own, clear of the small numbers that other users of a shared group pick.
+_GATHER_TAG, _GOODBYE_TAG, _UNUSED_TAG = range(0x3FFFFF00, 0x3FFFFF03)
+_GOODBYE_SECONDS = 5.0
+_MAGIC = b"rtx1"  # every version must send this header, or versions could not be compared
+_CPU = torch.device("cpu")
+
+
+def duration(seconds: float) -> timedelta:
+    return timedelta(seconds=max(seconds, 0.001))  # torch reads 0 ms as no limit
+
+
+class Peers:
+    """A group seen from one of its ranks. Ranks are numbered within the group."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.group = group
+        self.timeout = timeout
+        self.members = dist.get_process_group_ranks(group)
+        self.size = len(self.members)
+        self.rank = dist.get_rank(group)
+        self.next = (self.rank + 1) % self.size
+        self.previous = (self.rank - 1) % self.size
+        pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
+        self.backends: dict[str, str] = dict(pairs)
+        """The backend's name for each device type."""
+
+    @property
+    def has_gloo(self) -> bool:
+        return self.backends.get("cpu") == "gloo"
+
+    def send(self, tensor: Tensor, rank: int, tag: int) -> dist.Work:
+        with self.contact(rank):
+            work = dist.isend(tensor, self.members[rank], self.group, tag)
+        assert work is not None
+        return work
+
+    def receive(self, tensor: Tensor, rank: int, tag: int) -> dist.Work:
+        with self.contact(rank):
+            work = dist.irecv(tensor, self.members[rank], self.group, tag)
+        assert work is not None
+        return work
+
+    def wait(self, work: dist.Work, rank: int, timeout: float | None = None) -> None:
+        """Wait for a gloo transfer. Once only: a second wait never returns."""
+        with self.contact(rank):
+            work.wait(duration(timeout or self.timeout))
+
+    @contextlib.contextmanager
+    def contact(self, rank: int) -> Iterator[None]:
+        """Name the peer in a transport's error, which gloo does not."""
+        try:
+            yield
+        except RuntimeError as error:
+            raise RingError(
+                f"Rank {self.members[self.rank]} lost contact with rank {self.members[rank]}. That "
+                f"rank has failed, or did not reach the same exchange within ring.timeout "
+                f"({self.timeout:g} s). Its own log may say why. The transport said: {error}"
+            ) from error
+
+    def gather(
+        self, payload: bytes, device: torch.device, timeout: float | None = None
+    ) -> list[bytes]:
+        """Every rank's payload. All must be of one length: gloo aborts on a long message."""
+        mine = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
+        mine = mine.to(_CPU if self.has_gloo else device)
+        parts = [mine.clone() for _ in range(self.size)]
+        if self.has_gloo:
+            # Point to point, because that names a missing rank and takes our timeout.
+            others = [rank for rank in range(self.size) if rank != self.rank]
+            works = [(self.receive(parts[rank], rank, _GATHER_TAG), rank) for rank in others]
+            works += [(self.send(mine, rank, _GATHER_TAG), rank) for rank in others]
+            for work, rank in works:
+                self.wait(work, rank, timeout)
+        else:
+            dist.all_gather(parts, mine, self.group)
+        return [part.cpu().numpy().tobytes() for part in parts]
+
+    def require_same(self, facts: Mapping[str, Any], device: torch.device = _CPU) -> None:
+        """Raise on every rank unless all give the same facts, and run the same version."""
+        if self.size == 1:
+            return
+        version = sys.modules["lightning_rtx"].__version__
+        text = json.dumps({"the lightning-rtx version": version, **facts}, default=str).encode()
+        header = _MAGIC + len(text).to_bytes(8) + hashlib.sha256(text).digest()
+        headers = self.gather(header, device)
+        if any(not other.startswith(_MAGIC) for other in headers):
+            raise wrong_data("a message between the ranks arrived damaged")
+        if any(other != header for other in headers):
+            longest = max(int.from_bytes(other[4:12]) for other in headers)
+            given = [json.loads(other) for other in self.gather(text.ljust(longest), device)]
+            raise RingError(self._first_difference(given))
+
+    def _first_difference(self, given: list[dict[str, Any]]) -> str:
+        for name in dict.fromkeys(name for facts in given for name in facts):
+            ranks_by_value: dict[str, list[str]] = {}
+            for member, facts in zip(self.members, given, strict=True):
+                ranks_by_value.setdefault(str(facts.get(name, "absent")), []).append(str(member))
+            if len(ranks_by_value) > 1:
+                sides = "; ".join(
+                    f"{value} on rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}"
+                    for value, ranks in ranks_by_value.items()
+                )
+                return f"The ranks disagree on {name}: {sides}. It must be the same on all."
+        return "The ranks disagree on the order of their tensors. It must be the same on all."
+
+    def say_goodbye(self) -> None:
+        """Give the next rank time to read our last message, which closing a gloo group discards."""
+        if self.size == 1 or not self.has_gloo:
+            return
+        with contextlib.suppress(RingError):  # a peer that has closed needs nothing more
+            heard = self.receive(torch.zeros(1), self.next, _GOODBYE_TAG)
+            said = self.send(torch.zeros(1), self.previous, _GOODBYE_TAG)
+            self.wait(heard, self.next, _GOODBYE_SECONDS)
+            self.wait(said, self.previous, _GOODBYE_SECONDS)
+
+    def hang_up(self) -> None:
+        """Fail every transfer of a gloo group, here and at the peers.
+
+        gloo has no call for that, but it drops all connections when a wait times out.
+        """
+        if self.has_gloo:
+            for rank in {self.previous, self.next} - {self.rank}:
+                with contextlib.suppress(RingError):
+                    self.wait(self.receive(torch.zeros(1), rank, _UNUSED_TAG), rank, 0.001)
+
+
+def wrong_data(evidence: str) -> RingError:
+    return RingError(
+        f"The ring's self-check failed: {evidence}. The link delivers wrong data without an error. "
+        "On GeForce cards the usual cause is faulty peer-to-peer access: set NCCL_P2P_DISABLE=1."
+    )

@@ -1,0 +1,74 @@
+"""A schedule bound to kernels: all that can be prepared before a buffer is exchanged."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lightning_rtx._ring import tiling
+from lightning_rtx._ring.codecs.format import Kind, Message
+from lightning_rtx._ring.codecs.interface import Codec, Kernel
+from lightning_rtx._ring.schedule import Hop, schedule
+
+# Elements in a message when the user does not choose. Below the least, the fixed cost of a hop
+# dominates. Above the most, the first encode and the last decode keep the link idle for too long.
+_LEAST_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 20}
+_MOST_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 23}
+_SLOT_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    hops: Sequence[Hop]
+    kernels: dict[Message, Kernel]
+    numel: int
+    streams: int
+    slot_bytes: int
+    """Room for the largest message."""
+    tag: int
+    """The same on ranks that exchange the same tensors. Where a transport has tags, ranks that are
+    out of step therefore time out, and never read each other's bytes as their own."""
+
+
+@dataclass(frozen=True)
+class Planner:
+    codec: Codec
+    device: torch.device
+    rank: int
+    world_size: int
+    streams: int
+    buffer_size: int | None
+    serial: int
+    """Tells apart the rings that share a group."""
+
+    def plan(self, layouts: Sequence[tiling.Layout], dtype: torch.dtype) -> Plan:
+        """The exchange of tensors that lie end to end in one buffer."""
+        numel = sum(layout.numel for layout in layouts)
+        limit = self._message_limit(layouts, numel, dtype)
+        lanes = [
+            tiling.cut_messages(lane, limit, dtype.itemsize)
+            for lane in tiling.lanes(layouts, self.world_size, dtype.itemsize)
+        ]
+        messages = [message for lane in lanes for message in lane]
+        largest = max((message.nbytes for message in messages), default=0)
+        return Plan(
+            hops=schedule(lanes, self.rank, self.streams),
+            kernels={m: self.codec.bind(m, dtype, self.device) for m in messages},
+            numel=numel,
+            streams=min(self.streams, max(map(len, lanes))),
+            slot_bytes=-(-largest // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT,
+            tag=zlib.crc32(repr((self.serial, tuple(layouts), dtype)).encode()) >> 2 | 1 << 30,
+        )
+
+    def _message_limit(
+        self, layouts: Sequence[tiling.Layout], numel: int, dtype: torch.dtype
+    ) -> int:
+        compresses = any(layout.kind is not Kind.EXACT for layout in layouts)
+        if self.buffer_size is not None:
+            return tiling.whole_tiles(self.buffer_size) if compresses else self.buffer_size
+        # Each stream gets work, and its three buffers stay smaller than its share of the gradients.
+        shrinks = dtype.itemsize if compresses else 1
+        parts = self.streams * max(self.world_size, 4 // shrinks)
+        least, most = _LEAST_ELEMENTS[self.device.type], _MOST_ELEMENTS[self.device.type]
+        return tiling.whole_tiles(min(max(numel // parts + 1, least), most))

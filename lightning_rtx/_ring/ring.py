@@ -1,0 +1,79 @@
+"""The public face of the ring."""
+
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_rtx._config import RingConfig
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._ring import hook
+from lightning_rtx._ring.codecs.select import codec_for
+from lightning_rtx._ring.engine import Engine
+from lightning_rtx._ring.stats import RingStats
+from lightning_rtx._ring.tensors import TensorReducer
+
+
+class Ring:
+    """A compressed ring all-reduce. Every rank makes the same calls, in the same order.
+
+    Args:
+        group: With none, all ranks make a new group together. A given group is left open.
+        **ring_fields: The fields of the config's `ring` section.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None = None, **ring_fields: Any) -> None:
+        self._engine = Engine(group, RingConfig(**ring_fields))
+        self._reducer = TensorReducer(self._engine)
+
+    @property
+    def stats(self) -> RingStats:
+        """This rank's totals so far: `bytes_sent`, `bytes_uncompressed` and `wait_seconds`."""
+        return self._engine.stats
+
+    def all_reduce(self, tensor_or_list: Tensor | Iterable[Tensor]) -> None:
+        """Replace each tensor, in place, by its mean over the ranks. All get the same bits."""
+        if isinstance(tensor_or_list, Tensor):
+            tensor_or_list = [tensor_or_list]
+        if isinstance(tensor_or_list, Mapping) or not isinstance(tensor_or_list, Iterable):
+            raise ConfigError(
+                f"all_reduce got a {type(tensor_or_list).__name__}. It takes a tensor or a list."
+            )
+        self._reducer.all_reduce(list(tensor_or_list))
+
+    def attach(self, ddp_model: DistributedDataParallel) -> None:
+        """Send the model's gradients through this ring. Call it before the first backward."""
+        hook.attach(self._engine, ddp_model)
+
+    def close(self) -> None:
+        """Free the thread, the buffers and a group that the ring made. `stats` stays readable."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._engine.close(orderly=error is None)
+
+
+def abandon(ring: Ring) -> None:
+    """Close after a failure on this rank, without waiting for the others."""
+    ring._engine.close(orderly=False)
+
+
+def describe_ring(config: RingConfig, world_size: int, device_type: str) -> str:
+    """For the start line."""
+    if not config.enable:
+        return "ring off, DDP's own all-reduce"
+    codec = "exact" if config.compression == "none" else config.compression
+    if world_size == 1:
+        return f"{codec} ring with nothing to send"
+    return f"{codec} ring on {codec_for(device_type).name} kernels"

@@ -1,0 +1,49 @@
+"""Try the ring once on known data, since some GeForce set-ups deliver zeros without an error."""
+
+import dataclasses
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_rtx._ring import tiling
+from lightning_rtx._ring.codecs.format import SIDE, Kind
+from lightning_rtx._ring.executor import Executor
+from lightning_rtx._ring.peers import Peers, wrong_data
+from lightning_rtx._ring.plan import Planner
+
+# Ranks compile their kernels before they meet here, and one may have them cached.
+_COMPILE_SECONDS = 300.0
+_PASSED, _RING_WRONG, _BACKEND_WRONG = b"P", b"R", b"B"
+
+
+def self_check(peers: Peers, planner: Planner, executor: Executor, kind: Kind) -> None:
+    """Raise on every rank unless both the ring and the backend give the known mean."""
+    device = planner.device
+    # A tile for each rank, so that every link and every kind of hop is used.
+    layout = tiling.tensor_layout((SIDE * peers.size, SIDE), kind)
+    plan = dataclasses.replace(planner, buffer_size=None).plan([layout], torch.float32)
+    pattern = torch.arange(layout.numel, dtype=torch.float32, device=device).sin()
+    ours = pattern * (peers.rank + 1)
+    theirs = ours / peers.size
+    known = pattern * ((peers.size + 1) / 2)
+
+    peers.gather(_PASSED, device, max(peers.timeout, _COMPILE_SECONDS))
+    executor.submit(plan, ours)
+    executor.join()
+    with peers.contact(peers.previous):
+        dist.all_reduce(theirs, group=peers.group)
+
+    verdict = _PASSED
+    if not _is_near(theirs, known, 1e-4):
+        verdict = _BACKEND_WRONG
+    elif not _is_near(ours, theirs, 1e-4 if kind is Kind.EXACT else 0.02 * peers.size**0.5):
+        verdict = _RING_WRONG
+    for member, found in zip(peers.members, peers.gather(verdict, device), strict=True):
+        if found != _PASSED:
+            culprit = "the ring" if found == _RING_WRONG else "the backend's own all-reduce"
+            raise wrong_data(f"on rank {member}, {culprit} gave a wrong mean of known values")
+
+
+def _is_near(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return bool((found - expected).norm() <= tolerance * expected.norm())
