@@ -1,1 +1,1 @@
-"""Speed and memory beside the peers, in one run. `python -m benchmarks --help` lists the options."""
+"""Speed and memory beside the peers, in one run. See `python -m benchmarks --help`."""

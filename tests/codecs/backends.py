@@ -1,0 +1,50 @@
+"""The codec back ends, behind one face that takes and gives CPU tensors."""
+
+import math
+
+import pytest
+import torch
+
+from lightning_rtx._ring import tiling
+from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op
+from lightning_rtx._ring.codecs.reference import ReferenceCodec
+from lightning_rtx._ring.codecs.select import codec_for
+
+BACKENDS = [pytest.param("torch"), pytest.param("Numba")]
+_GUARD, _GUARD_BYTES = 0xA5, 256
+
+
+def _load(name):
+    codec = ReferenceCodec() if name == "torch" else codec_for("cpu")
+    assert codec.name == name
+    return codec, torch.device("cpu")
+
+
+class Bound:
+    """One message over tensors that lie end to end."""
+
+    def __init__(self, name, shapes, dtype=torch.float32, kind=Kind.INT8, message=None):
+        codec, self.device = _load(name)
+        layouts = [tiling.tensor_layout(shape, kind) for shape in shapes]
+        tiles = tiling.lanes(layouts, 1, dtype.itemsize)[0]
+        self.message = message or Message.of(tiles, dtype.itemsize)
+        self.numel, self.dtype = sum(map(math.prod, shapes)), dtype
+        self.kernel = codec.bind(self.message, dtype, self.device)
+
+    def run(self, op, data, source=None, mix=Mix()):  # noqa: B008
+        nbytes = self.message.nbytes
+        target = torch.full((nbytes + _GUARD_BYTES,), _GUARD, dtype=torch.uint8, device=self.device)
+        data = data.flatten().to(self.device, copy=True)
+        source = target.clone() if source is None else source.to(self.device, copy=True)
+        self.kernel(op, mix, data, source, target)
+        assert (target[nbytes:] == _GUARD).all()
+        return data.cpu(), target[:nbytes].cpu()
+
+    def encode(self, values):
+        return self.run(Op.ENCODE, values)[1]
+
+    def decode(self, wire):
+        return self.run(Op.DECODE, torch.full((self.numel,), 7, dtype=self.dtype), wire)[0]
+
+    def round_trip(self, values):
+        return self.decode(self.encode(values)).view(values.shape)

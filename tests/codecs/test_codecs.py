@@ -1,0 +1,121 @@
+"""Every back end against the format's definition, and against each other."""
+
+import math
+
+import pytest
+import torch
+
+from lightning_rtx._ring import tiling
+from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op
+from tests.codecs.backends import BACKENDS, Bound
+from tests.compare import bits, error, noise
+
+HALVES = [torch.float16, torch.bfloat16]
+DTYPES = [torch.float32, *HALVES]
+SHAPES = [(128, 128), (256, 384), (130, 257), (1, 300), (300, 4), (4, 300), (3, 5, 7, 9), (1,)]
+
+pytestmark = pytest.mark.parametrize("codec", BACKENDS)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_int8_round_trip_is_within_one_percent(codec, shape, dtype):
+    values = noise(0, *shape, dtype=dtype)
+    assert error(Bound(codec, [shape], dtype).round_trip(values), values) < 0.01
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+def test_exact_tiles_keep_every_bit(codec, dtype):
+    values = noise(0, 20_001, dtype=dtype)
+    values[:5] = torch.tensor([math.inf, -0.0, 6e-8, 65504, 1e-40])
+    found = Bound(codec, [values.shape], dtype, Kind.EXACT).round_trip(values)
+    assert bits([found]) == bits([values])
+
+
+@pytest.mark.parametrize("magnitude", [1e-36, 1e-30, 1e-9, 40_000, 1e30, 5e37])
+def test_the_error_does_not_depend_on_the_magnitude(codec, magnitude):
+    values = noise(0, 130, 140) * magnitude
+    assert error(Bound(codec, [values.shape]).round_trip(values), values) < 0.01
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_largest_finite_values_stay_finite(codec, dtype):
+    values = (noise(0, 128, 130).sign() * torch.finfo(dtype).max).to(dtype)
+    assert error(Bound(codec, [values.shape], dtype).round_trip(values), values) < 0.01
+
+
+def test_a_quiet_column_or_row_survives_beside_a_loud_one(codec):
+    values = noise(0, 128, 128)
+    values[:, ::16] *= 1e6
+    values[5] *= 1e-6
+    found = Bound(codec, [values.shape]).round_trip(values)
+    assert max(error(found[:, j], values[:, j]) for j in range(128)) < 0.02
+    assert error(found[5], values[5]) < 0.02
+
+
+def test_zeros_stay_zero(codec):
+    values = noise(0, 256, 130)
+    values[:128, :128], values[200], values[:, 129], values[::3, ::5] = 0, 0, 0, 0
+    found = Bound(codec, [values.shape]).round_trip(values)
+    assert not found[values == 0].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("poison", [math.inf, -math.inf, math.nan])
+def test_a_non_finite_value_stays_so_and_spares_other_tiles(codec, poison, dtype):
+    values = noise(0, 130, 200, dtype=dtype)
+    values[129, 199] = values[3, 4] = poison
+    found = Bound(codec, [values.shape], dtype).round_trip(values)
+    assert not found[129, 199].isfinite()
+    assert not found[3, 4].isfinite()
+    assert error(found[:128, 128:], values[:128, 128:]) < 0.01
+
+
+@pytest.mark.parametrize("op", [Op.ACCUMULATE, Op.FINISH])
+@pytest.mark.parametrize("kind", list(Kind))
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_hop_adds_to_what_it_received(codec, op, kind, dtype):
+    shapes = [(3,), (128, 128), (130, 131)]  # the first puts the others at odd offsets
+    bound = Bound(codec, shapes, dtype, kind)
+    theirs, mine = noise(0, bound.numel, dtype=dtype), noise(1, bound.numel, dtype=dtype)
+    received = bound.encode(theirs)
+    expected = (bound.decode(received).double() * 0.5 + mine.double() * 0.25) / 0.75
+    data, wire = bound.run(op, mine, received, Mix(0.5, 0.25, 0.75))
+    assert error(bound.decode(wire), expected) < torch.finfo(dtype).eps + 0.01 * (kind > 0)
+    assert bits([data]) == bits([bound.decode(wire) if op is Op.FINISH else mine])
+
+
+def test_a_float64_hop_keeps_its_digits(codec):
+    bound = Bound(codec, [(300,)], torch.float64, Kind.EXACT)
+    theirs, mine = noise(0, 300).double() / 3, noise(1, 300).double() / 7
+    data, _ = bound.run(Op.FINISH, mine, bound.encode(theirs), Mix(0.5, 0.25, 0.75))
+    assert error(data, (theirs * 2 + mine) / 3) < 1e-15
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("decoder", BACKENDS)
+def test_every_decoder_gives_the_same_bits(codec, decoder, dtype):
+    shapes = [(128, 128), (5,), (130, 259), (64, 64)]
+    bound = Bound(codec, shapes, dtype)
+    values = noise(0, bound.numel) * (noise(1, bound.numel) * 2).exp()
+    values[-4096:] *= torch.finfo(dtype).tiny  # subnormal results too
+    wire = bound.encode(values.to(dtype))
+    assert bits([Bound(decoder, shapes, dtype).decode(wire)]) == bits([bound.decode(wire)])
+
+
+def test_the_bytes_are_laid_out_as_documented(codec):
+    values = torch.tensor([[127.0, -254.0, 0.0, 64.0]]).repeat(128, 1)
+    wire = Bound(codec, [values.shape]).encode(values)
+    steps, columns, low, high = wire.split([512, 4, 128, 128])
+    column_scales = 2.0 ** (columns.double() - 127)
+    row_scales = torch.stack([low, high], 1).view(torch.bfloat16).double()
+    assert column_scales[[0, 1, 3]].tolist() == [64, 128, 64]
+    assert steps.view(torch.int8)[:4].tolist() == [127, -127, 0, 64]
+    assert (steps.view(torch.int8).view(128, 4) * row_scales * column_scales).equal(values.double())
+
+
+def test_a_kernel_touches_only_its_own_tiles(codec):
+    lanes = tiling.lanes([tiling.tensor_layout((130, 300), Kind.INT8)], 2, 4)
+    bound = Bound(codec, [(130, 300)], message=Message.of(lanes[1], 4))
+    data, _ = bound.run(Op.DECODE, torch.zeros(39_000), bound.encode(torch.ones(39_000)))
+    assert data.count_nonzero() == sum(tile.elements for tile in lanes[1])

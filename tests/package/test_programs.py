@@ -1,0 +1,50 @@
+import re
+
+from tests.package.scripts import ROOT, run_python
+
+LAUNCHERS = """
+import sys
+import lightning as L
+import torch
+from torch.utils.data import DataLoader
+from tests.trainer.kit import QUIET, WIDTH, Regressor
+
+if __name__ == "__main__":
+    for name in ["rtx_notebook", "rtx_spawn"]:
+        module, data = Regressor(), torch.randn(64, WIDTH)
+        before = module.loss(data).item()
+        trainer = L.Trainer(strategy=name, accelerator="cpu", devices=2, max_epochs=2, **QUIET)
+        trainer.fit(module, DataLoader(data, 8))
+        assert module.loss(data) < before
+        print(name, float(trainer.callback_metrics["rtx/compression_ratio"]))
+    assert "triton" not in sys.modules
+"""
+
+NO_CACHE = """
+from unittest import mock
+from numba.core import caching
+with mock.patch.object(caching._CacheLocator, "ensure_cache_path", side_effect=PermissionError):
+    from tests.codecs.backends import Bound
+    import torch
+    print("sum", Bound("Numba", [(64, 64)]).round_trip(torch.ones(64, 64)).sum().round().item())
+"""
+
+
+def test_the_quickstart_learns_and_saves_bytes(tmp_path):
+    output = run_python(ROOT / "examples/quickstart.py", folder=tmp_path)
+    assert float(re.search(r"Accuracy: ([\d.]+)%", output)[1]) > 95
+    assert float(re.search(r"([\d.]+) times fewer", output)[1]) > 3.5
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_spawning_and_forking_names_bring_the_weights_back(tmp_path):
+    (tmp_path / "train.py").write_text(LAUNCHERS)
+    output = run_python("train.py", folder=tmp_path, PYTHONPATH=str(ROOT))
+    assert re.search(r"rtx_notebook 3\.5", output)
+    assert re.search(r"rtx_spawn 3\.5", output)
+
+
+def test_the_kernels_run_where_no_folder_is_writable(tmp_path):
+    output = run_python("-c", NO_CACHE, folder=tmp_path, PYTHONPATH=str(ROOT))
+    assert "Set NUMBA_CACHE_DIR" in output
+    assert abs(float(re.search(r"sum ([\d.]+)", output)[1]) - 4096) < 20
