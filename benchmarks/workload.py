@@ -33,7 +33,7 @@ class Transformer(L.LightningModule):
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), batch[:, 1:].flatten())
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 3e-4)
+        return torch.optim.AdamW(self.parameters(), 3e-4, fused=True)
 
 
 class _Stopwatch(L.Callback):

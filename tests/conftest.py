@@ -6,16 +6,23 @@ card. Groups stay alive between tests, since starting one costs seconds.
 """
 
 import gc
+import multiprocessing
 import os
 
 import pytest
 import torch
 
+from lightning_rtx.testing import _spawn
 from lightning_rtx.testing._spawn import RankPool, pack
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("LIGHTNING_RTX_CONFIG", None)
 torch.set_num_threads(1)
+
+# Ranks are forked from a server that has done the imports, which take ten seconds.
+if "forkserver" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_forkserver_preload(["tests.preload"])
+    _spawn._START_METHOD = "forkserver"
 
 _NEEDS_GPU = [
     pytest.mark.gpu,

@@ -23,6 +23,7 @@ from lightning_rtx._errors import ConfigError, RTXError
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 300.0
+_START_METHOD = "spawn"
 _GRACE_SECONDS = 1.0
 _CAN_SHOW_STACKS = sys.platform != "win32"
 
@@ -73,7 +74,7 @@ class RankPool:
         self._folder = tempfile.TemporaryDirectory(prefix="rtx-ranks-")
         self._pipes: list[Connection] = []
         self._processes: list[multiprocessing.process.BaseProcess] = []
-        context = multiprocessing.get_context("spawn")
+        context: Any = multiprocessing.get_context(_START_METHOD)
         for rank in range(world_size):
             ours, theirs = context.Pipe()
             process = context.Process(

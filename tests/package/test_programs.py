@@ -4,6 +4,7 @@ from tests.package.scripts import ROOT, run_python
 
 LAUNCHERS = """
 import sys
+sys.modules["triton"] = None  # importing it now fails. torch tries to, and does without.
 import lightning as L
 import torch
 from torch.utils.data import DataLoader
@@ -17,7 +18,6 @@ if __name__ == "__main__":
         trainer.fit(module, DataLoader(data, 8))
         assert module.loss(data) < before
         print(name, float(trainer.callback_metrics["rtx/compression_ratio"]))
-    assert "triton" not in sys.modules
 """
 
 NO_CACHE = """
@@ -40,6 +40,7 @@ def test_the_quickstart_learns_and_saves_bytes(tmp_path):
 def test_the_spawning_and_forking_names_bring_the_weights_back(tmp_path):
     (tmp_path / "train.py").write_text(LAUNCHERS)
     output = run_python("train.py", folder=tmp_path, PYTHONPATH=str(ROOT))
+    assert output.count("ring on Numba kernels") == 2
     assert re.search(r"rtx_notebook 3\.5", output)
     assert re.search(r"rtx_spawn 3\.5", output)
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import lightning_rtx as rtx
-from lightning_rtx.testing import spawn
+from lightning_rtx.testing import _spawn, spawn
 from lightning_rtx.testing._spawn import RankPool, pack
 
 
@@ -31,7 +31,8 @@ def sleep_for(rank, seconds):
     time.sleep(seconds)
 
 
-def test_results_come_back_in_rank_order():
+def test_results_come_back_in_rank_order(monkeypatch):
+    monkeypatch.setattr(_spawn, "_START_METHOD", "spawn")  # as outside these tests
     start = torch.tensor(10)
     assert spawn(add_up, 2, start) == [(0, 21), (1, 21)]
     assert start == 10
