@@ -3,13 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-triton test-gpu lint bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
 
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not gpu and not triton" $(ARGS)
+
+test-triton: $(VENV)/.dev $(VENV)/.triton
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -m "triton and not gpu" $(ARGS)
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -m pytest -m "gpu and not triton" -rfEs $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,4 +31,9 @@ $(BIN)/python:
 
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# A CUDA build of torch brings the Triton that it needs. Only a CPU build gets this one.
+$(VENV)/.triton: $(VENV)/.dev
+	$(BIN)/python -m pip show --quiet triton || $(INSTALL) triton==3.6.0
 	touch $@

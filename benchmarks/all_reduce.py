@@ -7,25 +7,21 @@ import torch
 import torch.distributed as dist
 
 import lightning_rtx as rtx
-from benchmarks.harness import clock, show, take_turns
+from benchmarks.harness import show, take_turns
 
 MIB = 25
 
 
 def run(options):
-    source = torch.randn(MIB * 2**20 // 4)
-    data = torch.empty_like(source)
-
-    def turn(all_reduce):
-        data.copy_(source)
-        return clock(partial(all_reduce, data))
+    def data():
+        return torch.randn(MIB * 2**20 // 4, device=options.device)
 
     with ExitStack() as stack:
         peer = dist.get_backend()
-        contenders = {peer: partial(turn, dist.all_reduce)}
+        contenders = {peer: partial(dist.all_reduce, data())}
         for compression in ("none", "int8"):
             ring = stack.enter_context(rtx.Ring(compression=compression))
-            contenders[f"ring, {compression}"] = partial(turn, ring.all_reduce)
+            contenders[f"ring, {compression}"] = partial(ring.all_reduce, data())
         times = take_turns(contenders, options)
     show(
         f"All-reduce of {MIB} MiB",

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import random
 import re
 import statistics
 import time
@@ -14,19 +15,26 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table, box
 
-import lightning_rtx  # noqa: F401  (imports Lightning, which resets its loggers)
+from lightning_rtx.testing._cards import claim_card
 
 
 def run_rank(options):
     rank = options.as_rank
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(options.ranks))
+    os.environ["LOCAL_WORLD_SIZE"] = str(options.ranks)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning.*")
+    backend, hardware = "gloo", "CPU"
+    if options.device == "cuda":
+        card = claim_card(rank, options.ranks, apart=options.rate != "loopback")
+        backend, hardware = "nccl", torch.cuda.get_device_name(card)
     dist.init_process_group(
-        "gloo", os.environ["RTX_BENCHMARK_STORE"], rank=rank, world_size=options.ranks
+        backend, os.environ["RTX_BENCHMARK_STORE"], rank=rank, world_size=options.ranks
     )
     if rank == 0:
-        print(f"{options.ranks} ranks on CPU, link {options.rate}, torch {torch.__version__}")
+        print(
+            f"{options.ranks} ranks on {hardware}, link {options.rate}, torch {torch.__version__}"
+        )
     for suite in options.suites:
         importlib.import_module(f"benchmarks.{suite}").run(options)
     dist.barrier()
@@ -36,27 +44,31 @@ def run_rank(options):
 def take_turns(contenders, options):
     """Each contender's median time. Turns alternate, so that a drift in speed hits all alike.
 
-    A contender is a function that returns a list of times in seconds.
+    A contender is a function. Its first call warms it up.
     """
     chosen = {n: f for n, f in contenders.items() if re.search(options.only or "", str(n))}
+    for contender in chosen.values():
+        contender()
     times = defaultdict(list)
+    shuffler = random.Random(0)  # the same on all ranks
     for _ in range(options.rounds):
-        for name, contender in chosen.items():
-            times[name] += contender()
-    return {name: statistics.median(found) for name, found in times.items()}
+        for name in shuffler.sample(list(chosen), len(chosen)):
+            times[name].append(clock(chosen[name]))
+    return {name: statistics.median(times[name]) for name in chosen}
 
 
-def clock(function, repeats=5):
-    """The times of the slowest rank, after one call to warm up."""
+def clock(function):
+    """The time of one call on the slowest rank."""
+    on_card = dist.get_backend() == "nccl"
+    finish = torch.cuda.synchronize if on_card else lambda: None
+    dist.barrier()
+    finish()
+    started = time.perf_counter()
     function()
-    times = torch.zeros(repeats, dtype=torch.float64)
-    for index in range(repeats):
-        dist.barrier()
-        started = time.perf_counter()
-        function()
-        times[index] = time.perf_counter() - started
-    dist.all_reduce(times, dist.ReduceOp.MAX)
-    return times.tolist()
+    finish()
+    seconds = torch.tensor(time.perf_counter() - started, device="cuda" if on_card else "cpu")
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
 
 
 def show(title, columns, rows):

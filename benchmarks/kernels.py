@@ -3,29 +3,39 @@
 from functools import partial
 
 import torch
+import torch.distributed as dist
 
-from benchmarks.harness import clock, show, take_turns
+from benchmarks.harness import show, take_turns
 from lightning_rtx._ring import tiling
 from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op
 from lightning_rtx._ring.codecs.select import codec_for
 
-SHAPE = (8192, 1536)
+# Larger than the caches, and on a card long enough to hide a launch.
+SHAPES = {"cpu": (8192, 1536), "cuda": (32768, 4096)}
+CALLS = {"cpu": 1, "cuda": 20}
 
 
 def run(options):
-    data = torch.randn(SHAPE).flatten()
-    message = Message.of(tiling.lanes([tiling.tensor_layout(SHAPE, Kind.INT8)], 1, 4)[0], 4)
-    codec = codec_for(data.device.type)
+    shape, calls = SHAPES[options.device], CALLS[options.device]
+    data = torch.randn(shape, device=options.device).flatten()
+    message = Message.of(tiling.lanes([tiling.tensor_layout(shape, Kind.INT8)], 1, 4)[0], 4)
+    codec = codec_for(data.device)
     kernel = codec.bind(message, data.dtype, data.device)
     source, target = data.new_zeros(2, message.nbytes, dtype=torch.uint8)
     kernel(Op.ENCODE, Mix(), data, target, source)
-    contenders = {"copy": partial(clock, partial(data.clone().copy_, data))}
+
+    def on_rank_0(launch, *args):  # since ranks may share a card
+        for _ in range(calls * (dist.get_rank() == 0)):
+            launch(*args)
+
+    contenders = {"copy": partial(on_rank_0, data.clone().copy_, data)}
     for op in Op:
-        launch = partial(kernel, op, Mix(0.5, 0.5), data, source, target)
-        contenders[op.name.lower()] = partial(clock, launch)
+        arguments = op, Mix(0.5, 0.5), data, source, target
+        contenders[op.name.lower()] = partial(on_rank_0, kernel, *arguments)
     times = take_turns(contenders, options)
+    gigabytes = calls * data.nbytes / 1e9
     show(
-        f"{codec.name} kernels on a {SHAPE[0]} x {SHAPE[1]} fp32 matrix",
+        f"{codec.name} kernels on a {shape[0]} x {shape[1]} fp32 matrix",
         ["", "GB/s of fp32", "times a copy"],
-        [(n, data.nbytes / t / 1e9, times.get("copy", torch.nan) / t) for n, t in times.items()],
+        [(name, gigabytes / t, times.get("copy", torch.nan) / t) for name, t in times.items()],
     )

@@ -9,7 +9,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 import lightning_rtx as rtx
 from benchmarks import workload
-from benchmarks.harness import show, take_turns
+from benchmarks.harness import show
 
 
 def no_communication(_, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -35,26 +35,23 @@ def power_sgd(bucket_mib):
     return Peer(bucket_mib, powerSGD_hook.powerSGD_hook, state)
 
 
-def turn(make_strategy, *args):
-    return workload.train(make_strategy(*args))
-
-
 def run(options):
+    def training(make_strategy, *args):
+        return workload.Training(partial(make_strategy, *args), options)
+
     swept = {
         "DDP": Peer,
         "DDP, fp16 hook": lambda mib: Peer(mib, default_hooks.fp16_compress_hook),
         "rtx, bucket set by hand": lambda mib: rtx.RTXStrategy({}, bucket_cap_mb=mib),
     }
     contenders = {
-        (name, mib): partial(turn, make, mib)
-        for name, make in swept.items()
-        for mib in options.buckets
+        (name, mib): training(make, mib) for name, make in swept.items() for mib in options.buckets
     }
     # Over gloo, PowerSGD's buckets issue their collectives in no fixed order, so it needs just one.
-    contenders["DDP, PowerSGD rank 4", 100] = partial(turn, power_sgd, 100)
-    contenders["rtx", None] = partial(turn, rtx.RTXStrategy, {})
-    contenders["no communication", None] = partial(turn, Peer, 25, no_communication)
-    times = take_turns(contenders, options)
+    contenders["DDP, PowerSGD rank 4", 100] = training(power_sgd, 100)
+    contenders["rtx", None] = training(rtx.RTXStrategy, {})
+    contenders["no communication", None] = training(Peer, 25, no_communication)
+    times = workload.race(contenders, options)
 
     sweeps = {name: {} for name, _ in times}
     for (name, mib), seconds in times.items():

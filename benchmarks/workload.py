@@ -1,14 +1,15 @@
 """A small language model on real text, trained by Lightning's Trainer."""
 
-import time
-from itertools import pairwise
 from pydoc_data.topics import topics
 
 import lightning as L
 import torch
-import torch.distributed as dist
+from greenlet import greenlet
 from torch import nn
 from torch.utils.data import DataLoader
+
+from benchmarks.harness import take_turns
+from lightning_rtx.testing._cards import trainer_shape
 
 LAYERS, WIDTH, TOKENS = 6, 384, 128
 WARM_UP = 4  # DDP rebuilds its buckets, and PowerSGD starts after two steps
@@ -36,30 +37,46 @@ class Transformer(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), 3e-4, fused=True)
 
 
-class _Stopwatch(L.Callback):
-    def __init__(self):
-        self.marks = []
+class Training(L.Callback):
+    """A `Trainer.fit` that runs one step for each call, so that several can take turns."""
 
-    def on_train_batch_end(self, *_):
-        self.marks.append(time.perf_counter())
+    def __init__(self, make_strategy, options, **trainer_kwargs):
+        self._make_strategy, self._device = make_strategy, options.device
+        self._trainer_kwargs = trainer_kwargs
+        self._fit = greenlet(self._run)
+
+    def __call__(self):
+        self._fit.switch()
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step >= WARM_UP:
+            self._fit.parent.switch()
+
+    def finish(self):
+        if self._fit:
+            self.trainer.should_stop = True
+            self._fit.switch()
+
+    def _run(self):
+        text = torch.tensor(list("".join(topics.values()).encode()))
+        torch.manual_seed(0)
+        self.trainer = L.Trainer(
+            strategy=self._make_strategy(),
+            accelerator=self._device,
+            max_epochs=-1,
+            callbacks=[self],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **trainer_shape() | self._trainer_kwargs,
+        )
+        self.trainer.fit(Transformer(), DataLoader(text.unfold(0, TOKENS + 1, TOKENS)))
 
 
-def train(strategy, steps=6, callbacks=(), **trainer_kwargs):
-    """The whole time of each step after the warm-up."""
-    text = torch.tensor(list("".join(topics.values()).encode()))
-    torch.manual_seed(0)
-    stopwatch = _Stopwatch()
-    trainer = L.Trainer(
-        strategy=strategy,
-        accelerator="cpu",
-        devices=dist.get_world_size(),
-        max_steps=WARM_UP + steps,
-        callbacks=[stopwatch, *callbacks],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        **trainer_kwargs,
-    )
-    trainer.fit(Transformer(), DataLoader(text.unfold(0, TOKENS + 1, TOKENS)))
-    return [end - start for start, end in pairwise(stopwatch.marks[WARM_UP - 1 :])]
+def race(trainings, options):
+    """Each training's median step."""
+    times = take_turns(trainings, options)
+    for training in trainings.values():
+        training.finish()
+    return times

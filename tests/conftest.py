@@ -2,7 +2,7 @@
 
 `@pytest.mark.ranks(2, 4)` runs the test's body on every rank of a group of 2, and then of 4. The
 body may take `rank` and `world_size`. A test that takes `device` also runs on CUDA where there is a
-card. Groups stay alive between tests, since starting one costs seconds.
+card, and one that takes `nccl_device` runs only there. Groups stay alive between tests, since starting one costs seconds.
 """
 
 import gc
@@ -24,7 +24,7 @@ if "forkserver" in multiprocessing.get_all_start_methods():
     multiprocessing.set_forkserver_preload(["tests.preload"])
     _spawn._START_METHOD = "forkserver"
 
-_NEEDS_GPU = [
+NEEDS_GPU = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
 ]
@@ -38,10 +38,13 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         routes = [
             pytest.param("cpu", "gloo", id="cpu"),
-            pytest.param("cuda", "nccl", id="cuda", marks=_NEEDS_GPU),
-            pytest.param("cuda", "gloo", id="cuda-over-gloo", marks=_NEEDS_GPU),
+            pytest.param("cuda", "nccl", id="cuda", marks=NEEDS_GPU),
+            pytest.param("cuda", "gloo", id="cuda-over-gloo", marks=NEEDS_GPU),
         ]
         metafunc.parametrize(("device", "backend"), routes if marker else routes[:2])
+    if "nccl_device" in metafunc.fixturenames:
+        route = pytest.param("cuda", "nccl", id="cuda", marks=NEEDS_GPU)
+        metafunc.parametrize(("nccl_device", "backend"), [route])
 
 
 @pytest.fixture(autouse=True)
@@ -65,10 +68,15 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     given = pyfuncitem.funcargs
     arguments = {name: given[name] for name in pyfuncitem._fixtureinfo.argnames}
-    key = given["world_size"], given["backend"]
-    pool = _pools.pop(key, None) or RankPool(*key)  # a pool that fails ends itself
+    size, backend = given["world_size"], given["backend"]
+    cuda = backend == "nccl" or given.get("device") == "cuda"
+    key = size, backend, cuda
+    pool = _pools.pop(key, None) or RankPool(size, backend, cuda=cuda)  # one that fails ends itself
     pool.run(pack(_run_body, (pyfuncitem.obj, arguments)), timeout=200)
-    _pools[key] = pool
+    if size > 4:  # rarely used, and each CUDA rank holds much memory
+        pool.close()
+    else:
+        _pools[key] = pool
     return True
 
 

@@ -85,9 +85,9 @@ class RTXStrategy(DDPStrategy):
             rank_zero_info(self._start_line())
 
     def _start_line(self) -> str:
-        size, device = self.world_size, self.root_device.type
+        size, device = self.world_size, self.root_device
         parts = [
-            f"{size} rank{'s' * (size > 1)} on {device}",
+            f"{size} rank{'s' * (size > 1)} on {device.type}",
             describe_ring(self.config.ring, size, device),
             f"precision {self.precision_plugin.precision}",
         ]

@@ -16,12 +16,11 @@ from lightning_rtx._errors import ConfigError, RingError
 from lightning_rtx._ring.codecs.format import Kind
 from lightning_rtx._ring.codecs.select import codec_for
 from lightning_rtx._ring.executor import Executor
-from lightning_rtx._ring.gloo_link import GlooLink
 from lightning_rtx._ring.peers import Peers, duration
 from lightning_rtx._ring.plan import Planner
 from lightning_rtx._ring.self_check import self_check
 from lightning_rtx._ring.stats import Meter, RingStats
-from lightning_rtx._ring.thread_executor import ThreadExecutor
+from lightning_rtx._ring.transports import executor_for
 
 _KINDS = {"none": Kind.EXACT, "int8": Kind.INT8}
 _rings_made: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
@@ -79,9 +78,10 @@ class Engine:
         """The first call for a device runs the self-check, so all ranks must make it together."""
         peers = self.peers
         if device not in self._routes:
-            executor = self._executor(device)
+            hang_up = peers.hang_up if self._owns_group else lambda: None
+            executor = executor_for(peers, device, hang_up)
             planner = Planner(
-                codec_for(device.type),
+                codec_for(device),
                 device,
                 peers.rank,
                 peers.size,
@@ -98,17 +98,6 @@ class Engine:
             executor.meter = Meter()  # the check is not the user's traffic
             self._meters.append(executor.meter)
         return self._routes[device]
-
-    def _executor(self, device: torch.device) -> Executor:
-        peers = self.peers
-        backend = peers.backends.get(device.type)
-        hang_up = peers.hang_up if self._owns_group else lambda: None
-        if (device.type, backend) == ("cpu", "gloo"):
-            return ThreadExecutor(GlooLink(peers), hang_up)
-        raise ConfigError(
-            f"The ring cannot carry {device.type} tensors over a group with the backends "
-            f"{peers.backends}. It carries CPU tensors over gloo."
-        )
 
     def backend_mean(self, tensor: Tensor) -> Future[Tensor]:
         """Average in place with the backend's own all-reduce."""
@@ -142,7 +131,10 @@ class Engine:
         elif ends_group:
             peers.hang_up()
         _stop(self._routes)
-        if ends_group:
+        if ends_group and not orderly and "nccl" in peers.backends.values():
+            # Destroying the group would wait for transfers that no peer will match.
+            dist.distributed_c10d._abort_process_group(peers.group)
+        elif ends_group:
             dist.destroy_process_group(peers.group)
 
 

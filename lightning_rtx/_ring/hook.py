@@ -15,6 +15,7 @@ from lightning_rtx._errors import ConfigError
 from lightning_rtx._ring import tiling
 from lightning_rtx._ring.engine import Engine
 from lightning_rtx._ring.plan import Plan
+from lightning_rtx._ring.side_stream import new_future
 from lightning_rtx._ring.tensors import as_real, describe
 
 
@@ -77,7 +78,7 @@ class _Hook:
         # The model's reducer keeps these parameters alive for as long as it calls the hook.
         self._layouts = dict(zip(map(id, parameters), layouts, strict=True))
         self._plans: dict[int, tuple[list[int], Plan]] = {}
-        self._held: list[tuple[Plan, Tensor]] = []
+        self._held: list[tuple[Plan, Tensor, Future[Tensor]]] = []
         if engine.world_size > 1:
             engine.route(self._device)  # compile and self-check now, not in the first step
 
@@ -93,7 +94,9 @@ class _Hook:
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         engine, buffer = self._engine, bucket.buffer()
         if engine.world_size == 1:
-            return self._completed(buffer)
+            future = new_future(buffer.device)
+            future.set_result(buffer)
+            return future
         executor = engine.route(self._device).executor
         if bucket.index() == 0:
             self._held.clear()  # left by a backward that raised
@@ -103,14 +106,16 @@ class _Hook:
             future = executor.submit(*self._job(bucket, buffer))
         else:
             # DDP reads no result before the last bucket's hook has returned.
-            self._held.append(self._job(bucket, buffer))
-            future = self._completed(buffer)
+            future = new_future(buffer.device)
+            self._held.append((*self._job(bucket, buffer), future))
         if bucket.is_last():
-            for job in self._held:
-                executor.submit(*job)
-            self._held.clear()
+            held, self._held = self._held, []
+            for plan, flat, _ in held:
+                executor.submit(plan, flat)
             # DDP is about to wait anyway. Waiting here times that, and lets an error keep its type.
             executor.join()
+            for _, flat, promised in held:
+                promised.set_result(flat)
         return future
 
     def _job(self, bucket: dist.GradBucket, buffer: Tensor) -> tuple[Plan, Tensor]:
@@ -123,11 +128,6 @@ class _Hook:
             plan = planner.plan([self._layouts[key] for key in contents], flat.dtype)
             known = self._plans[bucket.index()] = contents, plan
         return known[1], flat
-
-    def _completed(self, buffer: Tensor) -> Future[Tensor]:
-        future: Future[Tensor] = Future(devices=[self._device] if buffer.is_cuda else None)
-        future.set_result(buffer)
-        return future
 
 
 def ring_hook(state: _Hook, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -44,6 +44,12 @@ class Peers:
     def has_gloo(self) -> bool:
         return self.backends.get("cpu") == "gloo"
 
+    def carrier(self, device: torch.device) -> torch.device:
+        """Where a small message must lie, for work that is on `device`."""
+        if "cpu" in self.backends:
+            return _CPU
+        return device if device.type in self.backends else torch.device(next(iter(self.backends)))
+
     def send(self, tensor: Tensor, rank: int, tag: int) -> dist.Work:
         with self.contact(rank):
             work = dist.isend(tensor, self.members[rank], self.group, tag)
@@ -78,7 +84,7 @@ class Peers:
     ) -> list[bytes]:
         """Every rank's payload. All must be of one length: gloo aborts on a long message."""
         mine = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
-        mine = mine.to(_CPU if self.has_gloo else device)
+        mine = mine.to(self.carrier(device))
         parts = [mine.clone() for _ in range(self.size)]
         if self.has_gloo:
             # Point to point, because that names a missing rank and takes our timeout.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -69,11 +70,11 @@ def abandon(ring: Ring) -> None:
     ring._engine.close(orderly=False)
 
 
-def describe_ring(config: RingConfig, world_size: int, device_type: str) -> str:
+def describe_ring(config: RingConfig, world_size: int, device: torch.device) -> str:
     """For the start line."""
     if not config.enable:
         return "ring off, DDP's own all-reduce"
     codec = "exact" if config.compression == "none" else config.compression
     if world_size == 1:
         return f"{codec} ring with nothing to send"
-    return f"{codec} ring on {codec_for(device_type).name} kernels"
+    return f"{codec} ring on {codec_for(device).name} kernels"

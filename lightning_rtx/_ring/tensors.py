@@ -42,7 +42,7 @@ class TensorReducer:
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         engine = self._engine
         devices = [tensor.device for tensor in tensors if isinstance(tensor, Tensor)]
-        device = devices[0] if devices else torch.device("cpu" if engine.peers.has_gloo else "cuda")
+        device = devices[0] if devices else torch.device("cpu")
         # Compared at every call, and before any check of our own, so that all ranks raise or none.
         facts = {f"tensor {index}": describe(tensor) for index, tensor in enumerate(tensors)}
         engine.require_same({"the number of tensors to all_reduce": len(tensors), **facts}, device)

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from lightning_rtx._config import ConfigSource, RTXConfig, resolve_config
 from lightning_rtx._errors import ConfigError, RTXError
 from lightning_rtx._lightning.strategy import RTXStrategy
+from lightning_rtx.testing._cards import trainer_shape
 from lightning_rtx.testing._report import ParityReport
 from lightning_rtx.testing._spawn import DEFAULT_TIMEOUT, spawn
 
@@ -159,10 +160,9 @@ def _train(rank: int, trial: _Trial) -> list[_Record]:
     callbacks = kwargs.pop("callbacks", None) or []
     trainer = pl.Trainer(
         strategy=RTXStrategy(trial.config, find_unused_parameters=trial.find_unused_parameters),
-        devices=size,
         use_distributed_sampler=False,
         callbacks=[*(callbacks if isinstance(callbacks, list) else [callbacks]), recorder],
-        **kwargs,
+        **trainer_shape() | kwargs,
     )
     trainer.fit(module, loader)
     return recorder.records

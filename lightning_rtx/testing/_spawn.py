@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -20,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_rtx._errors import ConfigError, RTXError
+from lightning_rtx.testing._cards import claim_card
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 300.0
@@ -47,10 +49,11 @@ def spawn(
 
     `fn`, `args` and the results must be picklable. If a rank raises or dies, this raises a
     `RuntimeError` with its traceback. After `timeout` seconds it raises a `TimeoutError` that shows
-    where each rank stands. No process outlives the call.
+    where each rank stands. No process outlives the call. With `backend="nccl"` each rank gets a
+    card, or all share the first if there are too few.
     """
     job = pack(fn, args)
-    with RankPool(world_size, backend) as pool:
+    with RankPool(world_size, backend, cuda="nccl" in backend) as pool:
         return pool.run(job, timeout)
 
 
@@ -68,18 +71,18 @@ def pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
 class RankPool:
     """Processes in one group that run job after job, until one fails."""
 
-    def __init__(self, world_size: int, backend: str = "gloo") -> None:
+    def __init__(self, world_size: int, backend: str = "gloo", *, cuda: bool = False) -> None:
         if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
             raise ConfigError(f"world_size={world_size!r} is not allowed: give a positive integer.")
         self._folder = tempfile.TemporaryDirectory(prefix="rtx-ranks-")
         self._pipes: list[Connection] = []
         self._processes: list[multiprocessing.process.BaseProcess] = []
-        context: Any = multiprocessing.get_context(_START_METHOD)
+        context: Any = multiprocessing.get_context("spawn" if cuda else _START_METHOD)
         for rank in range(world_size):
             ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_serve, args=(rank, world_size, backend, Path(self._folder.name), theirs)
-            )
+            folder = Path(self._folder.name)
+            join = partial(_join_group, rank, world_size, backend, cuda, folder)
+            process = context.Process(target=_serve, args=(rank, join, folder, theirs))
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -172,7 +175,7 @@ class RankPool:
         self.close()
 
 
-def _serve(rank: int, world_size: int, backend: str, folder: Path, pipe: Connection) -> None:
+def _serve(rank: int, join: Callable[[], None], folder: Path, pipe: Connection) -> None:
     """A rank's life. It keeps its group until the pipe closes, since peers may still be reading."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with (folder / f"stack{rank}").open("w") as stacks:
@@ -183,7 +186,7 @@ def _serve(rank: int, world_size: int, backend: str, folder: Path, pipe: Connect
             while pipe.recv():
                 try:
                     if not dist.is_initialized():
-                        _join_group(rank, world_size, backend, folder)
+                        join()
                     fn, args = pickle.loads((folder / "job").read_bytes())
                     reply = pickle.dumps((None, fn(rank, *args)))
                 except BaseException:  # pytest's failures and SystemExit too
@@ -195,7 +198,7 @@ def _serve(rank: int, world_size: int, backend: str, folder: Path, pipe: Connect
         dist.destroy_process_group()
 
 
-def _join_group(rank: int, world_size: int, backend: str, folder: Path) -> None:
+def _join_group(rank: int, world_size: int, backend: str, cuda: bool, folder: Path) -> None:
     # With these, a Trainer made inside a rank joins the group and starts no processes of its own.
     os.environ.update(
         RANK=str(rank),
@@ -208,6 +211,8 @@ def _join_group(rank: int, world_size: int, backend: str, folder: Path) -> None:
         torch.set_num_threads(1)
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if cuda:
+        claim_card(rank, world_size)
     dist.init_process_group(
         backend, init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size
     )

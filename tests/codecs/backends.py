@@ -1,6 +1,7 @@
 """The codec back ends, behind one face that takes and gives CPU tensors."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -9,22 +10,41 @@ from lightning_rtx._ring import tiling
 from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op
 from lightning_rtx._ring.codecs.reference import ReferenceCodec
 from lightning_rtx._ring.codecs.select import codec_for
+from tests.conftest import NEEDS_GPU
 
-BACKENDS = [pytest.param("torch"), pytest.param("Numba")]
+NEEDS_INTERPRETER = [
+    pytest.mark.triton,
+    pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="run `make test-triton`"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, on inf and NaN
+]
+BACKENDS = [
+    pytest.param("torch"),
+    pytest.param("Numba"),
+    pytest.param("Triton", marks=NEEDS_INTERPRETER),
+    pytest.param("torch-cuda", marks=NEEDS_GPU),
+    pytest.param("Triton-cuda", marks=NEEDS_GPU),
+]
 _GUARD, _GUARD_BYTES = 0xA5, 256
 
 
-def _load(name):
-    codec = ReferenceCodec() if name == "torch" else codec_for("cpu")
-    assert codec.name == name
-    return codec, torch.device("cpu")
+def load(backend):
+    name, _, card = backend.partition("-")
+    device = torch.device(card or "cpu")
+    if name == "torch":
+        return ReferenceCodec(), device
+    if backend == "Triton":
+        from lightning_rtx._ring.codecs.cuda import TritonCodec
+
+        return TritonCodec(), device
+    assert codec_for(device).name == name
+    return codec_for(device), device
 
 
 class Bound:
     """One message over tensors that lie end to end."""
 
     def __init__(self, name, shapes, dtype=torch.float32, kind=Kind.INT8, message=None):
-        codec, self.device = _load(name)
+        codec, self.device = load(name)
         layouts = [tiling.tensor_layout(shape, kind) for shape in shapes]
         tiles = tiling.lanes(layouts, 1, dtype.itemsize)[0]
         self.message = message or Message.of(tiles, dtype.itemsize)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lightning_rtx._ring import tiling
-from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op
-from tests.codecs.backends import BACKENDS, Bound
+from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op, Tile
+from tests.codecs.backends import BACKENDS, Bound, load
 from tests.compare import bits, error, noise
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -119,3 +119,48 @@ def test_a_kernel_touches_only_its_own_tiles(codec):
     bound = Bound(codec, [(130, 300)], message=Message.of(lanes[1], 4))
     data, _ = bound.run(Op.DECODE, torch.zeros(39_000), bound.encode(torch.ones(39_000)))
     assert data.count_nonzero() == sum(tile.elements for tile in lanes[1])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", list(Kind))
+def test_a_tile_gives_the_same_bytes_at_any_offset(codec, kind, dtype):
+    values, mix = noise(0, 128, 128, dtype=dtype).flatten(), Mix(0.5, 0.25, 0.75)
+    received = Bound(codec, [(128, 128)], dtype, kind).encode(values.flip(0))
+    results = []
+    for offset in (0, 3):
+        message = Message.of([Tile(offset, 128, 128, 128, kind)], dtype.itemsize)
+        data = torch.cat([values[:offset], values])
+        data, wire = Bound(codec, [], dtype, message=message).run(Op.FINISH, data, received, mix)
+        results.append(bits([data[offset:], wire]))
+    assert results[0] == results[1]
+
+
+def test_a_bucket_may_pass_two_to_the_31_elements(codec):
+    backend, device = load(codec)
+    # Memory that is never touched costs nothing on the host.
+    data = torch.empty(2**31 + 2**26, dtype=torch.float16, device=device)
+    tiles = [Tile(2**31 + 800, 128, 128, 128, Kind.INT8), Tile(5, 2**25 + 1, 66, 100, Kind.INT8)]
+    views = [data.as_strided((t.rows, t.cols), (t.stride, 1), t.offset) for t in tiles]
+    message = Message.of(tiles, 2)
+    kernel = backend.bind(message, data.dtype, device)
+    wire = torch.zeros(message.nbytes, dtype=torch.uint8, device=device)
+    for view in views:
+        view.copy_(noise(0, *view.shape))
+    kernel(Op.ENCODE, Mix(), data, wire, wire)
+    for view in views:
+        view.zero_()
+    kernel(Op.DECODE, Mix(), data, wire, wire)
+    assert all(error(view, noise(0, *view.shape)) < 0.01 for view in views)
+
+
+def test_a_buffer_may_start_at_any_address(codec):
+    backend, device = load(codec)
+    message = Bound(codec, [(256, 256)]).message
+    kernel = backend.bind(message, torch.float32, device)
+    values = noise(0, 1 + 256 * 256).to(device)
+    found = torch.zeros_like(values)
+    wire = torch.zeros(message.nbytes, dtype=torch.uint8, device=device)
+    kernel(Op.ENCODE, Mix(), values[1:], wire, wire)
+    kernel(Op.DECODE, Mix(), found[1:], wire, wire)
+    assert error(found[1:], values[1:]) < 0.01
+    assert found[0] == 0

@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def run_python(*arguments, folder, **environment):
+def run_python(*arguments, folder, timeout=220, **environment):
     """Everything that the program printed. It must succeed."""
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
@@ -17,7 +17,7 @@ def run_python(*arguments, folder, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=220,
+        timeout=timeout,
     )
     assert done.returncode == 0, done.stdout
     return done.stdout

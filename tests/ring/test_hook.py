@@ -181,3 +181,40 @@ def test_attach_refuses_what_would_bypass_the_ring():
         ring.attach(model)
         with pytest.raises(rtx.ConfigError, match="hook already"):
             ring.attach(model)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_step_never_makes_the_host_wait_for_the_card(rank, nccl_device, overlap):
+    model = DistributedDataParallel(stack(512).to(nccl_device), bucket_cap_mb=1)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    inputs = noise(rank, 8, 512).to(nccl_device)
+    allocations = []
+    with rtx.Ring(overlap=overlap) as ring:
+        ring.attach(model)
+        try:
+            for step in range(6):
+                # DDP itself waits once, when it rebuilds its buckets.
+                torch.cuda.set_sync_debug_mode("error" if step > 1 else "default")
+                optimizer.zero_grad()
+                model(inputs).square().mean().backward()
+                optimizer.step()
+                allocations.append(torch.cuda.memory_allocated())
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert allocations[3] == allocations[-1]
+    assert_same_on_all_ranks(model.parameters())
+
+
+@pytest.mark.ranks(2)
+def test_sync_batch_norm_works_beside_the_ring(rank, nccl_device):
+    alone = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 64))
+    module = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone)).to(nccl_device)
+    model = DistributedDataParallel(module, bucket_cap_mb=0.01)
+    with rtx.Ring() as ring:
+        ring.attach(model)
+        for _ in range(3):
+            model(noise(rank, 8, 64).to(nccl_device)).square().mean().backward()
+            alone(torch.cat([noise(0, 8, 64), noise(1, 8, 64)])).square().mean().backward()
+    assert error(module[0].weight.grad, alone[0].weight.grad) < 0.02
+    assert error(module[1].running_mean, alone[1].running_mean) < 1e-3

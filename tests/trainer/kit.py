@@ -1,16 +1,15 @@
 """Small models, and a Trainer that joins the test's ranks."""
 
 import logging
-import os
 import warnings
 
 import lightning as L
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_rtx as rtx
+from lightning_rtx.testing._cards import trainer_shape
 from tests.compare import noise
 
 WIDTH = 48
@@ -60,14 +59,11 @@ def as_loader(items):
 def make_trainer(device="cpu", strategy=None, **kwargs):
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*does not have many workers.*")
-    devices = int(os.environ["LOCAL_WORLD_SIZE"])
     defaults = {"max_epochs": 1, "use_distributed_sampler": False, **QUIET}
     return L.Trainer(
         accelerator=device,
-        devices=devices,
-        num_nodes=dist.get_world_size() // devices,
         strategy=strategy or rtx.RTXStrategy(EXACT),
-        **defaults | kwargs,
+        **trainer_shape() | defaults | kwargs,
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_rtx._ring.codecs import format as fmt
 from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op, Tile
 from lightning_rtx._ring.codecs.interface import Kernel
+from lightning_rtx._ring.codecs.regions import Region
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,8 @@ class _Batch:
     """Tiles of one shape and kind, which are handled as one tensor."""
 
     tile: Tile
-    offsets: Tensor
-    positions: Tensor
+    values: Region
+    wire: Region
 
 
 class ReferenceCodec:
@@ -29,7 +30,12 @@ class ReferenceCodec:
         for tile, position in zip(message.tiles, message.positions, strict=True):
             places[tile._replace(offset=0)].append((tile.offset, position))
         batches = [
-            _Batch(tile, *torch.tensor(at, device=device).unbind(1)) for tile, at in places.items()
+            _Batch(
+                tile,
+                Region((offset for offset, _ in at), (tile.rows, tile.cols), (tile.stride, 1)),
+                Region((position for _, position in at), (tile.nbytes(dtype.itemsize),), (1,)),
+            )
+            for tile, at in places.items()
         ]
         return partial(_run, batches)
 
@@ -39,38 +45,41 @@ def _run(
 ) -> None:
     wide = torch.promote_types(data.dtype, torch.float32)
     for batch in batches:
-        tile, nbytes = batch.tile, batch.tile.nbytes(data.itemsize)
-        tiles = _windows(data, tile.rows, tile.stride, tile.cols)
         if op is Op.ENCODE:
-            values = tiles[batch.offsets].to(wide)
+            values = batch.values.read(data).to(wide)
         else:
-            received = _windows(source, 1, 0, nbytes)[batch.positions].flatten(1)
-            values = _decode(received, tile, data.dtype)
+            values = _decode(batch.wire.read(source), batch.tile, data.dtype)
             if op is Op.DECODE:
-                tiles[batch.offsets] = values.to(data.dtype)
+                batch.values.write(data, values)
                 continue
-            local = tiles[batch.offsets].to(wide)
+            local = batch.values.read(data).to(wide)
             values = (values.to(wide) * mix.wire + local * mix.local) / mix.divisor
-        encoded = _encode(values, tile, data.dtype)
-        _windows(target, 1, nbytes, nbytes)[batch.positions] = encoded.unsqueeze(1)
+        encoded = _encode(values, batch.tile, data.dtype)
+        batch.wire.write(target, encoded)
         if op is Op.FINISH:
-            tiles[batch.offsets] = _decode(encoded, tile, data.dtype).to(data.dtype)
+            batch.values.write(data, _decode(encoded, batch.tile, data.dtype))
 
 
-def _windows(flat: Tensor, rows: int, stride: int, cols: int) -> Tensor:
-    """A view whose item i is the rows x cols block that starts at element i."""
-    span = (rows - 1) * stride + cols
-    return flat.as_strided((flat.numel() - span + 1, rows, cols), (1, stride, 1))
+def _column_exponents(values: Tensor) -> Tensor:
+    """The exponent of each column's sum of magnitudes, over 128.
+
+    The sum is in fixed point. On a card the order of a sum depends on the number of tiles in the
+    message, and the bits must not.
+    """
+    magnitudes = values.abs()
+    top = (magnitudes.view(torch.int32) & 0x7FFFFFFF).amax(1) >> 23
+    unit = top.clamp(1, fmt.MAX_EXPONENT)
+    shares = magnitudes / _column_scales(unit).unsqueeze(1) * 2**16
+    total = shares.round_().nan_to_num_(0.0, 0.0).int().sum(1).float()
+    exponents = (unit + (total.view(torch.int32) >> 23) - 150).clamp(1, fmt.MAX_EXPONENT)
+    return exponents.where(top != fmt.NAN_EXPONENT, fmt.NAN_EXPONENT)
 
 
 def _encode(values: Tensor, tile: Tile, dtype: torch.dtype) -> Tensor:
     """(tiles, rows, cols) values to (tiles, bytes)."""
     if tile.kind is Kind.EXACT:
         return values.to(dtype).flatten(1).contiguous().view(torch.uint8)
-    # Dividing before the sum keeps it finite for any finite input.
-    mean = (values.abs() / fmt.SIDE).sum(1)
-    exponents = (mean.view(torch.int32) >> 23).clamp(1, fmt.MAX_EXPONENT)
-    exponents = exponents.where(mean.isfinite(), fmt.NAN_EXPONENT)
+    exponents = _column_exponents(values)
     levelled = values / _column_scales(exponents).nan_to_num(torch.inf).unsqueeze(1)
     peak = levelled.abs().amax(2)
     rounded_up = ((peak / fmt.LEVELS).view(torch.int32) + 0xFFFF) >> 16

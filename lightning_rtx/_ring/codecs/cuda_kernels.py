@@ -1,0 +1,189 @@
+"""The Triton kernel. One program handles one tile, and one launch one message.
+
+Shapes come from a table, so the kernel is compiled once for each pass and dtype. A whole, aligned
+tile takes a branch without masks, whose loads are vectors. Which branch a tile takes depends on its
+place in a bucket, and the bits must not: so every reduction here is over integers, and the kernel
+is compiled without fused multiply-adds.
+"""
+
+from typing import Any, TypeAlias
+
+import triton
+import triton.language as tl
+
+from lightning_rtx._ring.codecs import format as fmt
+
+Block: TypeAlias = Any
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+
+_ENCODE, _ACCUMULATE, _FINISH, _DECODE = (tl.constexpr(int(op)) for op in fmt.Op)
+_EXACT = tl.constexpr(int(fmt.Kind.EXACT))
+_SIDE = tl.constexpr(fmt.SIDE)
+_ALIGNMENT = tl.constexpr(fmt.ALIGNMENT)
+_LEVELS = tl.constexpr(float(fmt.LEVELS))
+_MAX_EXPONENT = tl.constexpr(fmt.MAX_EXPONENT)
+_NAN_EXPONENT = tl.constexpr(fmt.NAN_EXPONENT)
+_MIN_ROW_SCALE = tl.constexpr(fmt.MIN_ROW_SCALE)
+_NAN_ROW_SCALE = tl.constexpr(fmt.NAN_ROW_SCALE)
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+
+
+@triton.jit
+def _bits(values: Block) -> Block:
+    return values.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _floats(bits: Block) -> Block:
+    return bits.to(tl.float32, bitcast=True)
+
+
+# bf16 arrives as int16 and is converted by hand, which needs no support from the card.
+@triton.jit
+def _widen(stored: Block) -> Block:
+    if stored.dtype == tl.int16:
+        values = _floats(stored.to(tl.int32) << 16)
+    elif stored.dtype == tl.float16:
+        values = stored.to(tl.float32)
+    else:
+        values = stored
+    return values
+
+
+@triton.jit
+def _narrow(values: Block, dtype: tl.constexpr) -> Block:
+    if dtype == tl.int16:
+        nearest = (_bits(values) + 0x7FFF + ((_bits(values) >> 16) & 1)) >> 16
+        stored = tl.where(values == values, nearest, 0x7FC0).to(tl.int16)
+    else:
+        stored = values.to(dtype)
+    return stored
+
+
+@triton.jit
+def _decode(steps: Block, row_scales: Block, exponents: Block, limit: Block) -> Block:
+    columns = _floats(tl.where(exponents == _NAN_EXPONENT, 0x7FC00000, exponents << 23))
+    values = steps.to(tl.float32) * _floats(row_scales << 16)[:, None] * columns[None, :]
+    return tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))  # keeps NaN
+
+
+@triton.jit
+def _encode(values: Block) -> Block:
+    # As integers, inf and NaN rank above all numbers. `tl.max` on floats would drop NaN.
+    magnitudes = _bits(values) & 0x7FFFFFFF
+    top = tl.max(magnitudes, 0) >> 23
+    unit = tl.minimum(tl.maximum(top, 1), _MAX_EXPONENT)
+    # Each magnitude in 2**-16ths of its column's unit. The sum's exponent is that of the mean.
+    shares = _bits(_floats(magnitudes) * _floats((254 - unit) << 23)[None, :] + 128.0) & 0x7FFFFF
+    exponents = unit + (_bits(tl.sum(shares, 0).to(tl.float32)) >> 23) - 150
+    exponents = tl.minimum(tl.maximum(exponents, 1), _MAX_EXPONENT)
+    levelled = values * _floats(tl.where(top == _NAN_EXPONENT, 0, (254 - exponents) << 23))[None, :]
+
+    peaks = tl.max(_bits(levelled) & 0x7FFFFFFF, 1)
+    rounded_up = (_bits(tl.div_rn(_floats(peaks), _LEVELS)) + 0xFFFF) >> 16
+    rows = tl.where(peaks >= 0x7F800000, _NAN_ROW_SCALE, tl.maximum(rounded_up, _MIN_ROW_SCALE))
+    steps = _bits(levelled * (1.0 / _floats(rows << 16))[:, None] + _ROUNDER).to(tl.int8)
+    return steps, rows, tl.where(top == _NAN_EXPONENT, _NAN_EXPONENT, exponents)
+
+
+@triton.jit
+def _exact_tile(
+    own: Block, old: Block, new: Block, packed: Block, inside: Block, mix: Block, OP: tl.constexpr
+) -> None:
+    dtype: tl.constexpr = own.dtype.element_ty
+    if OP == _ENCODE:
+        stored = tl.load(own, inside)
+    else:
+        stored = tl.load(old.to(tl.pointer_type(dtype)) + packed, inside)
+    if OP == _ACCUMULATE or OP == _FINISH:
+        total = _widen(stored) * mix[0] + _widen(tl.load(own, inside)) * mix[1]
+        if dtype == tl.float64:
+            stored = total / mix[2]
+        else:
+            stored = _narrow(tl.div_rn(total, mix[2]), dtype)
+    if OP != _DECODE:
+        tl.store(new.to(tl.pointer_type(dtype)) + packed, stored, inside)
+    if OP >= _FINISH:
+        tl.store(own, stored, inside)
+
+
+@triton.jit
+def _tile(
+    data: Block,
+    stride: Block,
+    rows: Block,
+    cols: Block,
+    kind: Block,
+    old: Block,
+    new: Block,
+    mix: Block,
+    limit: Block,
+    OP: tl.constexpr,
+) -> None:
+    line = tl.arange(0, _SIDE)
+    is_row, is_col = line < rows, line < cols
+    inside = is_row[:, None] & is_col[None, :]
+    own = data + (line.to(tl.int64) * stride)[:, None] + line[None, :]
+    packed = line[:, None] * cols + line[None, :]
+    columns = rows * cols + line
+    low, high = columns + cols, columns + cols + rows
+    if kind == _EXACT:
+        _exact_tile(own, old, new, packed, inside, mix, OP)
+    elif data.dtype.element_ty != tl.float64:
+        if OP == _ENCODE:
+            values = _widen(tl.load(own, inside, 0))
+        else:
+            values = _decode(
+                tl.load(old + packed, inside, 0).to(tl.int8),
+                tl.load(old + low, is_row, 0).to(tl.int32)
+                | tl.load(old + high, is_row, 0).to(tl.int32) << 8,
+                tl.load(old + columns, is_col, 0).to(tl.int32),
+                limit,
+            )
+        if OP == _ACCUMULATE or OP == _FINISH:
+            local = _widen(tl.load(own, inside, 0))
+            values = values * tl.div_rn(mix[0], mix[2]) + local * tl.div_rn(mix[1], mix[2])
+        if OP != _DECODE:
+            steps, row_scales, exponents = _encode(values)
+            tl.store(new + packed, steps.to(tl.uint8), inside)
+            tl.store(new + columns, exponents.to(tl.uint8), is_col)
+            tl.store(new + low, row_scales.to(tl.uint8), is_row)
+            tl.store(new + high, (row_scales >> 8).to(tl.uint8), is_row)
+            if OP == _FINISH:
+                values = _decode(steps, row_scales, exponents, limit)
+        if OP >= _FINISH:
+            tl.store(own, _narrow(values, data.dtype.element_ty), inside)
+
+
+@triton.jit
+def run(
+    table: Block,
+    data: Block,
+    source: Block,
+    target: Block,
+    of_wire: Block,
+    of_local: Block,
+    divisor: Block,
+    limit: Block,
+    OP: tl.constexpr,
+) -> None:
+    """One pass over a message. `table` is `Message.table()` as int64."""
+    entry = table + 6 * tl.program_id(0).to(tl.int64)
+    offset, stride, at = tl.load(entry), tl.load(entry + 1), tl.load(entry + 5)
+    rows, cols = tl.load(entry + 2).to(tl.int32), tl.load(entry + 3).to(tl.int32)
+    kind = tl.load(entry + 4)
+    mix = (
+        tl.cast(of_wire, tl.float32),
+        tl.cast(of_local, tl.float32),
+        tl.cast(divisor, tl.float32),
+    )
+    vector: tl.constexpr = 8 * _ALIGNMENT // data.dtype.element_ty.primitive_bitwidth
+    is_aligned = ((offset | stride) % vector == 0) & (at % _ALIGNMENT == 0)
+    if (rows == _SIDE) & (cols == _SIDE) & is_aligned:
+        # Rounding changes nothing here, and proves the alignment to the compiler. A
+        # `tl.multiple_of` would hold for the other branch too.
+        first, pitch = data + offset // vector * vector, stride // vector * vector
+        start = at // _ALIGNMENT * _ALIGNMENT
+        _tile(first, pitch, _SIDE, _SIDE, kind, source + start, target + start, mix, limit, OP)
+    else:
+        _tile(data + offset, stride, rows, cols, kind, source + at, target + at, mix, limit, OP)

@@ -1,0 +1,39 @@
+"""What can be known about the CUDA kernels without a card."""
+
+import json
+
+import pytest
+
+from tests.codecs.backends import NEEDS_INTERPRETER
+from tests.package.scripts import ROOT, run_python
+
+SHARED_KIB = {75: 64, 86: 99, 89: 99, 120: 99}  # the most that one block may have
+
+WITHOUT_TRITON = """
+import sys
+sys.modules["triton"] = None
+import torch
+from lightning_rtx._ring.codecs.select import codec_for
+print([codec_for(torch.device("cuda", 0)).name for _ in range(2)], "numba" in sys.modules)
+"""
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("card", [pytest.param(cc, marks=NEEDS_INTERPRETER) for cc in SHARED_KIB])
+def test_every_variant_compiles(card):
+    output = run_python(
+        "-m", "tests.codecs.compile_triton", card, folder=ROOT, TRITON_INTERPRET="0", timeout=580
+    )
+    variants = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    assert len(variants) == 16
+    for variant in variants:
+        assert variant["binary"] > 0, variant
+        assert variant["shared"] <= SHARED_KIB[card] * 1024, variant
+        assert variant["vector_loads"], variant
+        assert not variant["flushes"], variant  # decoders must agree on subnormal numbers
+
+
+def test_without_triton_the_reference_runs_after_one_warning_and_numba_stays_out(tmp_path):
+    output = run_python("-c", WITHOUT_TRITON, folder=tmp_path)
+    assert output.count("The Triton kernels cannot be loaded") == 1
+    assert "['torch', 'torch'] False" in output
