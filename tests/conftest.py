@@ -2,7 +2,8 @@
 
 `@pytest.mark.ranks(2, 4)` runs the test's body on every rank of a group of 2, and then of 4. The
 body may take `rank` and `world_size`. A test that takes `device` also runs on CUDA where there is a
-card, and one that takes `nccl_device` runs only there. Groups stay alive between tests, since starting one costs seconds.
+card, and one that takes `nccl_device` runs only there.
+Groups stay alive between tests, since starting one costs seconds.
 """
 
 import gc

@@ -1,6 +1,7 @@
 """Give a local rank its card."""
 
 import os
+from typing import Any
 
 import torch
 
@@ -31,7 +32,7 @@ def claim_card(rank: int, world_size: int, *, apart: bool = False) -> torch.devi
     return device
 
 
-def trainer_shape() -> dict[str, int]:
+def trainer_shape() -> dict[str, Any]:
     """The Trainer's `devices` and `num_nodes` inside such a rank."""
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     return {"devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices}

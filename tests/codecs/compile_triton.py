@@ -1,38 +1,54 @@
-"""Compile every variant of the Triton kernel for one card, and print a JSON line for each.
+"""Launch the Triton codec as far as is possible without a card, and print what got compiled.
 
 A program of its own, because Triton cannot compile in a process where it interprets.
 """
 
 import json
 import sys
+from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
+from lightning_rtx._ring import tiling
 from lightning_rtx._ring.codecs import cuda_kernels
-from lightning_rtx._ring.codecs.format import Op
+from lightning_rtx._ring.codecs.cuda import TritonCodec
+from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op
+from lightning_rtx._ring.codecs.interface import DTYPES
 
 
-def build(capability, dtype, op, aligned):
-    pointers = {"table": "*i64", "data": f"*{dtype}", "source": "*u8", "target": "*u8"}
-    signature = dict.fromkeys(cuda_kernels.run.arg_names, "fp32") | pointers | {"OP": "constexpr"}
-    # What a launch finds out about its pointers.
-    hints = {(i,): [["tt.divisibility", 16]] for i in range(4) if aligned or i != 1}
-    source = ASTSource(cuda_kernels.run, signature, {"OP": int(op)}, hints)
-    return triton.compile(source, GPUTarget("cuda", capability, 32), cuda_kernels.OPTIONS)
+def compile_all(capability):
+    driver = mock.Mock()
+    driver.get_current_device.return_value = driver.get_current_stream.return_value = 0
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        return run(self, *args, warmup=True, **kwargs)
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        for dtype in DTYPES:
+            for shape, start, mix in [((256, 128), 0, Mix()), ((131, 7), 1, Mix(0.5, 0.25, 0.75))]:
+                layout = tiling.tensor_layout(shape, Kind.INT8)
+                message = Message.of(tiling.lanes([layout], 1, dtype.itemsize)[0], dtype.itemsize)
+                kernel = TritonCodec().bind(message, dtype, torch.device("cpu"))
+                data = torch.zeros(start + layout.numel, dtype=dtype)[start:]
+                wire = torch.zeros(message.nbytes, dtype=torch.uint8)
+                for op in Op:
+                    kernel(op, mix, data, wire, wire)
+    return cuda_kernels.run.device_caches[0][0].values()
 
 
 if __name__ == "__main__":
-    for dtype in ("fp32", "fp16", "i16", "fp64"):
-        for op in Op:
-            kernel = build(int(sys.argv[1]), dtype, op, aligned=True)
-            ptx = kernel.asm["ptx"]
-            facts = {
-                "variant": f"{dtype} {op.name}",
-                "binary": len(kernel.asm["cubin"]),
-                "shared": kernel.metadata.shared,
-                "vector_loads": "ld.global.v4" in ptx or "ld.global.v2.b64" in ptx,
-                "flushes": ".ftz" in ptx,
-            }
-            print(json.dumps(facts), flush=True)
+    for kernel in compile_all(int(sys.argv[1])):
+        ptx = kernel.asm["ptx"]
+        facts = {
+            "variant": f"{kernel.src.signature['data']} {kernel.src.constants}",
+            "binary": len(kernel.asm["cubin"]),
+            "shared": kernel.metadata.shared,
+            "vectors": all(f"{way}.global.v" in ptx for way in ("ld", "st")),
+            "flushes": ".ftz" in ptx,
+        }
+        print(json.dumps(facts))

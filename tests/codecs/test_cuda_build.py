@@ -25,11 +25,11 @@ def test_every_variant_compiles(card):
         "-m", "tests.codecs.compile_triton", card, folder=ROOT, TRITON_INTERPRET="0", timeout=580
     )
     variants = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    assert len(variants) == 16
+    assert len(variants) == 16  # a dtype and a pass each, whatever the shapes
     for variant in variants:
         assert variant["binary"] > 0, variant
         assert variant["shared"] <= SHARED_KIB[card] * 1024, variant
-        assert variant["vector_loads"], variant
+        assert variant["vectors"], variant
         assert not variant["flushes"], variant  # decoders must agree on subnormal numbers
 
 

@@ -47,7 +47,7 @@ def as_on_a_card(transport="nccl", codec="Numba"):
 
     with (
         mock.patch.object(engine, "executor_for", executor_for),
-        mock.patch.object(engine, "codec_for", lambda _: Watched(load(codec)[0], cuda)),
+        mock.patch.object(engine, "codec_for", return_value=Watched(load(codec)[0], cuda)),
         mock.patch.object(dist, "batch_isend_irecv", cuda.nccl.batch_isend_irecv),
     ):
         yield cuda

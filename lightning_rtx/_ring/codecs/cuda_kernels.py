@@ -6,14 +6,11 @@ place in a bucket, and the bits must not: so every reduction here is over intege
 is compiled without fused multiply-adds.
 """
 
-from typing import Any, TypeAlias
-
 import triton
 import triton.language as tl
 
 from lightning_rtx._ring.codecs import format as fmt
 
-Block: TypeAlias = Any
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 
 _ENCODE, _ACCUMULATE, _FINISH, _DECODE = (tl.constexpr(int(op)) for op in fmt.Op)
@@ -29,18 +26,18 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in 
 
 
 @triton.jit
-def _bits(values: Block) -> Block:
+def _bits(values: tl.tensor) -> tl.tensor:
     return values.to(tl.int32, bitcast=True)
 
 
 @triton.jit
-def _floats(bits: Block) -> Block:
+def _floats(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
 
 
 # bf16 arrives as int16 and is converted by hand, which needs no support from the card.
 @triton.jit
-def _widen(stored: Block) -> Block:
+def _widen(stored: tl.tensor) -> tl.tensor:
     if stored.dtype == tl.int16:
         values = _floats(stored.to(tl.int32) << 16)
     elif stored.dtype == tl.float16:
@@ -51,7 +48,7 @@ def _widen(stored: Block) -> Block:
 
 
 @triton.jit
-def _narrow(values: Block, dtype: tl.constexpr) -> Block:
+def _narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if dtype == tl.int16:
         nearest = (_bits(values) + 0x7FFF + ((_bits(values) >> 16) & 1)) >> 16
         stored = tl.where(values == values, nearest, 0x7FC0).to(tl.int16)
@@ -61,14 +58,16 @@ def _narrow(values: Block, dtype: tl.constexpr) -> Block:
 
 
 @triton.jit
-def _decode(steps: Block, row_scales: Block, exponents: Block, limit: Block) -> Block:
+def _decode(
+    steps: tl.tensor, row_scales: tl.tensor, exponents: tl.tensor, limit: tl.tensor
+) -> tl.tensor:
     columns = _floats(tl.where(exponents == _NAN_EXPONENT, 0x7FC00000, exponents << 23))
     values = steps.to(tl.float32) * _floats(row_scales << 16)[:, None] * columns[None, :]
     return tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))  # keeps NaN
 
 
 @triton.jit
-def _encode(values: Block) -> Block:
+def _encode(values: tl.tensor) -> tl.tensor:
     # As integers, inf and NaN rank above all numbers. `tl.max` on floats would drop NaN.
     magnitudes = _bits(values) & 0x7FFFFFFF
     top = tl.max(magnitudes, 0) >> 23
@@ -88,7 +87,13 @@ def _encode(values: Block) -> Block:
 
 @triton.jit
 def _exact_tile(
-    own: Block, old: Block, new: Block, packed: Block, inside: Block, mix: Block, OP: tl.constexpr
+    own: tl.tensor,
+    old: tl.tensor,
+    new: tl.tensor,
+    packed: tl.tensor,
+    inside: tl.tensor,
+    mix: tl.tensor,
+    OP: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = own.dtype.element_ty
     if OP == _ENCODE:
@@ -109,15 +114,15 @@ def _exact_tile(
 
 @triton.jit
 def _tile(
-    data: Block,
-    stride: Block,
-    rows: Block,
-    cols: Block,
-    kind: Block,
-    old: Block,
-    new: Block,
-    mix: Block,
-    limit: Block,
+    data: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    kind: tl.tensor,
+    old: tl.tensor,
+    new: tl.tensor,
+    mix: tl.tensor,
+    limit: tl.tensor,
     OP: tl.constexpr,
 ) -> None:
     line = tl.arange(0, _SIDE)
@@ -155,16 +160,16 @@ def _tile(
             tl.store(own, _narrow(values, data.dtype.element_ty), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["data"])
 def run(
-    table: Block,
-    data: Block,
-    source: Block,
-    target: Block,
-    of_wire: Block,
-    of_local: Block,
-    divisor: Block,
-    limit: Block,
+    table: tl.tensor,
+    data: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    of_wire: tl.tensor,
+    of_local: tl.tensor,
+    divisor: tl.tensor,
+    limit: tl.tensor,
     OP: tl.constexpr,
 ) -> None:
     """One pass over a message. `table` is `Message.table()` as int64."""
@@ -178,12 +183,13 @@ def run(
         tl.cast(divisor, tl.float32),
     )
     vector: tl.constexpr = 8 * _ALIGNMENT // data.dtype.element_ty.primitive_bitwidth
-    is_aligned = ((offset | stride) % vector == 0) & (at % _ALIGNMENT == 0)
+    address = (data + offset).to(tl.int64)
+    is_aligned = ((address | at) % _ALIGNMENT == 0) & (stride % vector == 0)
     if (rows == _SIDE) & (cols == _SIDE) & is_aligned:
-        # Rounding changes nothing here, and proves the alignment to the compiler. A
-        # `tl.multiple_of` would hold for the other branch too.
-        first, pitch = data + offset // vector * vector, stride // vector * vector
-        start = at // _ALIGNMENT * _ALIGNMENT
+        # Rounding changes nothing here, and proves the alignment to the compiler. It also makes new
+        # values: a hint on one that is made before the branch would hold for the other side too.
+        first = tl.multiple_of((address // _ALIGNMENT * _ALIGNMENT).to(data.dtype), _ALIGNMENT)
+        pitch, start = stride // vector * vector, at // _ALIGNMENT * _ALIGNMENT
         _tile(first, pitch, _SIDE, _SIDE, kind, source + start, target + start, mix, limit, OP)
     else:
         _tile(data + offset, stride, rows, cols, kind, source + at, target + at, mix, limit, OP)

@@ -24,7 +24,9 @@ class _View(NamedTuple):
 class Region:
     """Blocks of one shape, at ascending offsets."""
 
-    def __init__(self, starts: Iterable[int], shape: tuple[int, ...], strides: tuple[int, ...]):
+    def __init__(
+        self, starts: Iterable[int], shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> None:
         self._shape = shape
         # Twice: tiles join into rows of tiles, and those into a matrix.
         self._views = _stack(_stack([_View(start, shape, strides) for start in starts]))
