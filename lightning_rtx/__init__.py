@@ -3,11 +3,22 @@
 from lightning.pytorch.strategies import StrategyRegistry as _StrategyRegistry
 
 from lightning_rtx._config import RTXConfig
-from lightning_rtx._errors import ConfigError, RingError, RTXError
-from lightning_rtx._lightning.strategy import RTXStrategy
+from lightning_rtx._errors import ConfigError, DivergenceError, RingError, RTXError
+from lightning_rtx._lightning.public import RTXPrecision, RTXStrategy
 from lightning_rtx._ring.ring import Ring
+from lightning_rtx._step.scaler import LossScaler
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "RTXConfig", "RTXError", "RTXStrategy", "Ring", "RingError"]
+__all__ = [
+    "ConfigError",
+    "DivergenceError",
+    "LossScaler",
+    "RTXConfig",
+    "RTXError",
+    "RTXPrecision",
+    "RTXStrategy",
+    "Ring",
+    "RingError",
+]
 
 RTXStrategy.register_strategies(_StrategyRegistry)

@@ -11,3 +11,7 @@ class ConfigError(RTXError, ValueError):
 
 class RingError(RTXError):
     """The ranks cannot exchange gradients: a peer is lost, or they disagree on what to send."""
+
+
+class DivergenceError(RTXError):
+    """So many steps in a row were skipped that the run cannot be expected to recover."""

@@ -1,7 +1,15 @@
 """Independent answers, and comparisons between ranks."""
 
+import json
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
+
+
+def cases(name):
+    lines = (Path(__file__).parent / "data" / f"{name}.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
 
 
 def gathered(value):

@@ -2,11 +2,13 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from lightning_rtx._errors import ConfigError
+
+S = TypeVar("S", bound="Settings")
 
 
 def _number(value: object) -> object:
@@ -60,6 +62,9 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise self._explain(error, {name: value}) from None
 
+    def _check(self) -> None:
+        """Compare the fields with each other. Not on assignment, so that its order is free."""
+
     @classmethod
     def _admit(cls, name: str, value: Any) -> Any:
         """Refuse an unknown name, and build a nested section so that it reports its own errors."""
@@ -87,6 +92,27 @@ class Settings(BaseModel):
             allowed = fault["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
             faults.append(f"{cls.prefix}{name}={given[name]!r} is not allowed: {allowed}.")
         return ConfigError(" ".join(faults))
+
+
+def check(settings: Settings) -> None:
+    settings._check()
+
+
+def changed(settings: Settings) -> dict[str, Any]:
+    """The fields that differ from their defaults. A saved file names all, so that says nothing."""
+    return settings.model_dump(exclude_defaults=True)
+
+
+def merge(config: S, fields: Mapping[str, Any], given_to: str) -> S:
+    """A config's section, together with the `fields` that a component was constructed with."""
+    ours, theirs = changed(config), type(config)(**fields)
+    for name in ours.keys() & fields.keys():
+        if ours[name] != getattr(theirs, name):
+            raise ConfigError(
+                f"{config.prefix}{name} is {ours[name]!r} in the config and {fields[name]!r} in "
+                f"{given_to}. Set it in one place."
+            )
+    return type(config)(**{**ours, **fields})
 
 
 def flatten(settings: Settings) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from lightning_rtx._config.files import read_mapping, write_mapping
 from lightning_rtx._config.model import Settings
-from lightning_rtx._config.sections import RingConfig
+from lightning_rtx._config.sections import AmpConfig, GradientMergeConfig, RingConfig
 from lightning_rtx._errors import ConfigError
 
 _PATH_VARIABLE = "LIGHTNING_RTX_CONFIG"
@@ -19,6 +19,8 @@ class RTXConfig(Settings):
     """All settings, by section: `RTXConfig(ring={"compression": "none"})`."""
 
     ring: RingConfig = Field(default_factory=RingConfig)
+    amp: AmpConfig = Field(default_factory=AmpConfig)
+    gradient_merge: GradientMergeConfig = Field(default_factory=GradientMergeConfig)
 
     def __init__(self, /, **sections: Any) -> None:
         super().__init__(**sections)

@@ -3,16 +3,6 @@
 import lightning.pytorch as pl
 import torch
 
-from lightning_rtx._ring.stats import RingStats
-
-
-def ring_metrics(step: RingStats) -> dict[str, float]:
-    return {
-        "rtx/bytes_sent": step.bytes_sent,
-        "rtx/compression_ratio": step.compression_ratio,
-        "rtx/comm_wait_ms": step.wait_seconds * 1000,
-    }
-
 
 def publish(trainer: pl.Trainer, metrics: dict[str, float]) -> None:
     """Not through `LightningModule.log`, which copies each number to the card and back."""

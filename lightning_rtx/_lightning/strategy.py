@@ -1,49 +1,49 @@
 """The Trainer's strategy: DDP with the ring as its communication hook."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import lightning.pytorch as pl
 import torch.distributed as dist
 from lightning.fabric.strategies import _StrategyRegistry
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
-from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
-from lightning_rtx._config import ConfigSource, RTXConfig, flatten, resolve_config
+from lightning_rtx._config import ConfigSource, RTXConfig, accumulation_for, flatten, resolve_config
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._lightning import ddp_arguments, metrics
+from lightning_rtx._lightning import ddp_arguments
+from lightning_rtx._lightning.precision import TrainerPrecision
+from lightning_rtx._lightning.training_step import NoBatch
 from lightning_rtx._ring.hook import parameter_facts
 from lightning_rtx._ring.peers import Peers, duration
-from lightning_rtx._ring.ring import Ring, abandon, describe_ring
-from lightning_rtx._ring.stats import RingStats
+from lightning_rtx._ring.ring import Ring, close_after, describe_ring
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy as _Base
+else:
+    _Base = object
 
 _START_METHODS = {"rtx": "popen", "rtx_spawn": "spawn", "rtx_notebook": "fork"}
 _START_SECONDS = 300.0
 
 
-class RTXStrategy(DDPStrategy):
-    """DDP whose gradients travel through a compressed, overlapped ring.
-
-    Args:
-        config: An `RTXConfig`, a mapping or a path. With none, the file named by
-            `LIGHTNING_RTX_CONFIG` is read, else the defaults apply.
-        **ddp_kwargs: Any argument of `DDPStrategy` or `DistributedDataParallel`.
-    """
+class TrainerStrategy(_Base):
+    """Mixed into the `DDPStrategy` of either import of Lightning."""
 
     strategy_name = "rtx"
+    framework: ClassVar[ModuleType]
+    precision_class: ClassVar[type[TrainerPrecision]]
 
     def __init__(self, config: ConfigSource = None, **ddp_kwargs: Any) -> None:
         ddp_arguments.check_names(ddp_kwargs)
-        super().__init__(**ddp_kwargs)
         self.config = config
+        super().__init__(**ddp_kwargs)
         self.ring: Ring | None = None
         """The ring of the current or latest `fit`. None before that, or with `ring.enable` off."""
         self._given = ddp_kwargs
         self._user_ddp_kwargs = self._ddp_kwargs
-        self._logged = RingStats()
+        self._merged: tuple[int, int] | None = None
+        """The Trainer's accumulation before and after the config changed it."""
 
     @property
     def config(self) -> RTXConfig:
@@ -52,6 +52,23 @@ class RTXStrategy(DDPStrategy):
     @config.setter
     def config(self, source: ConfigSource) -> None:
         self._config = resolve_config(source)
+
+    @property  # type: ignore[override]
+    def precision_plugin(self) -> Any:
+        return self._precision_plugin or self.framework.plugins.Precision()
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Any) -> None:
+        # The Trainer assigns the plugin that its flag stands for. None stays None, since a plugin
+        # that a strategy brings along would silently override that flag.
+        self._precision_plugin = plugin and self.precision_class._replacing(plugin)
+        if plugin:
+            with contextlib.suppress(ConfigError):  # raised at setup, unless it is mended by then
+                self._configure_precision()
+
+    def _configure_precision(self) -> None:
+        device = self.parallel_devices[0].type if self.parallel_devices else None
+        self.precision_plugin._configure(self.config.amp, device)
 
     @classmethod
     def register_strategies(cls, strategy_registry: _StrategyRegistry) -> None:
@@ -69,6 +86,27 @@ class RTXStrategy(DDPStrategy):
                     **extra,
                 )
 
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        assert self.lightning_module is not None
+        self._configure_precision()
+        if self.lightning_module.trainer.state.fn == "fit":
+            self._merge_gradients(self.lightning_module)
+
+    def _merge_gradients(self, module: pl.LightningModule) -> None:
+        trainer, merge = module.trainer, self.config.gradient_merge
+        if merge.enable and not module.automatic_optimization:
+            raise ConfigError(
+                "gradient_merge cannot be used with manual optimisation, where training_step "
+                "decides when to step. Accumulate there, and turn the section off."
+            )
+        flag = trainer.accumulate_grad_batches
+        if self._merged and flag == self._merged[1]:
+            flag = self._merged[0]
+        trainer.accumulate_grad_batches = accumulation_for(flag, "accumulate_grad_batches", merge)
+        self._merged = flag, trainer.accumulate_grad_batches
+        self.precision_plugin._averages = merge.avg or not merge.enable
+
     def setup_distributed(self) -> None:
         if dist.is_initialized() or self._given.get("timeout") is not None:
             super().setup_distributed()
@@ -82,7 +120,7 @@ class RTXStrategy(DDPStrategy):
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
         if isinstance(self.model, DistributedDataParallel):
-            rank_zero_info(self._start_line())
+            self.framework.utilities.rank_zero_info(self._start_line())
 
     def _start_line(self) -> str:
         size, device = self.world_size, self.root_device
@@ -113,7 +151,7 @@ class RTXStrategy(DDPStrategy):
                 f"{module.trainer.accumulate_grad_batches}: torch's DDP fails on that pair. "
                 "Drop one of them."
             )
-        self.ring, self._logged = None, RingStats()
+        self.ring = None
         self._ddp_kwargs = self._user_ddp_kwargs
         if self.config.ring.enable:
             ddp_arguments.refuse_other_hooks(self._given)
@@ -128,34 +166,19 @@ class RTXStrategy(DDPStrategy):
         # Made here and not in `__init__`, because a spawning launcher pickles the strategy.
         self.ring = Ring(self._ddp_kwargs.get("process_group"), **self.config.ring.model_dump())
         self.ring.attach(self.model)
+        self.precision_plugin._ring = self.ring
 
-    def optimizer_step(
-        self,
-        optimizer: Optimizer,
-        closure: Callable[[], Any],
-        model: pl.LightningModule | Module | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        result = super().optimizer_step(optimizer, closure, model, **kwargs)
-        if self.lightning_module is not None and self.lightning_module.automatic_optimization:
-            self._log_step()
-        return result
-
-    def post_training_step(self) -> None:
-        if self.lightning_module is not None and not self.lightning_module.automatic_optimization:
-            self._log_step()
-
-    def _log_step(self) -> None:
-        if self.ring is not None and self.lightning_module is not None:
-            before, self._logged = self._logged, self.ring.stats
-            metrics.publish(
-                self.lightning_module.trainer, metrics.ring_metrics(self._logged - before)
-            )
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        batch = super().batch_to_device(batch, *args, **kwargs)
+        module = self.lightning_module
+        if batch is None and module and module.trainer.training and module.automatic_optimization:
+            return NoBatch()
+        return batch
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         if self.ring is not None:
-            abandon(self.ring)
+            close_after(self.ring, exception)
 
     def teardown(self) -> None:
         if self.ring is not None:

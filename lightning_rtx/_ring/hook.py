@@ -59,6 +59,9 @@ def _refuse_bypasses(engine: Engine, model: DistributedDataParallel) -> None:
         "mixed_precision": model.mixed_precision,
         "the Python reducer": model._use_python_reducer,
         "a module on several devices": model.is_multi_device_module,
+        "an optimizer in backward": any(
+            hasattr(parameter, "_in_backward_optimizers") for parameter in model.parameters()
+        ),
         "a communication hook already": getattr(model, "_comm_hooks", ()),
     }
     for name, is_set in conflicts.items():

@@ -1,6 +1,7 @@
 """The public face of the ring."""
 
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -10,10 +11,11 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._config import RingConfig
-from lightning_rtx._errors import ConfigError
+from lightning_rtx._errors import ConfigError, DivergenceError
 from lightning_rtx._ring import hook
 from lightning_rtx._ring.codecs.select import codec_for
 from lightning_rtx._ring.engine import Engine
+from lightning_rtx._ring.peers import Peers
 from lightning_rtx._ring.stats import RingStats
 from lightning_rtx._ring.tensors import TensorReducer
 
@@ -29,6 +31,8 @@ class Ring:
     def __init__(self, group: dist.ProcessGroup | None = None, **ring_fields: Any) -> None:
         self._engine = Engine(group, RingConfig(**ring_fields))
         self._reducer = TensorReducer(self._engine)
+        self._models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._followers: list[Callable[[DistributedDataParallel], None]] = []
 
     @property
     def stats(self) -> RingStats:
@@ -48,6 +52,9 @@ class Ring:
     def attach(self, ddp_model: DistributedDataParallel) -> None:
         """Send the model's gradients through this ring. Call it before the first backward."""
         hook.attach(self._engine, ddp_model)
+        self._models.add(ddp_model)
+        for follower in self._followers:
+            follower(ddp_model)
 
     def close(self) -> None:
         """Free the thread, the buffers and a group that the ring made. `stats` stays readable."""
@@ -62,12 +69,27 @@ class Ring:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._engine.close(orderly=error is None)
+        close_after(self, error)
 
 
-def abandon(ring: Ring) -> None:
-    """Close after a failure on this rank, without waiting for the others."""
-    ring._engine.close(orderly=False)
+def peers_of(ring: Ring) -> Peers:
+    return ring._engine.peers
+
+
+def follow_models(ring: Ring, follower: Callable[[DistributedDataParallel], None]) -> None:
+    """Call `follower` with each model that is attached, now or later."""
+    ring._followers.append(follower)
+    for model in ring._models:
+        follower(model)
+
+
+def close_after(ring: Ring, error: BaseException | None) -> None:
+    """After a failure of this rank alone, close without waiting for the others.
+
+    After one that all have agreed on, hanging up could fail a rank that is still reading the verdict.
+    """
+    is_agreed = isinstance(error, DivergenceError | SystemExit)
+    ring._engine.close(orderly=error is None or is_agreed)
 
 
 def describe_ring(config: RingConfig, world_size: int, device: torch.device) -> str:

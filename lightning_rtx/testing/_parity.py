@@ -4,7 +4,7 @@ import logging
 import random
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_rtx._config import ConfigSource, RTXConfig, resolve_config
 from lightning_rtx._errors import ConfigError, RTXError
-from lightning_rtx._lightning.strategy import RTXStrategy
+from lightning_rtx._lightning.public import RTXStrategy
 from lightning_rtx.testing._cards import trainer_shape
 from lightning_rtx.testing._report import ParityReport
 from lightning_rtx.testing._spawn import DEFAULT_TIMEOUT, spawn
@@ -137,12 +137,14 @@ class _Recorder(pl.Callback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, batch: Any, index: int
     ) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        loss = outputs.get("loss")
         if loss is None:
             raise ConfigError("training_step must return its loss, for the losses to be compared.")
         # Lightning has divided the loss by the accumulation.
         accumulation = trainer.accumulate_grad_batches
-        self.records.append((index // accumulation, float(loss) * accumulation, 1.0))
+        weight = outputs.get("num_items")
+        weight = 1.0 if weight is None else float(weight)
+        self.records.append((index // accumulation, float(loss) * accumulation, weight))
 
 
 def _train(rank: int, trial: _Trial) -> list[_Record]:
@@ -179,4 +181,4 @@ def _step_means(ranks: list[list[_Record]], steps: int) -> list[float]:
             f"The run on {len(ranks)} rank(s) ended after {len(weights)} of {steps} steps. Remove "
             "the callback or the Trainer limit that stopped it."
         )
-    return [totals[step] / weights[step] for step in range(steps)]
+    return [totals[step] / weights[step] if weights[step] else 0.0 for step in range(steps)]

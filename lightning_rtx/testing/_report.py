@@ -9,7 +9,7 @@ class ParityReport:
     single: list[float]
     """Each step's loss on one card."""
     multi: list[float]
-    """Each step's loss on several, as the ranks' mean."""
+    """Each step's loss on several, as the ranks' weighted mean."""
     world_size: int
     delta: float
 

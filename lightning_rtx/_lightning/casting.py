@@ -1,0 +1,100 @@
+"""Leave the casting of weights, inputs and ops to Lightning's own plugins."""
+
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from torch.nn import Module
+
+from lightning_rtx._config import AmpConfig
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._step import mode
+from lightning_rtx._step.scaler import LossScaler
+
+if TYPE_CHECKING:
+    from lightning.fabric.plugins import Precision as _Base
+else:
+    _Base = object
+
+_DOUBLE = "64-true"
+
+
+class Casting(_Base):
+    """What the plugins of the Trainers and of Fabric share. Each mixes it into its own base."""
+
+    plugins: ClassVar[ModuleType]
+    """The framework's package of plugins."""
+
+    def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
+        if precision not in mode.PRECISIONS:
+            raise mode.refuse_precision(precision)
+        self.scaler = LossScaler()
+        """Fixed at 1 outside fp16."""
+        self._transaction, self._backward = self.scaler._transaction, self.scaler._backward
+        self._flag, self._fields, self._device_type = precision, amp_fields, "cpu"
+        self._configure(AmpConfig())
+
+    @classmethod
+    def _replacing(cls, plugin: Any) -> Self:
+        """Ours, in place of the stock plugin that a precision flag stands for."""
+        if isinstance(plugin, cls):
+            return plugin
+        if isinstance(plugin, Casting):
+            raise ConfigError(
+                f"This RTXPrecision is for {plugin.plugins.__name__.removesuffix('.plugins')}. "
+                f"Here, use {cls.__module__}.RTXPrecision."
+            )
+        stock = ("Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision")
+        if type(plugin) not in [getattr(cls.plugins, name) for name in stock]:
+            raise ConfigError(
+                f"The precision plugin {type(plugin).__name__} cannot be used with lightning-rtx, "
+                f"whose own plugin guards each step. Use one of {', '.join(mode.PRECISIONS)}, or "
+                "subclass RTXPrecision."
+            )
+        if plugin.precision == _DOUBLE:
+            ours = cls("32-true")
+            ours._flag = _DOUBLE
+            ours._configure(AmpConfig())
+            return ours
+        scaler = getattr(plugin, "scaler", None)
+        fields = mode.fields_from_stock(mode.arguments_of(scaler)) if scaler else {}
+        return cls(plugin.precision, **fields)
+
+    def _configure(self, config: AmpConfig, device_type: str | None = None) -> None:
+        name = mode.configure(self.scaler, self._flag, config, self._fields, "the precision plugin")
+        self.precision = name  # type: ignore[assignment]
+        self._cast_on(device_type or self._device_type)
+
+    def _cast_on(self, device_type: str) -> None:
+        plugins, name, self._device_type = self.plugins, self.precision, device_type
+        if name.endswith("mixed"):
+            scaler = self.scaler if name == "16-mixed" else None  # or it makes a GradScaler
+            self._stock = plugins.MixedPrecision(name, device_type, scaler)
+        elif name == "bf16-true":
+            self._stock = plugins.HalfPrecision(name)
+        else:
+            self._stock = plugins.DoublePrecision() if name == _DOUBLE else plugins.Precision()
+
+    def convert_module(self, module: Module) -> Module:
+        return self._stock.convert_module(module)
+
+    def tensor_init_context(self) -> AbstractContextManager[Any]:
+        return self._stock.tensor_init_context()
+
+    def module_init_context(self) -> AbstractContextManager[Any]:
+        return self._stock.module_init_context()
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return self._stock.forward_context()
+
+    def convert_input(self, data: Any) -> Any:
+        return self._stock.convert_input(data)
+
+    def convert_output(self, data: Any) -> Any:
+        return self._stock.convert_output(data)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.scaler.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.scaler.load_state_dict(state_dict)

@@ -1,0 +1,192 @@
+"""The Trainer's precision plugin: it translates Lightning's hooks into the transaction."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import lightning.pytorch as pl
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._lightning import holds, metrics
+from lightning_rtx._lightning.casting import Casting
+from lightning_rtx._lightning.training_step import WeighedStep
+from lightning_rtx._ring.ring import Ring
+from lightning_rtx._step import gradients, stepping
+from lightning_rtx._step.backward import tally_of
+from lightning_rtx._step.metrics import StepMetrics
+from lightning_rtx._step.refusals import refuse_lbfgs
+from lightning_rtx._step.scaler import alone, find_peers
+from lightning_rtx._step.weights import Reduction
+
+if TYPE_CHECKING:
+    from lightning.pytorch.plugins import Precision as _Base
+else:
+    _Base = object
+
+_KEY, _STOCK_KEY = "RTXPrecision", "MixedPrecision"
+_GRADIENT_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping")
+
+
+class TrainerPrecision(Casting, _Base):
+    framework: ClassVar[ModuleType]
+
+    def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
+        super().__init__(precision, **amp_fields)
+        self._schedulers = holds.SchedulerHold()
+        self._forget_fit()
+
+    def _forget_fit(self) -> None:
+        # The strategy and the elasticity callback set these three, before `connect`.
+        self._ring: Ring | None = None
+        self._averages = True
+        self._samples: Callable[[], int | None] | None = None
+        self._fitting: pl.LightningModule | None = None
+        self._weighed: WeighedStep | None = None
+        self._metrics: StepMetrics | None = None
+        self._schedulers.release()
+        self._transaction.forget_run()
+        self._transaction.find_peers = alone
+
+    def connect(
+        self, model: Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[Module, list[Optimizer], list[Any]]:
+        ddp = model if isinstance(model, DistributedDataParallel) else None
+        module: Any = ddp.module if ddp else model
+        if not isinstance(module, self.framework.LightningModule):
+            raise ConfigError(
+                f"RTXPrecision cannot guard a model inside {type(model).__name__}. Use it with the "
+                "strategies 'rtx' and 'ddp', or on one device."
+            )
+        trainer, transaction = module.trainer, self._transaction
+        self._cast_on(trainer.strategy.root_device.type)
+        if trainer.state.fn != "fit":
+            return model, optimizers, lr_schedulers
+        transaction.forget_run()
+        transaction.watch(module)
+        transaction.expect(optimizers)
+        transaction.find_peers = (
+            partial(find_peers, self._ring, ddp.process_group) if ddp else alone
+        )
+        for optimizer in optimizers:
+            refuse_lbfgs(
+                optimizer,
+                is_scaled=transaction.scale.is_active,
+                accumulation=trainer.accumulate_grad_batches,
+            )
+        self._fitting, self._metrics = module, StepMetrics(self.scaler, self._ring)
+        self._weighed = WeighedStep(module, self._backward)
+        return model, optimizers, lr_schedulers
+
+    @contextlib.contextmanager
+    def train_step_context(self) -> Iterator[None]:
+        module, transaction = self._fitting, self._transaction
+        assert module is not None
+        assert self._weighed is not None
+        self._schedulers.release()
+        transaction.statistics.remember()
+        if not module.automatic_optimization:
+            transaction.reduction = Reduction()
+            with self.forward_context():
+                yield
+            self._end_batch(module.trainer, module.trainer.global_step)
+            return
+        accumulation = module.trainer.accumulate_grad_batches
+        transaction.reduction = Reduction("mean" if self._averages else "sum", accumulation)
+        with self.forward_context(), self._weighed.installed(self._sample_count()):
+            yield
+
+    def backward(  # type: ignore[override]
+        self,
+        tensor: Tensor,
+        model: pl.LightningModule,
+        optimizer: Any,
+        *args: Any,
+        num_items: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        assert self._weighed is not None
+        if model.automatic_optimization:
+            tally = self._weighed.tally
+        else:
+            tally = tally_of(num_items, self._sample_count())
+            tensor = tensor if tally.weight else self._backward.stand_in([tensor])
+        with self._backward.running(tensor, tally) as scaled:
+            model.backward(scaled, *args, **kwargs)
+        if not model.automatic_optimization:  # another forward may follow
+            self._transaction.statistics.remember()
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Optimizer, model: pl.LightningModule, closure: Any, **kwargs: Any
+    ) -> Any:
+        optimizer = self._unwrap(optimizer)
+        if type(optimizer).__name__ == "_MockOptimizer":  # `configure_optimizers` returned None
+            return super().optimizer_step(optimizer, model, closure, **kwargs)
+        after_closure = partial(self._after_closure, model, optimizer)
+        run = partial(optimizer.step, **kwargs)
+        result = stepping.step(self._transaction, optimizer, closure, after_closure, run)
+        if model.automatic_optimization:
+            self._end_batch(model.trainer, model.trainer.global_step + 1)
+        else:
+            self._transaction.statistics.remember()
+        return result
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        optimizer = self._unwrap(optimizer)
+        is_fresh = not self._transaction.is_settled(optimizer)
+        verdict = self._transaction.settle(optimizer)
+        if is_fresh or not self._may_edit_gradients():
+            stepping.clip_by_agreed_norm(optimizer, verdict, clip_val)
+        else:
+            gradients.clip_by_norm(gradients.parameters_of(optimizer), clip_val)
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        self._transaction.settle(self._unwrap(optimizer))
+        super().clip_grad_by_value(optimizer, clip_val)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_KEY] = self.state_dict()  # Lightning files a subclass's under its own name
+        if self.scaler.is_enabled():
+            checkpoint[_STOCK_KEY] = self.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for key in (_KEY, _STOCK_KEY, "native_amp_scaling_state"):
+            if key in checkpoint:
+                self.load_state_dict(checkpoint[key])
+                return
+
+    def teardown(self) -> None:
+        self._forget_fit()
+
+    def _end_batch(self, trainer: pl.Trainer, global_step: int) -> None:
+        verdicts = self._transaction.update()
+        if verdicts and not any(verdict.is_clean for verdict in verdicts):
+            self._schedulers.hold(trainer)
+            averaging = self.framework.callbacks.WeightAveraging
+            holds.hold_weight_averaging(trainer, averaging, global_step)
+        if verdicts and self._metrics:
+            metrics.publish(trainer, self._metrics.read())
+
+    def _sample_count(self) -> int | None:
+        return self._samples() if self._samples else None
+
+    def _may_edit_gradients(self) -> bool:
+        """Whether any of the user's code runs between the agreement and Lightning's clipping."""
+        module: Any = self._fitting
+        owners = [(module, self.framework.LightningModule)]
+        owners += [(callback, self.framework.Callback) for callback in module.trainer.callbacks]
+        return not module.automatic_optimization or any(
+            getattr(getattr(owner, hook), "__func__", None) is not getattr(base, hook)
+            for owner, base in owners
+            for hook in _GRADIENT_HOOKS
+            if hasattr(base, hook)
+        )
+
+    def _unwrap(self, optimizer: Any) -> Optimizer:
+        is_wrapped = isinstance(optimizer, self.framework.core.optimizer.LightningOptimizer)
+        return optimizer.optimizer if is_wrapped else optimizer

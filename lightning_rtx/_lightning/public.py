@@ -1,0 +1,31 @@
+"""The adapters for `lightning.pytorch`."""
+
+import lightning.pytorch as pl
+
+from lightning_rtx._lightning.precision import TrainerPrecision
+from lightning_rtx._lightning.strategy import TrainerStrategy
+
+
+class RTXPrecision(TrainerPrecision, pl.plugins.Precision):
+    """The precision plugin: each optimizer step happens on every rank or on none.
+
+    Args:
+        precision: `16-mixed`, `bf16-mixed`, `bf16-true` or `32-true`.
+        **amp_fields: The fields of the config's `amp` section.
+    """
+
+    __module__ = "lightning_rtx"
+    framework, plugins = pl, pl.plugins
+
+
+class RTXStrategy(TrainerStrategy, pl.strategies.DDPStrategy):
+    """DDP whose gradients travel through a compressed, overlapped ring.
+
+    Args:
+        config: An `RTXConfig`, a mapping or a path. With none, the file named by
+            `LIGHTNING_RTX_CONFIG` is read, else the defaults apply.
+        **ddp_kwargs: Any argument of `DDPStrategy` or `DistributedDataParallel`.
+    """
+
+    __module__ = "lightning_rtx"
+    framework, precision_class = pl, RTXPrecision

@@ -1,0 +1,1 @@
+"""The optimizer step as a transaction: it happens on every rank, or on none."""

@@ -1,0 +1,126 @@
+"""The one all-reduce of a step, from which every rank draws the same verdict."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_rtx._errors import RingError
+from lightning_rtx._ring.peers import Peers
+from lightning_rtx._step.weights import Reduction, Tally
+
+_FP32_MAX = torch.finfo(torch.float32).max
+
+
+class Outcome(Enum):
+    CLEAN = "clean"
+    OVERFLOW = "overflow"
+    BAD_LOSS = "bad loss"
+    WEIGHTLESS = "weightless"
+
+
+class Report(NamedTuple):
+    """What one rank brings. The first three come from its card."""
+
+    loss: float
+    squares: float
+    worst: float
+    """Where the largest of the gradients' sums of squares is, or the first that is not finite."""
+    overflowed: float
+    wants_stop: float
+    scale: float
+    reference: float
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    total: Tally
+    factor: float
+    """What the unscaled gradients must still be multiplied by."""
+    norm: float
+    """Of the final gradients."""
+    loss: float
+    """The loss of which they are the gradient."""
+    culprits: tuple[int, ...]
+    """The ranks whose loss, or else whose gradient, is not finite."""
+    worst: int
+    stop: bool
+
+    @property
+    def is_clean(self) -> bool:
+        return self.outcome is Outcome.CLEAN
+
+
+def share(peers: Peers | None, measured: Tensor, known: Sequence[float]) -> list[list[float]]:
+    """Every rank's numbers. This is where the host waits for the card."""
+    if peers is None:
+        return [[*measured.tolist(), *known]]
+    device = peers.carrier(measured.device)
+    # A sum in which each rank fills only its own row: exact, and NaN stays with its sender.
+    table = torch.zeros(peers.size, len(measured) + len(known), dtype=torch.float64, device="cpu")
+    table[peers.rank, len(measured) :] = torch.tensor(known, dtype=torch.float64, device="cpu")
+    if device.type == "cuda":
+        table = table.pin_memory().to(device, non_blocking=True)
+    table[peers.rank, : len(measured)] = measured
+    try:
+        dist.all_reduce(table, group=peers.group)
+    except RuntimeError as error:
+        raise RingError(
+            f"Rank {peers.members[peers.rank]} could not agree on the step with the others: one "
+            f"has failed, or did not reach the same step in time. The transport said: {error}"
+        ) from error
+    rows: list[list[float]] = table.tolist()
+    return rows
+
+
+def read_report(row: Sequence[float]) -> Report:
+    split = len(Report._fields) - 1
+    return Report._make([*row[:split], Tally._make(row[split:])])
+
+
+def judge(reports: Sequence[Report], ranks: Sequence[int], reduction: Reduction) -> Verdict:
+    """Pure, so the same reports give the same verdict everywhere."""
+    _require_one_scale(reports, ranks)
+    total, size = Tally.total(report.tally for report in reports), len(reports)
+    factor = reduction.factor(total, size, reports[0].reference)
+    bad_losses = [i for i, r in enumerate(reports) if not math.isfinite(r.loss)]
+    overflows = [
+        i for i, r in enumerate(reports) if r.overflowed or not r.squares * factor**2 <= _FP32_MAX
+    ]
+    outcome = Outcome.CLEAN
+    if bad_losses:
+        outcome = Outcome.BAD_LOSS
+    elif total.passes and not total.weight:
+        outcome = Outcome.WEIGHTLESS
+    elif overflows:
+        outcome = Outcome.OVERFLOW
+    mean_loss = sum(report.loss for report in reports) * reduction.divisor / (total.weight or 1)
+    return Verdict(
+        outcome,
+        total,
+        factor,
+        norm=math.sqrt(max(report.squares for report in reports)) * factor,
+        loss=mean_loss * reduction.multiple(total, size),
+        culprits=tuple(ranks[i] for i in bad_losses or overflows),
+        worst=int(reports[overflows[0] if overflows else 0].worst),
+        stop=any(report.wants_stop for report in reports),
+    )
+
+
+def _require_one_scale(reports: Sequence[Report], ranks: Sequence[int]) -> None:
+    first = reports[0]
+    for rank, report in zip(ranks, reports, strict=True):
+        if (report.scale, report.reference) != (first.scale, first.reference):
+            raise RingError(
+                f"The ranks disagree on the loss scale: {first.scale:g} at weight "
+                f"{first.reference:g} on rank {ranks[0]}, {report.scale:g} at weight "
+                f"{report.reference:g} on rank {rank}. Give the scaler the same settings on all, "
+                "and call set_scale and load_state_dict on all."
+            )

@@ -1,0 +1,127 @@
+"""Scale and weigh a loss, and enter its backward pass in the transaction."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._step import agreement
+from lightning_rtx._step.ledger import Entry
+from lightning_rtx._step.refusals import no_steps
+from lightning_rtx._step.transaction import Transaction
+from lightning_rtx._step.weightless import Weightless
+from lightning_rtx._step.weights import Tally, as_weight
+
+
+def tally_of(num_items: object, samples: int | None = None) -> Tally:
+    """`samples` is what our sampler put in the micro-batch. With 0 it only fills a gap."""
+    if num_items is None or samples == 0:
+        return Tally.of(1 if samples is None else samples)
+    return Tally.of(as_weight(num_items), stated=True)
+
+
+class Backward:
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
+        self._weightless = Weightless()
+        self._has_reference = False
+        self._task = -1
+        self._task_weights: set[bool] = set()
+
+    def stand_in(self, losses: list[Tensor], *, touch_all: bool = False) -> Tensor:
+        """The loss of a micro-batch that weighs nothing. Its forward is taken back."""
+        self._transaction.statistics.end_micro_batch(keep=False)
+        roots = [loss for loss in losses if loss.requires_grad]
+        return self._weightless.loss(roots, self._transaction.models, touch_all=touch_all)
+
+    @contextlib.contextmanager
+    def running(self, loss: Tensor, tally: Tally) -> Iterator[Tensor]:
+        """For a front end that runs the backward itself, in the block, on the loss that it gets.
+
+        A weightless loss must be a `stand_in` already.
+        """
+        transaction = self._transaction
+        self._weightless.reset()
+        transaction.statistics.end_micro_batch(keep=True)
+        entry = transaction.entry_for(loss, tally)
+        transaction.before_backward()
+        transaction.record(entry)
+        ratio = tally.weight / transaction.reference if tally.weight else 1.0
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(no_steps())
+            if tally.weight and transaction.is_strained(tally.weight):
+                # The ratio would eat the range of fp16, so it waits for the fp32 gradients.
+                def weigh(gradient: Tensor | None, by: float = ratio) -> Tensor | None:
+                    return None if gradient is None else gradient * by
+
+                for parameter in set(transaction.parameters()):
+                    if parameter.requires_grad:
+                        stack.enter_context(parameter.register_hook(weigh))
+                ratio = 1.0
+            factor = transaction.scale.value * ratio
+            yield loss if factor == 1 else _times(loss, factor)
+
+    def scaled(self, losses: list[Tensor], tally: Tally) -> list[Tensor]:
+        """For a user who runs the backward. The pass is entered if and when it starts."""
+        transaction = self._transaction
+        self._weightless.reset()
+        self._share_reference(tally, losses[0].device)
+        if tally.weight:
+            transaction.statistics.end_micro_batch(keep=True)
+            ratio = tally.weight / transaction.reference
+            tally = tally._replace(strained=ratio > 1 and transaction.is_strained(tally.weight))
+            results = [_times(loss, transaction.scale.value * ratio) for loss in losses]
+            whole = losses[0] if len(losses) == 1 else sum(_times(x, 1).sum() for x in losses)
+        else:
+            whole = self.stand_in(losses)
+            results = [whole.expand(loss.shape) for loss in losses]
+        assert isinstance(whole, Tensor)
+        entry = transaction.entry_for(whole, tally)
+        entered: set[int] = set()
+
+        def enter(_: Any) -> None:
+            task = torch._C._current_graph_task_id()
+            if task not in entered:
+                entered.add(task)
+                self._enter(entry, task)
+
+        for result in results:
+            if result.requires_grad:
+                result.register_hook(enter)
+        if not whole.requires_grad:
+            transaction.record(entry)
+        return results
+
+    def _enter(self, entry: Entry, task: int) -> None:
+        # Scaled losses may be added up, and then share one run of autograd.
+        if task != self._task:
+            self._task, self._task_weights = task, set()
+            self._transaction.before_backward()
+        self._task_weights.add(bool(entry.tally.weight))
+        holders = None if entry.holders is None else set(entry.holders)
+        self._transaction.record(dataclasses.replace(entry, holders=holders, stepped_by=set()))
+        if len(self._task_weights) == 2 and self._weightless.runs_a_graph:
+            raise ConfigError(
+                "A loss with num_items=0 was added to one with weight, in a model with custom "
+                "autograd functions. Call backward on each by itself."
+            )
+
+    def _share_reference(self, tally: Tally, device: torch.device) -> None:
+        """Before the first step nothing has been agreed, and fp16 cannot wait for that."""
+        transaction = self._transaction
+        if self._has_reference or not transaction.scale.is_active:
+            return
+        self._has_reference = True
+        nothing = torch.zeros(0, dtype=torch.float64, device=device)
+        rows = agreement.share(transaction.find_peers(), nothing, tally)
+        total = Tally.total(map(Tally._make, rows))
+        if total.weight and transaction.is_strained(total.heaviest):
+            transaction.change_units(transaction.scale, total.reference)
+
+
+def _times(loss: Tensor, factor: float) -> Tensor:
+    return (loss.float() if loss.itemsize < 4 and not loss.dim() else loss) * factor

@@ -1,0 +1,235 @@
+"""The life of a step: backward passes, the agreement, then the update or its rollback."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_rtx._config import AmpConfig, check
+from lightning_rtx._ring.peers import Peers
+from lightning_rtx._step import agreement, gradients
+from lightning_rtx._step.agreement import Outcome, Verdict
+from lightning_rtx._step.graph import reach_of
+from lightning_rtx._step.ledger import Entry, Ledger, loss_of
+from lightning_rtx._step.refusals import refuse_step_in_backward
+from lightning_rtx._step.rule import Scale
+from lightning_rtx._step.skips import Skips
+from lightning_rtx._step.statistics import Statistics
+from lightning_rtx._step.weights import Reduction, Tally, is_mild
+
+
+@dataclass
+class _Settled:
+    """An optimizer whose gradients are final, and which has not stepped yet."""
+
+    verdict: Verdict
+    parameters: list[Tensor]
+    multiplied: list[Tensor]
+    factor: float
+    entries: list[Entry]
+
+
+@dataclass
+class _Batch:
+    """What has happened since the last update of the scale."""
+
+    settled: dict[int, _Settled] = field(default_factory=dict)
+    stepped: list[Verdict] = field(default_factory=list)
+    final: set[Tensor] = field(default_factory=set)
+    """The parameters whose gradients are true ones, and must not be unscaled again."""
+
+
+class Transaction:
+    """Every rank makes the same calls to `settle`, `conclude` and `update`, in the same order."""
+
+    def __init__(self, amp: AmpConfig, find_peers: Callable[[], Peers | None]) -> None:
+        check(amp)
+        self.scale = Scale.start(amp)
+        self.reference = 1.0
+        """The weight whose loss is multiplied by the scale alone."""
+        self.skips = Skips()
+        self.find_peers = find_peers
+        self.reduction = Reduction()
+        self.wants_stop = False
+        """Set on any rank, it makes `must_stop` true on all at the next agreement."""
+        self.forget_run()
+
+    def forget_run(self) -> None:
+        """Let go of the models and the optimizers. What a checkpoint holds stays."""
+        self.models: list[nn.Module] = []
+        self.statistics = Statistics()
+        self.must_stop = False
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._knows_optimizers = self._has_leftovers = False
+        self._ledger, self._batch = Ledger(), _Batch()
+
+    def watch(self, model: nn.Module) -> None:
+        if model not in self.models:
+            self.models.append(model)
+            self.statistics.watch(model)
+
+    def expect(self, optimizers: list[Optimizer]) -> None:
+        """Say which optimizers there are. Otherwise the first batch shows it."""
+        for optimizer in optimizers:
+            self._index(optimizer)
+        self._knows_optimizers = True
+
+    def parameters(self) -> Iterator[Tensor]:
+        """Of all known models and optimizers. One may come twice."""
+        for model in self.models:
+            yield from model.parameters()
+        for _, optimizer in self._known():
+            yield from gradients.parameters_of(optimizer)
+
+    def entry_for(self, loss: Tensor, tally: Tally) -> Entry:
+        holders = None
+        if not self._knows_optimizers or len(self._optimizers) > 1 or self._has_leftovers:
+            reach = reach_of([loss])
+            holders = None if reach.has_hidden else reach.leaves or None
+        value = loss.detach().sum(dtype=torch.float64) * tally.weight if tally.weight else None
+        return Entry(tally, value, holders)
+
+    def before_backward(self) -> None:
+        """Once for each run of autograd, before it writes a gradient."""
+        is_known = bool(self.models or self._optimizers)
+        by_value = not self._knows_optimizers or len(self._optimizers) > 1
+        self._ledger.drop_zeroed(self.parameters() if is_known else None, by_value)
+
+    def record(self, entry: Entry) -> None:
+        batch = self._batch
+        for index, settled in list(batch.settled.items()):
+            if entry.holders is None or not entry.holders.isdisjoint(settled.parameters):
+                # Clipped too early. The gradients go back to the units of the pass that is coming.
+                gradients.multiply(settled.multiplied, 1 / settled.factor)
+                batch.final.difference_update(settled.multiplied)
+                for earlier in settled.entries:
+                    earlier.overflowed |= settled.verdict.outcome is Outcome.OVERFLOW
+                del batch.settled[index]
+        batch.final = set() if entry.holders is None else batch.final - entry.holders
+        self._ledger.add(entry)
+
+    def is_settled(self, optimizer: Optimizer) -> bool:
+        return self._index(optimizer) in self._batch.settled
+
+    def settle(self, optimizer: Optimizer) -> Verdict:
+        """Agree, and make the optimizer's gradients the true ones, or zeros. Idempotent."""
+        index, batch = self._index(optimizer), self._batch
+        if index in batch.settled:
+            return batch.settled[index].verdict
+        parameters = gradients.parameters_of(optimizer)
+        entries = self._ledger.held_by(index, parameters)
+        fresh = [p for p in parameters if p not in batch.final] if batch.final else parameters
+        verdict = self._agree(parameters, fresh, entries)
+        if verdict.is_clean:
+            gradients.multiply(fresh, verdict.factor)
+        else:
+            gradients.zero(parameters)
+        factor = verdict.factor / self.scale.value
+        batch.settled[index] = _Settled(verdict, parameters, fresh, factor, entries)
+        batch.final.update(fresh)
+        self.must_stop |= verdict.stop
+        return verdict
+
+    def _agree(self, parameters: list[Tensor], fresh: list[Tensor], held: list[Entry]) -> Verdict:
+        peers, device, inverse = self.find_peers(), parameters[0].device, 1 / self.scale.value
+        if len(fresh) < len(parameters):
+            gradients.multiply(fresh, inverse)
+            inverse = 1.0
+        squares = gradients.squares(parameters, device, inverse)
+        loss, nothing = loss_of(held), squares.new_zeros(())
+        worst = squares.nan_to_num(torch.inf, torch.inf).argmax()
+        measured = [nothing if loss is None else loss.to(device), squares.sum(), worst.double()]
+        flags = any(entry.overflowed for entry in held), self.wants_stop
+        known = *flags, self.scale.value, self.reference, *Tally.total(e.tally for e in held)
+        rows = agreement.share(peers, torch.stack(measured), known)
+        reports = [agreement.read_report(row) for row in rows]
+        verdict = agreement.judge(reports, peers.members if peers else [0], self.reduction)
+        if inverse != 1 and not verdict.total.passes and any(p.grad is not None for p in fresh):
+            warnings.warn(
+                "An optimizer's gradients were divided by the loss scale, but no loss was "
+                "multiplied by it. Call backward on scaler.scale(loss), or use the front end's own "
+                "backward.",
+                stacklevel=1,
+            )
+        return verdict
+
+    def reopen(self, optimizer: Optimizer) -> None:
+        """The optimizer has read its gradients, and will have them computed again."""
+        index = self._index(optimizer)
+        self._ledger.release(index, self._batch.settled.pop(index).parameters)
+
+    def conclude(self, optimizer: Optimizer) -> None:
+        """After the optimizer has stepped, or in place of that if the verdict is not clean."""
+        index, verdict = self._index(optimizer), self.settle(optimizer)
+        parameters = self._batch.settled[index].parameters
+        self.reopen(optimizer)
+        self._batch.stepped.append(verdict)
+        others = (p for i, o in self._known() if i != index for p in gradients.parameters_of(o))
+        poisoned = verdict.outcome is Outcome.BAD_LOSS
+        self.statistics.end_step(parameters, others, keep=verdict.is_clean, poisoned=poisoned)
+        curable = self.scale.can_shrink or bool(verdict.total.strained)
+        self.skips.count(index, verdict, curable=curable and verdict.outcome is Outcome.OVERFLOW)
+        if not verdict.is_clean:
+            gradients.zero(parameters)  # a hook may have written to them since
+            rank = dist.get_rank() if self.find_peers() else 0
+            limit = self.scale.rule.max_consecutive_skips
+            self.skips.report(index, verdict, self._name(parameters, verdict.worst), limit, rank)
+
+    def update(self) -> list[Verdict]:
+        """End a batch: move the scale once, by the verdicts that it gives."""
+        batch = self._batch
+        verdicts = batch.stepped + [settled.verdict for settled in batch.settled.values()]
+        if not verdicts:
+            return []
+        for index, settled in batch.settled.items():
+            self._ledger.release(index, settled.parameters)
+        self._ledger.tidy()
+        self._knows_optimizers, self._has_leftovers = True, bool(self._ledger)
+        overflows = [v for v in verdicts if v.outcome is Outcome.OVERFLOW]
+        scale = self.scale
+        # An overflow that a jump in the weights explains moves the reference, and not the scale.
+        if any(not verdict.total.strained for verdict in overflows):
+            scale = scale.adjust(overflowed=True)
+        elif all(verdict.is_clean for verdict in verdicts):
+            scale = scale.adjust(overflowed=False)
+        seen = Tally.total(v.total for v in verdicts if v.is_clean or v.total.strained)
+        self.change_units(scale, seen.reference if seen.weight else self.reference)
+        self._batch = _Batch()
+        return verdicts
+
+    def change_units(self, scale: Scale, reference: float) -> None:
+        """Gradients that are still being summed follow, since their next pass will."""
+        factor = (scale.value / reference) / (self.scale.value / self.reference)
+        self.scale, self.reference = scale, reference
+        if factor != 1 and (self._ledger or len(self._optimizers) > 1):
+            pending = {*self.parameters(), *self._ledger.holders} - self._batch.final
+            gradients.multiply(pending, factor)
+
+    def is_strained(self, weight: float) -> bool:
+        return self.scale.is_active and not is_mild(weight / self.reference)
+
+    def _index(self, optimizer: Optimizer) -> int:
+        for index, known in self._known():
+            # A front end's wrapper stands for the optimizer whose groups it shows.
+            if known is optimizer or known.param_groups is optimizer.param_groups:
+                return index
+        refuse_step_in_backward(optimizer)
+        self._optimizers.append(weakref.ref(optimizer))
+        return len(self._optimizers) - 1
+
+    def _known(self) -> Iterator[tuple[int, Optimizer]]:
+        for index, reference in enumerate(self._optimizers):
+            if (optimizer := reference()) is not None:
+                yield index, optimizer
+
+    def _name(self, parameters: list[Tensor], index: int) -> str:
+        for model in self.models:
+            for name, parameter in model.named_parameters():
+                if parameter is parameters[index]:
+                    return f"parameter '{name}'"
+        return f"the optimizer's parameter {index}, of shape {list(parameters[index].shape)},"
