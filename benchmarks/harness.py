@@ -41,18 +41,20 @@ def run_rank(options):
     dist.destroy_process_group()
 
 
-def take_turns(contenders, options):
+def take_turns(contenders, options, prepare=lambda: None):
     """Each contender's median time. Turns alternate, so that a drift in speed hits all alike.
 
-    A contender is a function. Its first call warms it up.
+    A contender is a function. Its first call warms it up. `prepare` runs, untimed, before each.
     """
     chosen = {n: f for n, f in contenders.items() if re.search(options.only or "", str(n))}
     for contender in chosen.values():
+        prepare()
         contender()
     times = defaultdict(list)
     shuffler = random.Random(0)  # the same on all ranks
     for _ in range(options.rounds):
         for name in shuffler.sample(list(chosen), len(chosen)):
+            prepare()
             times[name].append(clock(chosen[name]))
     return {name: statistics.median(times[name]) for name in chosen}
 

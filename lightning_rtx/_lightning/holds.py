@@ -21,7 +21,8 @@ class SchedulerHold:
 
     def release(self) -> None:
         while self._held:
-            config, config.frequency = self._held.pop()
+            config, frequency = self._held.pop()
+            config.frequency = frequency
 
 
 def hold_weight_averaging(trainer: pl.Trainer, kind: type[Any], global_step: int) -> None:

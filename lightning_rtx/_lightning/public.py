@@ -15,7 +15,8 @@ class RTXPrecision(TrainerPrecision, pl.plugins.Precision):
     """
 
     __module__ = "lightning_rtx"
-    framework, plugins = pl, pl.plugins
+    framework = pl
+    plugins = pl.plugins
 
 
 class RTXStrategy(TrainerStrategy, pl.strategies.DDPStrategy):
@@ -28,4 +29,5 @@ class RTXStrategy(TrainerStrategy, pl.strategies.DDPStrategy):
     """
 
     __module__ = "lightning_rtx"
-    framework, precision_class = pl, RTXPrecision
+    framework = pl
+    precision_class = RTXPrecision

@@ -53,7 +53,7 @@ class TrainerStrategy(_Base):
     def config(self, source: ConfigSource) -> None:
         self._config = resolve_config(source)
 
-    @property  # type: ignore[override]
+    @property
     def precision_plugin(self) -> Any:
         return self._precision_plugin or self.framework.plugins.Precision()
 

@@ -86,7 +86,7 @@ def follow_models(ring: Ring, follower: Callable[[DistributedDataParallel], None
 def close_after(ring: Ring, error: BaseException | None) -> None:
     """After a failure of this rank alone, close without waiting for the others.
 
-    After one that all have agreed on, hanging up could fail a rank that is still reading the verdict.
+    After one that all have agreed on, hanging up could fail a rank that has yet to read it.
     """
     is_agreed = isinstance(error, DivergenceError | SystemExit)
     ring._engine.close(orderly=error is None or is_agreed)

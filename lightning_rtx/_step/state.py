@@ -40,7 +40,7 @@ def load(state: Mapping[str, Any], scale: Scale) -> tuple[Scale, float, Skips]:
                 f"The loss scaler's state has format {found}, and this version reads up to "
                 f"{_FORMAT}. Upgrade lightning-rtx."
             )
-        # A disabled GradScaler saves nothing. The 1 of a run outside fp16 is no scale to go on from.
+        # A disabled GradScaler saves nothing. The 1 of a run outside fp16 is no scale to keep.
         has_scale = bool(state) and state.get("is_active", True)
         if has_scale and _fixed_at(scale) in (None, state.get("fixed_at")):
             scale = scale.moved_to(as_scale(state["scale"]))

@@ -22,7 +22,7 @@ class _SkippedError(Exception):
 
 
 def clip_by_agreed_norm(optimizer: Optimizer, verdict: Verdict, max_norm: float) -> None:
-    """torch's clipping without its pass for the norm. The gradients must be as `settle` left them."""
+    """torch's clipping without its pass for the norm. For gradients as `settle` left them."""
     if verdict.is_clean:
         factor = min(max_norm / (verdict.norm + 1e-6), 1.0)
         gradients.multiply(gradients.parameters_of(optimizer), factor)

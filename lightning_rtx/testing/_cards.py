@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from lightning_rtx._errors import ConfigError
 
@@ -35,4 +36,4 @@ def claim_card(rank: int, world_size: int, *, apart: bool = False) -> torch.devi
 def trainer_shape() -> dict[str, Any]:
     """The Trainer's `devices` and `num_nodes` inside such a rank."""
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
-    return {"devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices}
+    return {"devices": devices, "num_nodes": dist.get_world_size() // devices}

@@ -96,7 +96,7 @@ def test_skips_that_no_scale_can_cure_end_the_run_on_every_rank(rank):
 
 @pytest.mark.ranks(2)
 def test_ranks_with_other_scales_are_refused(rank):
-    with pytest.raises(rtx.RingError, match="disagree on the loss scale: 8 .* 16 "):
+    with pytest.raises(rtx.RingError, match=r"disagree on the loss scale: 8 .* 16 "):
         Run(init_loss_scaling=8 << rank).step()
 
 
