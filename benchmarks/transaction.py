@@ -46,7 +46,7 @@ def updates(options):
     def update(scaler, clip):
         scaler.scale(parameters[0].flatten()[0].detach())
         if clip and isinstance(scaler, rtx.LossScaler):  # as the front ends clip
-            stepping.clip_by_agreed_norm(optimizer, scaler._transaction.settle(optimizer), clip)
+            stepping.clip(scaler._transaction, optimizer, clip, in_step=True)
         elif clip:
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(parameters, clip)

@@ -17,7 +17,7 @@ from lightning_rtx._lightning import holds, metrics
 from lightning_rtx._lightning.casting import Casting
 from lightning_rtx._lightning.training_step import WeighedStep
 from lightning_rtx._ring.ring import Ring
-from lightning_rtx._step import gradients, stepping
+from lightning_rtx._step import stepping
 from lightning_rtx._step.backward import tally_of
 from lightning_rtx._step.metrics import StepMetrics
 from lightning_rtx._step.refusals import refuse_lbfgs
@@ -30,7 +30,7 @@ else:
     _Base = object
 
 _KEY, _STOCK_KEY = "RTXPrecision", "MixedPrecision"
-_GRADIENT_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping")
+_GRADIENT_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients")
 
 
 class TrainerPrecision(Casting, _Base):
@@ -127,7 +127,12 @@ class TrainerPrecision(Casting, _Base):
         optimizer = self._unwrap(optimizer)
         if type(optimizer).__name__ == "_MockOptimizer":  # `configure_optimizers` returned None
             return super().optimizer_step(optimizer, model, closure, **kwargs)
-        after_closure = partial(self._after_closure, model, optimizer)
+
+        def after_closure() -> None:
+            if self._user_sees_gradients():
+                self._transaction.settle(optimizer)
+            self._after_closure(model, optimizer)
+
         run = partial(optimizer.step, **kwargs)
         result = stepping.step(self._transaction, optimizer, closure, after_closure, run)
         if model.automatic_optimization:
@@ -137,13 +142,8 @@ class TrainerPrecision(Casting, _Base):
         return result
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        optimizer = self._unwrap(optimizer)
-        is_fresh = not self._transaction.is_settled(optimizer)
-        verdict = self._transaction.settle(optimizer)
-        if is_fresh or not self._may_edit_gradients():
-            stepping.clip_by_agreed_norm(optimizer, verdict, clip_val)
-        else:
-            gradients.clip_by_norm(gradients.parameters_of(optimizer), clip_val)
+        in_step = not self._user_sees_gradients()
+        stepping.clip(self._transaction, self._unwrap(optimizer), clip_val, in_step=in_step)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         self._transaction.settle(self._unwrap(optimizer))
@@ -175,16 +175,21 @@ class TrainerPrecision(Casting, _Base):
     def _sample_count(self) -> int | None:
         return self._samples() if self._samples else None
 
-    def _may_edit_gradients(self) -> bool:
-        """Whether any of the user's code runs between the agreement and Lightning's clipping."""
+    def _user_sees_gradients(self) -> bool:
+        """Whether any of the user's code runs between the agreement and the step."""
         module: Any = self._fitting
         owners = [(module, self.framework.LightningModule)]
         owners += [(callback, self.framework.Callback) for callback in module.trainer.callbacks]
-        return not module.automatic_optimization or any(
-            getattr(getattr(owner, hook), "__func__", None) is not getattr(base, hook)
-            for owner, base in owners
-            for hook in _GRADIENT_HOOKS
-            if hasattr(base, hook)
+        is_subclass = TrainerPrecision not in type(self).__bases__
+        return (
+            is_subclass
+            or not module.automatic_optimization
+            or any(
+                getattr(getattr(owner, hook), "__func__", None) is not getattr(base, hook)
+                for owner, base in owners
+                for hook in _GRADIENT_HOOKS
+                if hasattr(base, hook)
+            )
         )
 
     def _unwrap(self, optimizer: Any) -> Optimizer:

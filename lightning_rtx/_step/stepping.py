@@ -1,16 +1,17 @@
 """Clip and step an optimizer inside the transaction."""
 
+import contextlib
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from lightning_rtx._step import gradients
-from lightning_rtx._step.agreement import Verdict
 from lightning_rtx._step.refusals import refuse_lbfgs
 from lightning_rtx._step.transaction import Transaction
 
@@ -21,11 +22,23 @@ class _SkippedError(Exception):
     """Leaves an optimizer's step from inside its closure."""
 
 
-def clip_by_agreed_norm(optimizer: Optimizer, verdict: Verdict, max_norm: float) -> None:
-    """torch's clipping without its pass for the norm. For gradients as `settle` left them."""
+def clip(
+    transaction: Transaction, optimizer: Optimizer, max_norm: float, *, in_step: bool = False
+) -> None:
+    """Clip the true gradients by their norm.
+
+    `in_step` says that nobody has edited them since the agreement, or reads them before the step.
+    Clipping then costs no pass of its own.
+    """
+    if transaction.is_settled(optimizer) and not in_step:
+        transaction.settle(optimizer)
+        gradients.clip_by_norm(gradients.parameters_of(optimizer), max_norm)
+        return
+    verdict = transaction.agree(optimizer)
     if verdict.is_clean:
-        factor = min(max_norm / (verdict.norm + 1e-6), 1.0)
-        gradients.multiply(gradients.parameters_of(optimizer), factor)
+        transaction.owe(optimizer, min(max_norm / (verdict.norm + 1e-6), 1.0))
+    if not in_step:
+        transaction.settle(optimizer)
 
 
 def step(
@@ -35,14 +48,17 @@ def step(
     on_settled: Callable[[], None] = lambda: None,
     run: Callable[..., Any] | None = None,
 ) -> Any:
-    """Run the closure, agree, call `on_settled`, and step through `run` or skip."""
+    """Run the closure, agree, call `on_settled`, and step through `run` or skip.
+
+    If `on_settled` reads the gradients, it must call `transaction.settle` first.
+    """
     run = run or optimizer.step
     refuse_lbfgs(optimizer, is_scaled=transaction.scale.is_active)
 
     def evaluate() -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        verdict = transaction.settle(optimizer)
+        verdict = transaction.agree(optimizer)
         with torch.enable_grad():
             on_settled()
         if isinstance(optimizer, LBFGS) and verdict.total.weight:
@@ -51,14 +67,40 @@ def step(
         return loss
 
     result = evaluate()
-    if transaction.settle(optimizer).is_clean:
-        if closure is None or transaction.scale.is_active:
-            returned = run()
-            result = result if returned is None else returned
-        else:
-            result = _step_with_closure(transaction, optimizer, run, evaluate, result)
+    if transaction.agree(optimizer).is_clean:
+        with _paying(transaction, optimizer):
+            if closure is None or transaction.scale.is_active or _is_plain_fused(optimizer):
+                returned = run()
+                result = result if returned is None else returned
+            else:
+                result = _step_with_closure(transaction, optimizer, run, evaluate, result)
     transaction.conclude(optimizer)
     return result
+
+
+def _is_plain_fused(optimizer: Optimizer) -> bool:
+    """Nothing but torch's fused kernel reads the gradients in its step."""
+    return (
+        type(optimizer) in (Adam, AdamW)
+        and all(group["fused"] for group in optimizer.param_groups)
+        and not (optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+    )
+
+
+@contextlib.contextmanager
+def _paying(transaction: Transaction, optimizer: Optimizer) -> Iterator[None]:
+    """A fused optimizer divides its gradients by `grad_scale` as it reads them, and stores that."""
+    owed, parameters = transaction.take_owed(optimizer), gradients.parameters_of(optimizer)
+    if owed != 1 and 1e-30 < owed < 1e30 and _is_plain_fused(optimizer):
+        divisor = torch.full((), 1 / owed, dtype=torch.float32, device=parameters[0].device)
+        vars(optimizer)["grad_scale"] = divisor
+        try:
+            yield
+        finally:
+            del vars(optimizer)["grad_scale"]
+    else:
+        gradients.multiply(parameters, owed)
+        yield
 
 
 def _step_with_closure(
@@ -83,7 +125,7 @@ def _step_with_closure(
         transaction.reopen(optimizer)
         loss = evaluate()
         # With no copy to go back to, the optimizer finishes on zero gradients.
-        if saved and not transaction.settle(optimizer).is_clean:
+        if not transaction.settle(optimizer).is_clean and saved:
             raise _SkippedError
         return loss
 

@@ -32,6 +32,8 @@ class _Settled:
     multiplied: list[Tensor]
     factor: float
     entries: list[Entry]
+    owed: float = 1.0
+    """What `multiplied` are still to be multiplied by, so that several factors share a pass."""
 
 
 @dataclass
@@ -118,24 +120,47 @@ class Transaction:
 
     def settle(self, optimizer: Optimizer) -> Verdict:
         """Agree, and make the optimizer's gradients the true ones, or zeros. Idempotent."""
+        verdict = self.agree(optimizer)
+        settled = self._batch.settled[self._index(optimizer)]
+        gradients.multiply(settled.multiplied, self.take_owed(optimizer))
+        return verdict
+
+    def owe(self, optimizer: Optimizer, factor: float) -> None:
+        """Multiply agreed gradients, at the latest in `settle`."""
+        settled = self._batch.settled[self._index(optimizer)]
+        if len(settled.multiplied) == len(settled.parameters):
+            settled.owed *= factor
+        else:
+            gradients.multiply(settled.parameters, factor)
+
+    def take_owed(self, optimizer: Optimizer) -> float:
+        """The caller applies the factor to the optimizer's gradients."""
+        settled = self._batch.settled[self._index(optimizer)]
+        owed, settled.owed = settled.owed, 1.0
+        return owed
+
+    def agree(self, optimizer: Optimizer) -> Verdict:
+        """As `settle`, but a factor may stay owed. Until it is paid, nobody may read them."""
         index, batch = self._index(optimizer), self._batch
         if index in batch.settled:
             return batch.settled[index].verdict
         parameters = gradients.parameters_of(optimizer)
         entries = self._ledger.held_by(index, parameters)
         fresh = [p for p in parameters if p not in batch.final] if batch.final else parameters
-        verdict = self._agree(parameters, fresh, entries)
-        if verdict.is_clean:
-            gradients.multiply(fresh, verdict.factor)
-        else:
-            gradients.zero(parameters)
+        verdict = self._vote(parameters, fresh, entries)
         factor = verdict.factor / self.scale.value
         batch.settled[index] = _Settled(verdict, parameters, fresh, factor, entries)
+        if not verdict.is_clean:
+            gradients.zero(parameters)
+        elif len(fresh) == len(parameters):
+            self.owe(optimizer, verdict.factor)
+        else:  # the others are shared with an optimizer that came first
+            gradients.multiply(fresh, verdict.factor)
         batch.final.update(fresh)
         self.must_stop |= verdict.stop
         return verdict
 
-    def _agree(self, parameters: list[Tensor], fresh: list[Tensor], held: list[Entry]) -> Verdict:
+    def _vote(self, parameters: list[Tensor], fresh: list[Tensor], held: list[Entry]) -> Verdict:
         peers, device, inverse = self.find_peers(), parameters[0].device, 1 / self.scale.value
         if len(fresh) < len(parameters):
             gradients.multiply(fresh, inverse)

@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 import lightning_rtx as rtx
-from tests.compare import assert_same_on_all_ranks, bits, noise
+from tests.compare import assert_same_on_all_ranks, bits, error, noise
 from tests.trainer.kit import EXACT, WIDTH, Regressor, assert_close, batches, fit
 
 
@@ -171,3 +171,17 @@ def test_a_rank_that_returns_none_still_serves_sync_batch_norm(rank, nccl_device
     trainer = fit(Leaving(), batches(rank), nccl_device, sync_batchnorm=True)
     assert (trainer.global_step, trainer.callback_metrics["rtx/skipped_steps"]) == (4, 0)
     assert_same_on_all_ranks(trainer.lightning_module.parameters())
+
+
+@pytest.mark.ranks(2)
+def test_a_fused_optimizer_gets_the_weighted_and_clipped_gradient(rank, device):
+    class Fused(Counting):
+        def configure_optimizers(self):  # with so large an eps, a step follows the gradient's size
+            return torch.optim.AdamW(self.parameters(), 1.0, eps=1.0, fused=True)
+
+    module, expected = Fused(), Fused()
+    fit(module, dealt(SIZES, rank, 1), device, gradient_clip_val=0.1)
+    ranks = [dealt(SIZES, r, 1) for r in (0, 1)]
+    one_process(expected, ranks, 1, lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.1))
+    assert_close(module, expected, 1e-6)
+    assert error(module.heads[0].weight.grad, expected.heads[0].weight.grad) < 1e-5
