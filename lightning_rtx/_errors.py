@@ -15,3 +15,15 @@ class RingError(RTXError):
 
 class DivergenceError(RTXError):
     """So many steps in a row were skipped that the run cannot be expected to recover."""
+
+
+class ElasticityError(RTXError):
+    """The global batch cannot be held."""
+
+
+class ElasticityConfigError(ElasticityError, ConfigError):
+    """An elasticity setting is invalid, or conflicts with the loader or a checkpoint."""
+
+
+class ElasticityIncompatibleWorldSize(ElasticityError):
+    """The global batch cannot be split over this number of ranks."""

@@ -1,5 +1,6 @@
 """The settings: their fields, their validation and their files."""
 
+from lightning_rtx._config.elasticity import ElasticityConfig
 from lightning_rtx._config.model import changed, check, flatten, merge, unknown_name
 from lightning_rtx._config.reconcile import accumulation_for, precision_for
 from lightning_rtx._config.root import ConfigSource, RTXConfig, resolve_config
@@ -8,6 +9,7 @@ from lightning_rtx._config.sections import AmpConfig, GradientMergeConfig, RingC
 __all__ = [
     "AmpConfig",
     "ConfigSource",
+    "ElasticityConfig",
     "GradientMergeConfig",
     "RTXConfig",
     "RingConfig",

@@ -1,13 +1,13 @@
 """Read and write config files. Nothing in a file is ever executed."""
 
 import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from lightning_rtx._durable import replacing
 from lightning_rtx._errors import ConfigError
 
 _MAX_BYTES = 1 << 20
@@ -39,15 +39,9 @@ def write_mapping(path: Path, content: dict[str, Any]) -> None:
         text = json.dumps(content, indent=2) + "\n"
     else:
         text = yaml.safe_dump(content, sort_keys=False)
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text, encoding="utf-8")
-        try:
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path.resolve()) as file:
+            file.write(text.encode())
     except OSError as error:
         raise ConfigError(f"{path}: The file cannot be written: {error.strerror}.") from None
 

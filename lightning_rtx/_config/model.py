@@ -28,6 +28,7 @@ def lower_case(value: object) -> object:
 
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 
 
@@ -47,6 +48,7 @@ class Settings(BaseModel):
     )
     prefix: ClassVar[str] = ""
     """What stands before a field's name in messages, such as `ring.`."""
+    error: ClassVar[type[ConfigError]] = ConfigError
 
     def __init__(self, /, **fields: Any) -> None:
         fields = {name: self._admit(name, value) for name, value in fields.items()}
@@ -69,7 +71,7 @@ class Settings(BaseModel):
     def _admit(cls, name: str, value: Any) -> Any:
         """Refuse an unknown name, and build a nested section so that it reports its own errors."""
         if name not in cls.model_fields:
-            raise unknown_name("setting", name, cls.model_fields, cls.prefix)
+            raise cls.error(*unknown_name("setting", name, cls.model_fields, cls.prefix).args)
         section = cls.model_fields[name].annotation
         if not (isinstance(section, type) and issubclass(section, Settings)):
             return value
@@ -78,7 +80,7 @@ class Settings(BaseModel):
         if value is None:  # an empty section in a YAML file
             return section()
         if not isinstance(value, Mapping):
-            raise ConfigError(
+            raise section.error(
                 f"{name}={value!r} is not allowed: a section is a mapping with any of the keys "
                 f"{', '.join(section.model_fields)}."
             )
@@ -91,7 +93,7 @@ class Settings(BaseModel):
             name = str(fault["loc"][0])
             allowed = fault["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
             faults.append(f"{cls.prefix}{name}={given[name]!r} is not allowed: {allowed}.")
-        return ConfigError(" ".join(faults))
+        return cls.error(" ".join(dict.fromkeys(faults)))
 
 
 def check(settings: Settings) -> None:
@@ -108,7 +110,7 @@ def merge(config: S, fields: Mapping[str, Any], given_to: str) -> S:
     ours, theirs = changed(config), type(config)(**fields)
     for name in ours.keys() & fields.keys():
         if ours[name] != getattr(theirs, name):
-            raise ConfigError(
+            raise config.error(
                 f"{config.prefix}{name} is {ours[name]!r} in the config and {fields[name]!r} in "
                 f"{given_to}. Set it in one place."
             )

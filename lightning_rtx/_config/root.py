@@ -1,12 +1,15 @@
 """`RTXConfig`, and the forms in which a config may be given."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from pydantic import Field
 
+from lightning_rtx._config import deepspeed
+from lightning_rtx._config.elasticity import ElasticityConfig
 from lightning_rtx._config.files import read_mapping, write_mapping
 from lightning_rtx._config.model import Settings
 from lightning_rtx._config.sections import AmpConfig, GradientMergeConfig, RingConfig
@@ -20,6 +23,7 @@ class RTXConfig(Settings):
 
     ring: RingConfig = Field(default_factory=RingConfig)
     amp: AmpConfig = Field(default_factory=AmpConfig)
+    elasticity: ElasticityConfig = Field(default_factory=ElasticityConfig)
     gradient_merge: GradientMergeConfig = Field(default_factory=GradientMergeConfig)
 
     def __init__(self, /, **sections: Any) -> None:
@@ -31,7 +35,27 @@ class RTXConfig(Settings):
         try:
             return cls(**read_mapping(Path(path).expanduser()))
         except ConfigError as error:
-            raise ConfigError(f"{path}: {error}") from None
+            raise type(error)(f"{path}: {error}") from None
+
+    @classmethod
+    def from_deepspeed(cls, path_or_dict: Mapping[str, Any] | str | os.PathLike[str]) -> Self:
+        """Carry over DeepSpeed's elasticity, fp16, bf16 and accumulation. Warns of the rest."""
+        if isinstance(path_or_dict, str | os.PathLike):
+            try:
+                sections, left = deepspeed.translate(read_mapping(Path(path_or_dict).expanduser()))
+                config = cls(**sections)
+            except ConfigError as error:
+                raise type(error)(f"{path_or_dict}: {error}") from None
+        elif isinstance(path_or_dict, Mapping):
+            sections, left = deepspeed.translate(path_or_dict)
+            config = cls(**sections)
+        else:
+            raise ConfigError(f"from_deepspeed got {path_or_dict!r}. It takes a path or a mapping.")
+        if left:
+            warnings.warn(
+                f"These DeepSpeed settings were not carried over: {', '.join(left)}.", stacklevel=2
+            )
+        return config
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every field: as JSON if the name ends in `.json`, else as YAML."""

@@ -74,11 +74,7 @@ class TrainerPrecision(Casting, _Base):
             partial(find_peers, self._ring, ddp.process_group) if ddp else alone
         )
         for optimizer in optimizers:
-            refuse_lbfgs(
-                optimizer,
-                is_scaled=transaction.scale.is_active,
-                accumulation=trainer.accumulate_grad_batches,
-            )
+            refuse_lbfgs(optimizer, transaction.scale.is_active, trainer.accumulate_grad_batches)
         self._fitting, self._metrics = module, StepMetrics(self.scaler, self._ring)
         self._weighed = WeighedStep(module, self._backward)
         return model, optimizers, lr_schedulers

@@ -2,6 +2,7 @@
 
 import lightning.pytorch as pl
 
+from lightning_rtx._lightning.elasticity import TrainerElasticity
 from lightning_rtx._lightning.precision import TrainerPrecision
 from lightning_rtx._lightning.strategy import TrainerStrategy
 
@@ -19,6 +20,17 @@ class RTXPrecision(TrainerPrecision, pl.plugins.Precision):
     plugins = pl.plugins
 
 
+class ElasticityCallback(TrainerElasticity, pl.Callback):
+    """Holds one global batch on any number of ranks, and resumes exactly in mid-epoch.
+
+    Args:
+        **elasticity_fields: The fields of the config's `elasticity` section.
+    """
+
+    __module__ = "lightning_rtx"
+    framework = pl
+
+
 class RTXStrategy(TrainerStrategy, pl.strategies.DDPStrategy):
     """DDP whose gradients travel through a compressed, overlapped ring.
 
@@ -31,3 +43,4 @@ class RTXStrategy(TrainerStrategy, pl.strategies.DDPStrategy):
     __module__ = "lightning_rtx"
     framework = pl
     precision_class = RTXPrecision
+    elasticity_class = ElasticityCallback

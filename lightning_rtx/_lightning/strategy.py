@@ -11,7 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._config import ConfigSource, RTXConfig, accumulation_for, flatten, resolve_config
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._lightning import ddp_arguments
+from lightning_rtx._lightning import ddp_arguments, saving, termination, torchrun
+from lightning_rtx._lightning.elasticity import TrainerElasticity
+from lightning_rtx._lightning.overrides import Overrides
 from lightning_rtx._lightning.precision import TrainerPrecision
 from lightning_rtx._lightning.training_step import NoBatch
 from lightning_rtx._ring.hook import parameter_facts
@@ -33,6 +35,7 @@ class TrainerStrategy(_Base):
     strategy_name = "rtx"
     framework: ClassVar[ModuleType]
     precision_class: ClassVar[type[TrainerPrecision]]
+    elasticity_class: ClassVar[type[TrainerElasticity]]
 
     def __init__(self, config: ConfigSource = None, **ddp_kwargs: Any) -> None:
         ddp_arguments.check_names(ddp_kwargs)
@@ -44,6 +47,8 @@ class TrainerStrategy(_Base):
         self._user_ddp_kwargs = self._ddp_kwargs
         self._merged: tuple[int, int] | None = None
         """The Trainer's accumulation before and after the config changed it."""
+        self._overrides = Overrides()
+        self._has_started = False
 
     @property
     def config(self) -> RTXConfig:
@@ -66,6 +71,14 @@ class TrainerStrategy(_Base):
             with contextlib.suppress(ConfigError):  # raised at setup, unless it is mended by then
                 self._configure_precision()
 
+    @property
+    def num_nodes(self) -> int:
+        return self._num_nodes
+
+    @num_nodes.setter
+    def num_nodes(self, num_nodes: int) -> None:
+        self._num_nodes = torchrun.nodes(num_nodes)
+
     def _configure_precision(self) -> None:
         device = self.parallel_devices[0].type if self.parallel_devices else None
         self.precision_plugin._configure(self.config.amp, device)
@@ -87,11 +100,24 @@ class TrainerStrategy(_Base):
                 )
 
     def setup_environment(self) -> None:
+        torchrun.warn_of_shared_store()
         super().setup_environment()
         assert self.lightning_module is not None
         self._configure_precision()
         if self.lightning_module.trainer.state.fn == "fit":
             self._merge_gradients(self.lightning_module)
+            self._elasticity()
+            self._has_started = False
+
+    def _elasticity(self) -> TrainerElasticity | None:
+        trainer: Any = self.lightning_module and self.lightning_module.trainer
+        found = [item for item in trainer.callbacks if isinstance(item, TrainerElasticity)]
+        if len(found) > 1:
+            raise ConfigError("The Trainer has two ElasticityCallbacks. Keep one.")
+        if not found and self.config.elasticity.enabled:
+            found.append(self.elasticity_class())
+            trainer.callbacks.insert(0, found[0])
+        return found[0] if found else None
 
     def _merge_gradients(self, module: pl.LightningModule) -> None:
         trainer, merge = module.trainer, self.config.gradient_merge
@@ -120,7 +146,25 @@ class TrainerStrategy(_Base):
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
         if isinstance(self.model, DistributedDataParallel):
+            transaction = self.precision_plugin._transaction
+            termination.install(trainer, transaction, self._overrides, self.framework)
+
+    def process_dataloader(self, dataloader: object) -> object:
+        """With the training loader, the accumulation is final."""
+        module = self.lightning_module
+        if module is not None and module.trainer.training and not self._has_started:
+            self._has_started = True
+            self._refuse_static_accumulation(module.trainer)
             self.framework.utilities.rank_zero_info(self._start_line())
+        return dataloader
+
+    def _refuse_static_accumulation(self, trainer: pl.Trainer) -> None:
+        if self._user_ddp_kwargs.get("static_graph") and trainer.accumulate_grad_batches > 1:
+            raise ConfigError(
+                "static_graph=True cannot be combined with accumulate_grad_batches="
+                f"{trainer.accumulate_grad_batches}: torch's DDP fails on that pair. Drop one of "
+                "them."
+            )
 
     def _start_line(self) -> str:
         size, device = self.world_size, self.root_device
@@ -129,6 +173,8 @@ class TrainerStrategy(_Base):
             describe_ring(self.config.ring, size, device),
             f"precision {self.precision_plugin.precision}",
         ]
+        if elasticity := self._elasticity():
+            parts.append(str(elasticity.plan))
         return "lightning-rtx: " + ", ".join(parts)
 
     def configure_ddp(self) -> None:
@@ -145,12 +191,6 @@ class TrainerStrategy(_Base):
             },
             self.root_device,
         )
-        if self._user_ddp_kwargs.get("static_graph") and module.trainer.accumulate_grad_batches > 1:
-            raise ConfigError(
-                "static_graph=True cannot be combined with accumulate_grad_batches="
-                f"{module.trainer.accumulate_grad_batches}: torch's DDP fails on that pair. "
-                "Drop one of them."
-            )
         self.ring = None
         self._ddp_kwargs = self._user_ddp_kwargs
         if self.config.ring.enable:
@@ -175,12 +215,22 @@ class TrainerStrategy(_Base):
             return NoBatch()
         return batch
 
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        io = self.checkpoint_io
+        if self.is_global_zero and not saving.save_durably(
+            io, checkpoint, filepath, storage_options
+        ):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         if self.ring is not None:
             close_after(self.ring, exception)
 
     def teardown(self) -> None:
+        self._overrides.clear()
         if self.ring is not None:
             self.ring.close()
         super().teardown()

@@ -40,7 +40,7 @@ def no_steps() -> Iterator[None]:
         yield
 
 
-def refuse_lbfgs(optimizer: Optimizer, *, is_scaled: bool, accumulation: int = 1) -> None:
+def refuse_lbfgs(optimizer: Optimizer, is_scaled: bool, accumulation: int) -> None:
     if isinstance(optimizer, LBFGS) and is_scaled:
         raise ConfigError(
             "LBFGS cannot be used with fp16 loss scaling (16-mixed): an overflow would break its "

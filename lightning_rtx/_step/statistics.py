@@ -60,6 +60,13 @@ class Statistics:
             _restore((self._after_any_step if poisoned else {}) | own)
         self._before_forward, self._after_any_step = None, {}
 
+    def rewind(self, model: nn.Module, state_dict: dict[str, Tensor]) -> None:
+        """Put the statistics as they were after the last step into the model's `state_dict`."""
+        prefixes = {module: name + "." * bool(name) for name, module in model.named_modules()}
+        for (module, name), values in self._after_any_step.items():
+            if module in prefixes and (key := prefixes[module] + name) in state_dict:
+                state_dict[key] = values
+
     def _copy(self) -> _Snapshot:
         groups: dict[object, _Snapshot] = defaultdict(dict)
         for module, name in self._owners:

@@ -53,7 +53,7 @@ def step(
     If `on_settled` reads the gradients, it must call `transaction.settle` first.
     """
     run = run or optimizer.step
-    refuse_lbfgs(optimizer, is_scaled=transaction.scale.is_active)
+    refuse_lbfgs(optimizer, transaction.scale.is_active, transaction.reduction.divisor)
 
     def evaluate() -> Any:
         with torch.enable_grad():

@@ -1,0 +1,13 @@
+"""The `lightning-rtx` command."""
+
+import typer
+
+from lightning_rtx._cli.plan import plan
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(plan)
+
+
+@app.callback()
+def main() -> None:
+    """Tools for data-parallel training on a slow link."""

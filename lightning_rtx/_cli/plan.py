@@ -1,0 +1,104 @@
+"""`lightning-rtx plan`."""
+
+import json
+import re
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from typer import Argument, Option
+
+from lightning_rtx._config import ElasticityConfig, RTXConfig, resolve_config
+from lightning_rtx._config.deepspeed import TELLTALE_KEYS
+from lightning_rtx._config.files import read_mapping
+from lightning_rtx._elastic.planner import BatchPlan, Planner
+from lightning_rtx._errors import ConfigError, RTXError
+
+
+def plan(
+    file: Annotated[Path | None, Argument(help="Our config or DeepSpeed's.")] = None,
+    config: Annotated[Path | None, Option(help="The same as FILE.")] = None,
+    deepspeed: Annotated[Path | None, Option(help="A file to read as DeepSpeed's.")] = None,
+    global_batch_size: Annotated[int | None, Option(help="The batch to hold.")] = None,
+    max_train_batch_size: Annotated[int | None, Option(help="Or a cap to search up to.")] = None,
+    micro_batch_sizes: Annotated[list[str] | None, Option(help="Such as 8,12,16.")] = None,
+    min_gpus: Annotated[int | None, Option(help="The smallest world size.")] = None,
+    max_gpus: Annotated[int | None, Option(help="The largest world size.")] = None,
+    num_gpus_per_node: Annotated[int | None, Option(help="Plan in whole nodes.")] = None,
+    samples_per_item: Annotated[int | None, Option(help="For ready-made batches.")] = None,
+    allow_uneven: Annotated[bool | None, Option(help="Let ranks take unequal shares.")] = None,
+    prefer_larger_batch: Annotated[bool | None, Option(help="How to break a tie.")] = None,
+    version: Annotated[float | None, Option(help="0.1 or 0.2, for DeepSpeed's answer.")] = None,
+    min_time: Annotated[float | None, Option(help="Minutes, a hint for schedulers.")] = None,
+    loader_batch_size: Annotated[
+        int | None, Option(min=1, help="The most samples on a card, if no sizes are listed.")
+    ] = None,
+    world_size: Annotated[int | None, Option(min=1, help="Show only this one, or fail.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the micro batch and the accumulation for each world size. Flags override the file."""
+    flags: dict[str, Any] = dict(locals())
+    if micro_batch_sizes:
+        flags["micro_batch_sizes"] = re.findall(r"[^\s,\[\]]+", " ".join(micro_batch_sizes))
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            planner = Planner.of(_overridden(_read(file, config, deepspeed), flags))
+        sizes = [world_size] if world_size else planner.valid_sizes()
+        plans = [planner.plan(size, most=loader_batch_size) for size in sizes]
+    except RTXError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
+    for warning in caught:
+        typer.echo(f"Warning: {warning.message}", err=True)
+    (_print_json if as_json else _print_table)(plans, planner.config.min_time)
+
+
+def _read(file: Path | None, config: Path | None, deepspeed: Path | None) -> ElasticityConfig:
+    given = [path for path in (file, config, deepspeed) if path is not None]
+    if len(given) > 1:
+        raise ConfigError(f"Give one file, not {' and '.join(map(str, given))}.")
+    if not given:
+        return resolve_config(None).elasticity
+    try:
+        keys = read_mapping(given[0]).keys()
+    except ConfigError as error:
+        raise ConfigError(f"{given[0]}: {error}") from None
+    is_theirs = deepspeed is not None or not keys.isdisjoint(TELLTALE_KEYS)
+    return (RTXConfig.from_deepspeed if is_theirs else RTXConfig.load)(given[0]).elasticity
+
+
+def _overridden(section: ElasticityConfig, flags: dict[str, Any]) -> ElasticityConfig:
+    if flags["global_batch_size"] is not None or flags["max_train_batch_size"] is not None:
+        section.global_batch_size = section.max_train_batch_size = None
+    for name in ElasticityConfig.model_fields:
+        if flags.get(name) is not None:
+            setattr(section, name, flags[name])
+    return section
+
+
+def _print_json(plans: list[BatchPlan], min_time: float) -> None:
+    names = "world_size", "micro_batch_size", "accumulation_steps"
+    content = {
+        "global_batch_size": plans[0].global_batch_size,
+        "valid_world_sizes": plans[0].valid_world_sizes,
+        "min_time": min_time,
+        "plans": [{name: getattr(each, name) for name in names} for each in plans],
+    }
+    typer.echo(json.dumps(content, indent=2))
+
+
+def _print_table(plans: list[BatchPlan], min_time: float) -> None:
+    batch, count = plans[0].global_batch_size, len(plans[0].valid_world_sizes)
+    typer.echo(f"Global batch {batch} fits {count} world size{'s' * (count != 1)}.")
+    if min_time:
+        typer.echo(f"min_time: a scheduler should leave the job alone for {min_time:g} minutes.")
+    table = Table("world size", "micro batch", "accumulation")
+    for each in plans:
+        is_even = each.world_size * each.micro_batch_size * each.accumulation_steps == batch
+        micro = f"{'up to ' * (not is_even)}{each.micro_batch_size}"
+        table.add_row(str(each.world_size), micro, str(each.accumulation_steps))
+    Console().print(table)

@@ -1,0 +1,86 @@
+"""Read DeepSpeed's config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_rtx._config.elasticity import ElasticityConfig
+from lightning_rtx._config.sections import AmpConfig
+from lightning_rtx._errors import ConfigError, ElasticityConfigError
+
+DEFAULT_VERSION = 0.2
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+TELLTALE_KEYS = (
+    *BATCH_KEYS,
+    *("fp16", "bf16", "bfloat16", "zero_optimization", "optimizer", "scheduler"),
+    *("gradient_clipping", "steps_per_print", "wall_clock_breakdown"),
+)
+_SCALE_FIELDS = {
+    "loss_scale_window": "incr_every_n_steps",
+    "hysteresis": "decr_every_n_nan_or_inf",
+    "min_loss_scale": "min_loss_scaling",
+}
+
+
+def translate(source: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Our sections, and the keys that were not carried over. "auto" is for the front end to say."""
+    rest = {str(key): value for key, value in source.items()}
+    sections: dict[str, Any] = {}
+    left: list[str] = []
+    if "elasticity" in rest:
+        sections["elasticity"], left = read_elasticity(source)
+        del rest["elasticity"]
+    fp16, bf16 = _block(rest, "fp16"), _block(rest, "bfloat16") | _block(rest, "bf16")
+    sections["amp"] = _amp(fp16, bf16)
+    left += [f"fp16.{key}" for key in fp16] + [f"bf16.{key}" for key in bf16]
+    if not ("elasticity" in sections and sections["elasticity"].enabled):
+        steps = rest.pop("gradient_accumulation_steps", "auto")
+        if steps not in ("auto", 1):
+            sections["gradient_merge"] = {"enable": True, "k_steps": steps}
+    return sections, left + [key for key in rest if not (key in BATCH_KEYS and rest[key] == "auto")]
+
+
+def read_elasticity(source: Mapping[str, Any]) -> tuple[ElasticityConfig, list[str]]:
+    """The block, and its keys that mean nothing to us. DeepSpeed passes over those too."""
+    block = source["elasticity"]
+    if not isinstance(block, Mapping):
+        raise ElasticityConfigError(f"elasticity={block!r} is not allowed: give a mapping.")
+    known = {key: value for key, value in block.items() if key in ElasticityConfig.model_fields}
+    config = ElasticityConfig(**{"version": DEFAULT_VERSION} | known)
+    beside = [key for key in BATCH_KEYS if source.get(key, "auto") != "auto"]
+    if beside and config.enabled and not config.ignore_non_elastic_batch_info:
+        raise ElasticityConfigError(
+            f"{beside[0]}={source[beside[0]]!r} is not allowed beside elasticity, which sets the "
+            "batch itself. Remove it, or set elasticity.ignore_non_elastic_batch_info."
+        )
+    return config, [f"elasticity.{key}" for key in block if key not in known]
+
+
+def _block(source: dict[str, Any], name: str) -> dict[str, Any]:
+    block = source.pop(name, {})
+    if not isinstance(block, Mapping):
+        raise ConfigError(f"{name}={block!r} is not allowed: give a mapping.")
+    return {key: value for key, value in block.items() if value != "auto" or key == "enabled"}
+
+
+def _amp(fp16: dict[str, Any], bf16: dict[str, Any]) -> AmpConfig:
+    """Takes the keys that it reads out of both blocks."""
+    flags = [block.pop("enabled", False) for block in (fp16, bf16)]
+    is_fp16, is_bf16 = (flag != "auto" and AmpConfig(enable=flag).enable for flag in flags)
+    if is_fp16 and is_bf16:
+        raise ConfigError("fp16 and bf16 are both enabled. Choose one.")
+    amp = AmpConfig(enable=is_fp16 or is_bf16, dtype="bfloat16" if is_bf16 else "float16")
+    if not is_fp16 and flags[0] != "auto":
+        fp16.clear()
+        return amp
+    amp.decr_ratio = 0.5
+    for key, field in _SCALE_FIELDS.items():
+        if fp16.get(key) != 0:  # which has no counterpart
+            setattr(amp, field, fp16.pop(key, getattr(amp, field)))
+    fixed, power = fp16.pop("loss_scale", 0), fp16.pop("initial_scale_power", 16)
+    if not isinstance(power, int | float) or not 0 <= power <= 127:
+        raise ConfigError(f"fp16.initial_scale_power={power!r} is not allowed: give 0 to 127.")
+    amp.use_dynamic_loss_scaling = fixed == 0
+    amp.init_loss_scaling = 2.0**power if fixed == 0 else fixed
+    amp.min_loss_scaling = min(amp.min_loss_scaling, amp.init_loss_scaling)
+    amp.max_loss_scaling = max(amp.max_loss_scaling, amp.init_loss_scaling)
+    return amp

@@ -1,0 +1,113 @@
+"""Read a user's loader, and make one like it with other batches."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+
+@dataclass(frozen=True)
+class Order:
+    shuffle: bool
+    seed: int | None
+    """If the user chose one for this loader."""
+
+
+def obstacle(loader: object) -> str | None:
+    """Why the loader cannot be re-batched, if it cannot."""
+    if not isinstance(loader, DataLoader):
+        return f"it is a {type(loader).__name__}, not a DataLoader"
+    if isinstance(loader.dataset, IterableDataset) or not isinstance(loader.dataset, Sized):
+        return "its dataset is iterable or has no length"
+    if hasattr(loader, "load_state_dict"):
+        return "it keeps a state of its own"
+    if type(loader.batch_sampler) not in (BatchSampler, type(None)):
+        return f"it has a batch sampler of its own, {type(loader.batch_sampler).__name__}"
+    sampler, length = _sampler(loader), len(loader.dataset)
+    if type(sampler) is DistributedSampler and len(sampler.dataset) == length:  # type: ignore[arg-type]
+        return None
+    is_plain = type(sampler) is SequentialSampler or (
+        type(sampler) is RandomSampler and not sampler.replacement
+    )
+    if is_plain and len(sampler) == length:
+        return None
+    return f"it has a sampler of its own, {type(sampler).__name__}"
+
+
+def order_of(loader: DataLoader[Any]) -> Order:
+    sampler = _sampler(loader)
+    if isinstance(sampler, DistributedSampler):
+        return Order(sampler.shuffle, sampler.seed)
+    if isinstance(sampler, RandomSampler):
+        return Order(True, sampler.generator.initial_seed() if sampler.generator else None)
+    return Order(False, None)
+
+
+def items_per_batch(loader: object) -> int | None:
+    """None where the loader does not say."""
+    if not isinstance(loader, DataLoader):
+        return None
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def dataset_length(loader: object) -> int | None:
+    """Of a map-style dataset. An iterable one may count only this rank's part."""
+    dataset = loader.dataset if isinstance(loader, DataLoader) else None
+    is_known = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+    return len(dataset) if is_known else None  # type: ignore[arg-type]
+
+
+def drops_last(loader: DataLoader[Any]) -> bool:
+    return isinstance(loader.batch_sampler, BatchSampler) and loader.batch_sampler.drop_last
+
+
+def with_batches(
+    loader: DataLoader[Any], batches: Iterable[list[int]], size: int, **attributes: Any
+) -> DataLoader[Any]:
+    """A copy, so that a subclass and every setting stay whatever its constructor takes."""
+    made = copy.copy(loader)
+    if loader.batch_sampler is None:
+        vars(made).update(sampler=_Single(batches))
+    else:
+        vars(made).update(sampler=batches, batch_sampler=batches, batch_size=size)
+    vars(made).update(attributes, _iterator=None)
+    if not getattr(made, "in_order", True):  # a batch's weight goes by its place
+        made.in_order = True
+    return made
+
+
+def resized(loader: DataLoader[Any], size: int) -> DataLoader[Any]:
+    """The same order in batches of another size."""
+    batches = BatchSampler(_sampler(loader), size, drops_last(loader))
+    return with_batches(loader, batches, size, sampler=_sampler(loader))
+
+
+def _sampler(loader: DataLoader[Any]) -> Any:
+    batches = loader.batch_sampler
+    return batches.sampler if isinstance(batches, BatchSampler) else loader.sampler
+
+
+class _Single:
+    """Batches of one, for a loader that does no batching."""
+
+    def __init__(self, batches: Any) -> None:
+        self._batches = batches
+
+    def set_epoch(self, epoch: int) -> None:
+        self._batches.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[int]:
+        return (index for (index,) in self._batches)
