@@ -49,3 +49,10 @@ def test_the_kernels_run_where_no_folder_is_writable(tmp_path):
     output = run_python("-c", NO_CACHE, folder=tmp_path, PYTHONPATH=str(ROOT))
     assert "Set NUMBA_CACHE_DIR" in output
     assert abs(float(re.search(r"sum ([\d.]+)", output)[1]) - 4096) < 20
+
+
+def test_the_elastic_example_learns(tmp_path):
+    output = run_python(ROOT / "examples/elastic.py", "saved", "--epochs", 6, folder=tmp_path)
+    assert "global batch 96 as 1 x 32 x 3" in output
+    assert float(re.search(r"Done after 114 steps. Training accuracy: ([\d.]+)%", output)[1]) > 90
+    assert (tmp_path / "saved/last.ckpt").exists()
