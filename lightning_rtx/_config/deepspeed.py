@@ -44,8 +44,11 @@ def read_elasticity(source: Mapping[str, Any]) -> tuple[ElasticityConfig, list[s
     block = source["elasticity"]
     if not isinstance(block, Mapping):
         raise ElasticityConfigError(f"elasticity={block!r} is not allowed: give a mapping.")
-    known = {key: value for key, value in block.items() if key in ElasticityConfig.model_fields}
-    config = ElasticityConfig(**{"version": DEFAULT_VERSION} | known)
+    known: dict[str, Any] = {
+        key: value for key, value in block.items() if key in ElasticityConfig.model_fields
+    }
+    known.setdefault("version", DEFAULT_VERSION)
+    config = ElasticityConfig(**known)
     beside = [key for key in BATCH_KEYS if source.get(key, "auto") != "auto"]
     if beside and config.enabled and not config.ignore_non_elastic_batch_info:
         raise ElasticityConfigError(

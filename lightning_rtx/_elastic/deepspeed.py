@@ -29,7 +29,7 @@ def compute_elastic_config(
     """
     if not isinstance(ds_config, Mapping) or "elasticity" not in ds_config:
         raise ElasticityConfigError(
-            f"ds_config={ds_config!r:.80} is not allowed: give a mapping with an 'elasticity' block."
+            f"ds_config={ds_config!r:.80} is not allowed: it needs an 'elasticity' block."
         )
     config, unknown = read_elasticity(ds_config)
     if not config.enabled:

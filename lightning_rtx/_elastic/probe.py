@@ -25,9 +25,8 @@ _MAX_DEPTH = 6
 class Look:
     """A batch, whatever its structure."""
 
-    sides: set[int] = dataclasses.field(default_factory=set)
-    """The lengths that could count its samples."""
-    leading: set[int] = dataclasses.field(default_factory=set)
+    shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
+    """Of its arrays, and of its lists of like things."""
     values: int = 0
     digest: int = 0
 
@@ -38,24 +37,28 @@ class Look:
         return look
 
     def holds(self, samples: int) -> bool:
-        """A batch of which nothing can be seen passes."""
-        # A side of 1 is too common to count unless it is the first.
-        return samples in (
-            self.leading if samples == 1 and self.leading else self.sides or {samples}
-        )
+        """Samples may come second, after time. A batch of which nothing can be seen passes."""
+        if samples == 1:  # a second side of 1 is common, so all must have it
+            is_second = all(shape[1:2] == (1,) for shape in self.shapes)
+            return is_second or any(shape[0] == 1 for shape in self.shapes)
+        return not self.shapes or any(samples in shape[:2] for shape in self.shapes)
 
     def _add(self, part: Any, depth: int) -> None:
-        if isinstance(part, torch.Tensor | np.ndarray):
-            if not getattr(part, "is_nested", False):
-                self.sides.update(part.shape[:2])  # a batch of sequences may have time first
-                self.leading.update(part.shape[:1])
-            self._note(part.numel() if isinstance(part, torch.Tensor) else part.size, _sketch(part))
+        if isinstance(part, torch.Tensor) and (part.is_nested or part.layout != torch.strided):
+            self._note(part.numel(), None)
+        elif isinstance(part, torch.Tensor | np.ndarray):
+            self.shapes += [tuple(part.shape)] * (part.ndim > 0)
+            flat = part.reshape(-1)
+            self._note(len(flat), flat[:: len(flat) // 4096 + 1].tolist())
         elif isinstance(part, str | bytes | int | float):
             self._note(1, part)
         elif depth < _MAX_DEPTH:
             inner = _parts(part)
-            if isinstance(part, list | tuple):
-                self.sides.add(len(part))
+            kinds = {(type(item), getattr(item, "ndim", None)) for item in inner}
+            # At the top, a few arrays are a batch's fields, and not its samples.
+            is_fields = depth == 0 and all(ndim is not None for _, ndim in kinds)
+            if isinstance(part, list | tuple) and len(kinds) == 1 and not is_fields:
+                self.shapes.append((len(part),))
             for item in inner:
                 self._add(item, depth + 1)
 
@@ -72,13 +75,6 @@ def _parts(whole: object) -> list[Any]:
     return list(getattr(whole, "__dict__", {}).values())
 
 
-def _sketch(values: Any) -> object:
-    if isinstance(values, torch.Tensor) and (values.layout != torch.strided or values.is_nested):
-        return None
-    flat = values.reshape(-1)
-    return flat[:: len(flat) // 4096 + 1].tolist()
-
-
 def check_collation(loader: DataLoader[Any], micro_items: int, samples_per_item: int) -> int:
     """Raise if batches of `micro_items` would not be whole. Gives a digest of the data.
 
@@ -91,7 +87,7 @@ def check_collation(loader: DataLoader[Any], micro_items: int, samples_per_item:
     if (own == 1 or samples_per_item > 1) and not one.holds(samples_per_item):
         raise ElasticityConfigError(
             f"One item of the dataset should collate to {samples_per_item} sample(s), but the "
-            f"batch's sizes are {sorted(one.sides)}. {_ADVICE}"
+            f"batch's shapes are {one.shapes[:4]}. {_ADVICE}"
         )
     if own > 1 and usual.values and usual == one:
         raise _drops(own)

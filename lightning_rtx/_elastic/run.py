@@ -142,7 +142,7 @@ class ElasticRun:
             if not all(self._gather(look.holds(micro))):
                 raise ElasticityConfigError(
                     f"The run needs {self.plan}, but not every rank's first batch holds {micro} "
-                    f"samples: here its sizes are {sorted(look.sides)}. Set "
+                    f"samples: here its shapes are {look.shapes[:4]}. Set "
                     "elasticity.samples_per_item to the size of the loader's batches."
                 )
 

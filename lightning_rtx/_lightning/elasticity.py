@@ -34,7 +34,7 @@ class TrainerElasticity(_Base):
     framework: ClassVar[ModuleType]
 
     def __init__(self, **elasticity_fields: Any) -> None:
-        if not ElasticityConfig(**{"enabled": True} | elasticity_fields).enabled:
+        if not ElasticityConfig(**elasticity_fields).enabled and "enabled" in elasticity_fields:
             raise ElasticityConfigError(
                 "elasticity.enabled=False is not allowed in the callback, which enables it. "
                 "Leave the callback out."
@@ -72,7 +72,7 @@ class TrainerElasticity(_Base):
         run.refuse_hand_set(
             "accumulate_grad_batches", self._own(trainer, "accumulate_grad_batches")
         )
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        for callback in trainer.callbacks:
             if isinstance(callback, self.framework.callbacks.GradientAccumulationScheduler):
                 raise ElasticityConfigError(
                     "GradientAccumulationScheduler cannot be used with elasticity, which holds the "

@@ -65,7 +65,7 @@ def limit_in_steps(limit: float, batches: int | None, accumulation: int) -> floa
     return steps * accumulation if steps and limit < 1 else limit
 
 
-def validate_by_steps(trainer: pl.Trainer, step: int | None) -> None:
+def validate_by_steps(trainer: Any, step: int | None) -> None:
     """Read `val_check_interval` in steps. `step` of this epoch has just ended, or none has."""
     interval, accumulation = trainer.val_check_interval, trainer.accumulate_grad_batches
     is_whole_epoch = isinstance(interval, float) and interval == 1.0

@@ -1,5 +1,8 @@
 """The adapters for `lightning.pytorch`."""
 
+from types import ModuleType
+from typing import ClassVar
+
 import lightning.pytorch as pl
 
 from lightning_rtx._lightning.elasticity import TrainerElasticity
@@ -16,8 +19,8 @@ class RTXPrecision(TrainerPrecision, pl.plugins.Precision):
     """
 
     __module__ = "lightning_rtx"
-    framework = pl
-    plugins = pl.plugins
+    framework: ClassVar[ModuleType] = pl
+    plugins: ClassVar[ModuleType] = pl.plugins
 
 
 class ElasticityCallback(TrainerElasticity, pl.Callback):
@@ -28,7 +31,7 @@ class ElasticityCallback(TrainerElasticity, pl.Callback):
     """
 
     __module__ = "lightning_rtx"
-    framework = pl
+    framework: ClassVar[ModuleType] = pl
 
 
 class RTXStrategy(TrainerStrategy, pl.strategies.DDPStrategy):
@@ -41,6 +44,6 @@ class RTXStrategy(TrainerStrategy, pl.strategies.DDPStrategy):
     """
 
     __module__ = "lightning_rtx"
-    framework = pl
+    framework: ClassVar[ModuleType] = pl
     precision_class = RTXPrecision
     elasticity_class = ElasticityCallback

@@ -46,7 +46,7 @@ def install(
     overrides.put(loop, "on_advance_end", after_batch)
 
 
-def _save_last(trainer: pl.Trainer, framework: ModuleType) -> str | None:
+def _save_last(trainer: Any, framework: ModuleType) -> str | None:
     """Where `ckpt_path="last"` will find it, whatever else the callback is set to save."""
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, framework.callbacks.ModelCheckpoint) and not trainer.fast_dev_run:

@@ -12,6 +12,7 @@ from tests.trainer.kit import EXACT, WIDTH, Regressor, make_trainer
 
 LENGTH, BATCH, STEPS = 37, 12, 4  # the last step has one sample
 DATA = TensorDataset(torch.arange(LENGTH), noise(0, LENGTH, WIDTH))
+VALIDATION = DataLoader([DATA[0]] * 4, 4)
 
 
 class Noting(Regressor):

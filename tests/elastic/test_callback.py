@@ -15,7 +15,7 @@ from torch.utils.data import (
 
 import lightning_rtx as rtx
 from tests.compare import gathered
-from tests.elastic.kit import BATCH, DATA, LENGTH, Noting, one_process, shuffled, train
+from tests.elastic.kit import BATCH, DATA, LENGTH, VALIDATION, Noting, one_process, shuffled, train
 from tests.trainer.kit import EXACT, assert_close, make_trainer
 
 
@@ -88,7 +88,7 @@ def test_the_config_installs_the_callback_and_a_second_fit_goes_on():
     ],
 )
 def test_intervals_and_limits_count_steps(settings, expected):
-    module, _, _ = train(max_epochs=2, fit={"val_dataloaders": [DATA[:4]]}, **settings)
+    module, _, _ = train(max_epochs=2, fit={"val_dataloaders": VALIDATION}, **settings)
     assert module.validated == expected
 
 

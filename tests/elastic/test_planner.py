@@ -56,7 +56,12 @@ def test_version_0_2_gives_deepspeeds_answers(monkeypatch):
 
 def test_our_search_reaches_the_best_count_within_the_cap():
     for case in cases("elastic_v01"):
-        ours = planner(**case["config"] | {"version": None})
+        fields = case["config"] | {"version": None}
+        if not case["best_count"]:
+            with pytest.raises(rtx.ElasticityConfigError, match="No world size"):
+                planner(**fields)
+            continue
+        ours = planner(**fields)
         assert len(ours.valid_sizes()) == case["best_count"]
         assert ours.batch <= case["config"]["max_train_batch_size"]
 
