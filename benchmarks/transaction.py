@@ -8,15 +8,14 @@ from lightning.pytorch.strategies import DDPStrategy
 import lightning_rtx as rtx
 from benchmarks import workload
 from benchmarks.harness import show, take_turns
-from lightning_rtx._lightning.ddp_arguments import tuned_defaults
-from lightning_rtx._step import stepping
+from lightning_rtx._step import start, stepping
 
 
 class RingAlone(DDPStrategy):
     """The ring under Lightning's own precision plugin."""
 
     def __init__(self):
-        super().__init__(**tuned_defaults({}))
+        super().__init__(**start.ddp_arguments({}))
 
     def _register_ddp_hooks(self):
         rtx.Ring().attach(self.model)

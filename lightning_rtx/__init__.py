@@ -1,7 +1,9 @@
 """Data-parallel training on a slow link. Importing the package registers `strategy="rtx"`."""
 
-from lightning.pytorch.strategies import StrategyRegistry as _StrategyRegistry
+import importlib as _importlib
+from types import ModuleType as _ModuleType
 
+from lightning_rtx import fabric, pytorch_lightning  # noqa: F401  (each registers its strategy)
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._elastic.deepspeed import compute_elastic_config
 from lightning_rtx._elastic.planner import BatchPlan
@@ -14,7 +16,8 @@ from lightning_rtx._errors import (
     RingError,
     RTXError,
 )
-from lightning_rtx._lightning.public import ElasticityCallback, RTXPrecision, RTXStrategy
+from lightning_rtx._lightning.elasticity import ElasticityCallback
+from lightning_rtx._lightning.public import RTXPrecision, RTXStrategy
 from lightning_rtx._ring.ring import Ring
 from lightning_rtx._step.scaler import LossScaler
 
@@ -37,4 +40,9 @@ __all__ = [
     "compute_elastic_config",
 ]
 
-RTXStrategy.register_strategies(_StrategyRegistry)
+
+def __getattr__(name: str) -> _ModuleType:
+    """The submodules that are slow to import, or need an extra, load on first use."""
+    if name in ("accelerate", "testing", "transformers"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -52,6 +52,10 @@ def order_of(loader: DataLoader[Any]) -> Order:
     return Order(False, None)
 
 
+def is_shuffled(loader: DataLoader[Any]) -> bool:
+    return order_of(loader).shuffle
+
+
 def items_per_batch(loader: object) -> int | None:
     """None where the loader does not say."""
     if not isinstance(loader, DataLoader):

@@ -134,6 +134,11 @@ class ElasticRun:
                 stacklevel=1,
             )
 
+    def check_first_batch(self, loader: Any) -> None:
+        """For a front end that does not see the batches go by."""
+        if self._is_unchecked:
+            self.check_batch(next(iter(loader), None))
+
     def check_batch(self, batch: object) -> None:
         """A loader that does not state its batch size shows it here, once."""
         if self._is_unchecked:
@@ -154,11 +159,9 @@ class ElasticRun:
 
     def seek(self, position: tuple[int, int]) -> None:
         """Make the sampler's next pass start there."""
-        epoch, step = position
+        self.position = position
         if self.sampler is not None:
-            epoch, step = (epoch + 1, 0) if step >= self.sampler.steps else position
-            self.sampler.epoch, self.sampler.start = epoch, (epoch, step)
-        self.position = epoch, step
+            self.sampler.epoch, self.sampler.start = position[0], position
 
     def state(self) -> dict[str, Any]:
         epoch, step = self.position
@@ -186,6 +189,14 @@ class ElasticRun:
         if self.sampler is not None:
             self.sampler.seed = self._seed
         self.seek((state["epoch"], state["step"]))
+
+    def warn_of_stock_checkpoint(self) -> None:
+        if self._rank == 0:
+            warnings.warn(
+                "The checkpoint was saved without elasticity, so its global batch and its place "
+                "in the data cannot be checked against this run's.",
+                stacklevel=1,
+            )
 
     def _describe(self, **data: Any) -> None:
         saved = self._resumed.pop("data", {})  # a loader that is reloaded later may differ

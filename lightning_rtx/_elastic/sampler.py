@@ -62,6 +62,11 @@ class ElasticSampler:
         first = step * self.global_batch + slot * size + min(slot, extra)
         return range(first, first + size + (slot < extra))
 
+    def is_even(self, index: int) -> bool:
+        """Whether all micro-batches of that one's step are of one size."""
+        items = self._items(index // self.accumulation)
+        return items % (self._rounds(items) * self.world_size) == 0
+
     def _items(self, step: int) -> int:
         return min(self.global_batch, self.length - step * self.global_batch)
 

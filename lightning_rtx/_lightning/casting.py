@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
-_DOUBLE = "64-true"
+_DOUBLE, _NAME = "64-true", "the precision plugin"
 
 
 class Casting(_Base):
@@ -24,6 +24,7 @@ class Casting(_Base):
 
     plugins: ClassVar[ModuleType]
     """The framework's package of plugins."""
+    front_end: ClassVar[str]
 
     def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
         if precision not in mode.PRECISIONS:
@@ -31,19 +32,16 @@ class Casting(_Base):
         self.scaler = LossScaler()
         """Fixed at 1 outside fp16."""
         self._transaction, self._backward = self.scaler._transaction, self.scaler._backward
-        self._flag, self._fields, self._device_type = precision, amp_fields, "cpu"
+        self._flag, self._given, self._device_type = precision, mode.Given(_NAME, amp_fields), "cpu"
         self._configure(AmpConfig())
 
     @classmethod
     def _replacing(cls, plugin: Any) -> Self:
         """Ours, in place of the stock plugin that a precision flag stands for."""
-        if isinstance(plugin, cls):
-            return plugin
         if isinstance(plugin, Casting):
-            raise ConfigError(
-                f"This RTXPrecision is for {plugin.plugins.__name__.removesuffix('.plugins')}. "
-                f"Here, use {cls.__module__}.RTXPrecision."
-            )
+            if plugin.front_end != cls.front_end:
+                raise ConfigError(f"With {cls.front_end}, use {cls.__module__}.RTXPrecision.")
+            return plugin  # type: ignore[return-value]
         stock = ("Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision")
         if type(plugin) not in [getattr(cls.plugins, name) for name in stock]:
             raise ConfigError(
@@ -51,17 +49,14 @@ class Casting(_Base):
                 f"whose own plugin guards each step. Use one of {', '.join(mode.PRECISIONS)}, or "
                 "subclass RTXPrecision."
             )
-        if plugin.precision == _DOUBLE:
-            ours = cls("32-true")
-            ours._flag = _DOUBLE
-            ours._configure(AmpConfig())
-            return ours
-        scaler = getattr(plugin, "scaler", None)
-        fields = mode.fields_from_stock(mode.arguments_of(scaler)) if scaler else {}
-        return cls(plugin.precision, **fields)
+        ours = cls("32-true" if plugin.precision == _DOUBLE else plugin.precision)
+        ours._flag = plugin.precision
+        ours._given = mode.following(_NAME, getattr(plugin, "scaler", None))
+        ours._configure(AmpConfig())
+        return ours
 
     def _configure(self, config: AmpConfig, device_type: str | None = None) -> None:
-        name = mode.configure(self.scaler, self._flag, config, self._fields, "the precision plugin")
+        name = mode.configure(self.scaler, self._flag, config, self._given)
         self.precision = name  # type: ignore[assignment]
         self._cast_on(device_type or self._device_type)
 

@@ -3,21 +3,18 @@
 import inspect
 from typing import Any
 
-from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._config import RTXConfig, unknown_name
 from lightning_rtx._errors import ConfigError
+from lightning_rtx._step.start import refuse_other_hook
 
 _HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
 
-# Smaller than DDP's 25, since nothing overlaps the last bucket. docs/benchmarks.md has the sweep.
-_BUCKET_MB = 8
 
-
-def check_names(given: dict[str, Any]) -> None:
+def check_names(given: dict[str, Any], strategy: type[Any]) -> None:
     known = {
-        *inspect.signature(DDPStrategy).parameters,
+        *inspect.signature(strategy).parameters,
         *inspect.signature(DistributedDataParallel).parameters,
     } - {"kwargs", "module", "device_ids"}
     for name in sorted(given.keys() - known):
@@ -33,15 +30,4 @@ def check_names(given: dict[str, Any]) -> None:
 def refuse_other_hooks(given: dict[str, Any]) -> None:
     for name in _HOOK_ARGUMENTS:
         if given.get(name) is not None:
-            raise ConfigError(
-                f"{name} cannot be used with the ring, which is DDP's one communication hook. "
-                "Remove it, or set ring.enable to false."
-            )
-
-
-def tuned_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """DDP's keywords for use with the ring. The user's own win."""
-    defaults: dict[str, Any] = {"gradient_as_bucket_view": True}
-    if not given.get("bucket_cap_mb_list"):
-        defaults["bucket_cap_mb"] = _BUCKET_MB
-    return defaults | given
+            raise refuse_other_hook(name)

@@ -2,36 +2,36 @@
 
 import inspect
 import os
-import warnings
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 import lightning.pytorch as pl
+import pytorch_lightning
 from lightning.fabric.utilities.data import sized_len
 
 from lightning_rtx._config import ElasticityConfig, RTXConfig, merge
 from lightning_rtx._elastic import loaders
 from lightning_rtx._elastic.planner import BatchPlan
 from lightning_rtx._elastic.run import ElasticRun, refuse_summing
-from lightning_rtx._errors import ConfigError, ElasticityConfigError
+from lightning_rtx._errors import ElasticityConfigError
 from lightning_rtx._lightning import progress
+from lightning_rtx._lightning.imports import framework_of
 from lightning_rtx._lightning.overrides import Overrides
 from lightning_rtx._lightning.precision import TrainerPrecision
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback as _Base
-else:
-    _Base = object
-
 _KEY = "ElasticityCallback"
+_OlderCallback: Any = pytorch_lightning.Callback  # a second base, so that both Trainers take it
 
 
-class TrainerElasticity(_Base):
-    """Mixed into the `Callback` of either import of Lightning."""
+class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
+    """Holds one global batch on any number of ranks, and resumes exactly in mid-epoch.
 
-    framework: ClassVar[ModuleType]
+    Args:
+        **elasticity_fields: The fields of the config's `elasticity` section.
+    """
+
+    __module__ = "lightning_rtx"
 
     def __init__(self, **elasticity_fields: Any) -> None:
         if not ElasticityConfig(**elasticity_fields).enabled and "enabled" in elasticity_fields:
@@ -57,10 +57,6 @@ class TrainerElasticity(_Base):
         return _KEY
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if not isinstance(trainer, self.framework.Trainer):
-            home = type(trainer).__module__.partition(".")[0]
-            module = "lightning_rtx" + ".pytorch_lightning" * (home == "pytorch_lightning")
-            raise ConfigError(f"With this Trainer, use {module}.ElasticityCallback.")
         if stage != "fit":
             return
         config = getattr(trainer.strategy, "config", None)
@@ -73,7 +69,7 @@ class TrainerElasticity(_Base):
             "accumulate_grad_batches", self._own(trainer, "accumulate_grad_batches")
         )
         for callback in trainer.callbacks:
-            if isinstance(callback, self.framework.callbacks.GradientAccumulationScheduler):
+            if isinstance(callback, framework_of(trainer).callbacks.GradientAccumulationScheduler):
                 raise ElasticityConfigError(
                     "GradientAccumulationScheduler cannot be used with elasticity, which holds the "
                     "global batch. Remove one of them."
@@ -225,12 +221,7 @@ class TrainerElasticity(_Base):
             self._plateaus = state["plateaus"]
         else:
             run.seek(progress.stock_position(checkpoint))
-            if trainer.is_global_zero:
-                warnings.warn(
-                    "The checkpoint was saved without elasticity, so its global batch and its "
-                    "order of the data cannot be checked against this run's.",
-                    stacklevel=1,
-                )
+            run.warn_of_stock_checkpoint()
         progress.rewind_epochs(checkpoint, *run.position)
         self._is_resuming, self._batch = True, None
 

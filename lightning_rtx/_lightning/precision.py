@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
+import pytorch_lightning
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._lightning import holds, metrics
 from lightning_rtx._lightning.casting import Casting
+from lightning_rtx._lightning.imports import framework_of
 from lightning_rtx._lightning.training_step import WeighedStep
 from lightning_rtx._ring.ring import Ring
 from lightning_rtx._step import stepping
@@ -30,11 +31,15 @@ else:
     _Base = object
 
 _KEY, _STOCK_KEY = "RTXPrecision", "MixedPrecision"
+_WRAPPERS = (
+    pl.core.optimizer.LightningOptimizer,
+    pytorch_lightning.core.optimizer.LightningOptimizer,
+)
 _GRADIENT_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients")
 
 
 class TrainerPrecision(Casting, _Base):
-    framework: ClassVar[ModuleType]
+    front_end = "a Trainer"
 
     def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
         super().__init__(precision, **amp_fields)
@@ -58,7 +63,7 @@ class TrainerPrecision(Casting, _Base):
     ) -> tuple[Module, list[Optimizer], list[Any]]:
         ddp = model if isinstance(model, DistributedDataParallel) else None
         module: Any = ddp.module if ddp else model
-        if not isinstance(module, self.framework.LightningModule):
+        if not isinstance(module, pl.LightningModule | pytorch_lightning.LightningModule):
             raise ConfigError(
                 f"RTXPrecision cannot guard a model inside {type(model).__name__}. Use it with the "
                 "strategies 'rtx' and 'ddp', or on one device."
@@ -96,6 +101,11 @@ class TrainerPrecision(Casting, _Base):
         transaction.reduction = Reduction("mean" if self._averages else "sum", accumulation)
         with self.forward_context(), self._weighed.installed(self._sample_count()):
             yield
+
+    def pre_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:  # type: ignore[override]
+        if self._fitting is None:
+            raise ConfigError("With Fabric, use lightning_rtx.fabric.RTXPrecision.")
+        return super().pre_backward(tensor, module)
 
     def backward(  # type: ignore[override]
         self,
@@ -137,6 +147,10 @@ class TrainerPrecision(Casting, _Base):
             self._transaction.statistics.remember()
         return result
 
+    def _clip_gradients(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        # Each import's own method passes over a module of the other, without a word.
+        framework_of(model.trainer).plugins.Precision._clip_gradients(self, model, *args, **kwargs)
+
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         in_step = not self._user_sees_gradients()
         stepping.clip(self._transaction, self._unwrap(optimizer), clip_val, in_step=in_step)
@@ -163,7 +177,7 @@ class TrainerPrecision(Casting, _Base):
         verdicts = self._transaction.update()
         if verdicts and not any(verdict.is_clean for verdict in verdicts):
             self._schedulers.hold(trainer)
-            averaging = self.framework.callbacks.WeightAveraging
+            averaging = framework_of(trainer).callbacks.WeightAveraging
             holds.hold_weight_averaging(trainer, averaging, global_step)
         if verdicts and self._metrics:
             metrics.publish(trainer, self._metrics.read())
@@ -174,8 +188,9 @@ class TrainerPrecision(Casting, _Base):
     def _user_sees_gradients(self) -> bool:
         """Whether any of the user's code runs between the agreement and the step."""
         module: Any = self._fitting
-        owners = [(module, self.framework.LightningModule)]
-        owners += [(callback, self.framework.Callback) for callback in module.trainer.callbacks]
+        framework = framework_of(module.trainer)
+        owners = [(module, framework.LightningModule)]
+        owners += [(callback, framework.Callback) for callback in module.trainer.callbacks]
         is_subclass = TrainerPrecision not in type(self).__bases__
         return (
             is_subclass
@@ -189,5 +204,5 @@ class TrainerPrecision(Casting, _Base):
         )
 
     def _unwrap(self, optimizer: Any) -> Optimizer:
-        is_wrapped = isinstance(optimizer, self.framework.core.optimizer.LightningOptimizer)
+        is_wrapped = isinstance(optimizer, _WRAPPERS)
         return optimizer.optimizer if is_wrapped else optimizer

@@ -1,16 +1,18 @@
 """The adapters for `lightning.pytorch`."""
 
 from types import ModuleType
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import lightning.pytorch as pl
+import pytorch_lightning
 
-from lightning_rtx._lightning.elasticity import TrainerElasticity
 from lightning_rtx._lightning.precision import TrainerPrecision
 from lightning_rtx._lightning.strategy import TrainerStrategy
 
+_OlderPrecision: Any = pytorch_lightning.plugins.Precision  # so that both Trainers take it
 
-class RTXPrecision(TrainerPrecision, pl.plugins.Precision):
+
+class RTXPrecision(TrainerPrecision, pl.plugins.Precision, _OlderPrecision):  # type: ignore[misc]
     """The precision plugin: each optimizer step happens on every rank or on none.
 
     Args:
@@ -19,19 +21,7 @@ class RTXPrecision(TrainerPrecision, pl.plugins.Precision):
     """
 
     __module__ = "lightning_rtx"
-    framework: ClassVar[ModuleType] = pl
     plugins: ClassVar[ModuleType] = pl.plugins
-
-
-class ElasticityCallback(TrainerElasticity, pl.Callback):
-    """Holds one global batch on any number of ranks, and resumes exactly in mid-epoch.
-
-    Args:
-        **elasticity_fields: The fields of the config's `elasticity` section.
-    """
-
-    __module__ = "lightning_rtx"
-    framework: ClassVar[ModuleType] = pl
 
 
 class RTXStrategy(TrainerStrategy, pl.strategies.DDPStrategy):
@@ -44,6 +34,7 @@ class RTXStrategy(TrainerStrategy, pl.strategies.DDPStrategy):
     """
 
     __module__ = "lightning_rtx"
-    framework: ClassVar[ModuleType] = pl
     precision_class = RTXPrecision
-    elasticity_class = ElasticityCallback
+
+
+RTXStrategy.register_strategies(pl.strategies.StrategyRegistry)

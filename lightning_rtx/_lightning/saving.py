@@ -10,17 +10,16 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning_rtx._durable import replacing
 
 
-def save_durably(io: object, checkpoint: dict[str, Any], path: Any, options: Any) -> bool:
-    """False if it is left to `io`: the user's own plugin, or a remote store.
+def save(io: Any, checkpoint: dict[str, Any], path: Any, options: Any) -> None:
+    """The user's own plugin `io`, and a remote store, are left to write as they do.
 
     Lightning writes in the temporary folder and then moves the file, which across file systems is a
     copy over the old checkpoint.
     """
-    if type(io).__name__ != "TorchCheckpointIO" or options is not None:
-        return False
-    system, local = url_to_fs(str(path))
-    if not isinstance(system, LocalFileSystem):
-        return False
-    with replacing(Path(local), sole_writer=True) as file:
-        torch.save(checkpoint, file)
-    return True
+    if type(io).__name__ == "TorchCheckpointIO" and options is None:
+        system, local = url_to_fs(str(path))
+        if isinstance(system, LocalFileSystem):
+            with replacing(Path(local), sole_writer=True) as file:
+                torch.save(checkpoint, file)
+            return
+    io.save_checkpoint(checkpoint, path, storage_options=options)

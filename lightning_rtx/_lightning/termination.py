@@ -8,20 +8,18 @@ import logging
 import os
 import signal
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import lightning.pytorch as pl
 
+from lightning_rtx._lightning.imports import framework_of
 from lightning_rtx._lightning.overrides import Overrides
 from lightning_rtx._step.transaction import Transaction
 
 _log = logging.getLogger("lightning_rtx")
 
 
-def install(
-    trainer: pl.Trainer, transaction: Transaction, overrides: Overrides, framework: ModuleType
-) -> None:
+def install(trainer: pl.Trainer, transaction: Transaction, overrides: Overrides) -> None:
     loop = trainer.fit_loop.epoch_loop
     transaction.wants_stop = False
 
@@ -34,22 +32,23 @@ def install(
             return
         loop._batches_that_stepped += 1
         trainer._signal_connector.received_sigterm = True
-        path = _save_last(trainer, framework)
+        path = _save_last(trainer)
         if trainer.is_global_zero:
             _log.warning(
                 "SIGTERM: stopping after step %d. Checkpoint: %s", trainer.global_step, path
             )
-        raise framework.utilities.exceptions.SIGTERMException(*_exit_status())
+        raise framework_of(trainer).utilities.exceptions.SIGTERMException(*_exit_status())
 
     overrides.put(trainer._signal_connector, "_sigterm_notifier_fn", on_signal)
     overrides.put(loop, "_broadcast_sigterm_tensor", lambda _: None)
     overrides.put(loop, "on_advance_end", after_batch)
 
 
-def _save_last(trainer: Any, framework: ModuleType) -> str | None:
+def _save_last(trainer: Any) -> str | None:
     """Where `ckpt_path="last"` will find it, whatever else the callback is set to save."""
+    kind = framework_of(trainer).callbacks.ModelCheckpoint
     for callback in trainer.checkpoint_callbacks:
-        if isinstance(callback, framework.callbacks.ModelCheckpoint) and not trainer.fast_dev_run:
+        if isinstance(callback, kind) and not trainer.fast_dev_run:
             settings = callback.save_last, callback.save_weights_only
             callback.save_last, callback.save_weights_only = True, False
             try:

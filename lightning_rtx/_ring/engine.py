@@ -16,7 +16,7 @@ from lightning_rtx._errors import ConfigError, RingError
 from lightning_rtx._ring.codecs.format import Kind
 from lightning_rtx._ring.codecs.select import codec_for
 from lightning_rtx._ring.executor import Executor
-from lightning_rtx._ring.peers import Peers, duration
+from lightning_rtx._ring.peers import Alone, Peers, duration
 from lightning_rtx._ring.plan import Planner
 from lightning_rtx._ring.self_check import self_check
 from lightning_rtx._ring.stats import Meter, RingStats
@@ -35,12 +35,16 @@ class Route:
 
 
 class Engine:
-    def __init__(self, group: dist.ProcessGroup | None, config: RingConfig) -> None:
+    def __init__(self, group: dist.ProcessGroup | Alone | None, config: RingConfig) -> None:
         self.config = config
         self._owns_group = group is None
-        self._peers: Peers | None = Peers(_join(group, config.timeout), config.timeout)
+        self._peers: Peers | None
+        if isinstance(group, Alone):
+            self._peers, self._serial = group, 0
+        else:
+            self._peers = Peers(_join(group, config.timeout), config.timeout)
+            self._serial = _rings_made[self.peers.group] = _rings_made.get(self.peers.group, 0) + 1
         self.world_size = self.peers.size
-        self._serial = _rings_made[self.peers.group] = _rings_made.get(self.peers.group, 0) + 1
         self._routes: dict[torch.device, Route] = {}
         self._meters = [Meter()]  # the first counts what goes through the backend
         self._warned_of_sparse = False

@@ -39,7 +39,8 @@ def attach(engine: Engine, model: DistributedDataParallel) -> None:
 def parameter_facts(module: nn.Module) -> dict[str, Any]:
     """All that ranks must agree on about a model."""
     return {
-        f"parameter {name}": describe(parameter) + ", frozen" * (not parameter.requires_grad)
+        f"parameter {name}": describe(parameter).rpartition(" on ")[0]
+        + ", frozen" * (not parameter.requires_grad)
         for name, parameter in module.named_parameters()
         if name not in getattr(module, "_ddp_params_and_buffers_to_ignore", ())
         and not nn.parameter.is_lazy(parameter)

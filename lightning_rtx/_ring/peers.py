@@ -146,6 +146,14 @@ class Peers:
                     self.wait(self.receive(torch.zeros(1), rank, _UNUSED_TAG), rank, 0.001)
 
 
+class Alone(Peers):
+    """A process that has no group."""
+
+    def __init__(self) -> None:
+        self.members, self.size, self.backends = [0], 1, {}
+        self.rank = self.next = self.previous = 0
+
+
 def wrong_data(evidence: str) -> RingError:
     return RingError(
         f"The ring's self-check failed: {evidence}. The link delivers wrong data without an error. "

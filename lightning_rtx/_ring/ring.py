@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -13,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_rtx._config import RingConfig
 from lightning_rtx._errors import ConfigError, DivergenceError
 from lightning_rtx._ring import hook
-from lightning_rtx._ring.codecs.select import codec_for
 from lightning_rtx._ring.engine import Engine
 from lightning_rtx._ring.peers import Peers
 from lightning_rtx._ring.stats import RingStats
@@ -92,11 +90,6 @@ def close_after(ring: Ring, error: BaseException | None) -> None:
     ring._engine.close(orderly=error is None or is_agreed)
 
 
-def describe_ring(config: RingConfig, world_size: int, device: torch.device) -> str:
-    """For the start line."""
-    if not config.enable:
-        return "ring off, DDP's own all-reduce"
-    codec = "exact" if config.compression == "none" else config.compression
-    if world_size == 1:
-        return f"{codec} ring with nothing to send"
-    return f"{codec} ring on {codec_for(device).name} kernels"
+def loose_calls(ring: Ring) -> int:
+    """How often the user has called `all_reduce`."""
+    return ring._reducer.calls

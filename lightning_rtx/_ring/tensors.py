@@ -35,12 +35,14 @@ def as_real(tensor: Tensor) -> Tensor:
 
 class TensorReducer:
     def __init__(self, engine: Engine) -> None:
+        self.calls = 0
         self._engine = engine
         self._packs: OrderedDict[object, list[_Pack]] = OrderedDict()
 
     @torch.no_grad()
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         engine = self._engine
+        self.calls += 1
         devices = [tensor.device for tensor in tensors if isinstance(tensor, Tensor)]
         device = devices[0] if devices else torch.device("cpu")
         # Compared at every call, and before any check of our own, so that all ranks raise or none.

@@ -1,11 +1,12 @@
 """A precision and the amp fields that go with it, as every front end takes them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from lightning_rtx._config import AmpConfig, check, merge, precision_for
+from lightning_rtx._config import AmpConfig, changed, check, merge, precision_for
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._step.rule import Scale
 from lightning_rtx._step.scaler import LossScaler
@@ -20,6 +21,16 @@ _STOCK_FIELDS = {  # GradScaler's argument: its default, and our field
 }
 
 
+@dataclass(frozen=True)
+class Given:
+    """Amp fields that a component got beside the config."""
+
+    to: str
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    implied: Mapping[str, Any] = field(default_factory=dict)
+    """These yield to the config."""
+
+
 def refuse_precision(precision: object) -> ConfigError:
     return ConfigError(
         f"The precision {precision!r} is not allowed with lightning-rtx. Use one of "
@@ -27,17 +38,15 @@ def refuse_precision(precision: object) -> ConfigError:
     )
 
 
-def configure(
-    scaler: LossScaler, flag: str, config: AmpConfig, fields: Mapping[str, Any], given_to: str
-) -> str:
+def configure(scaler: LossScaler, flag: str, config: AmpConfig, given: Given) -> str:
     """Set the scaler up for a front end's precision `flag`. Gives the precision to run in.
 
-    `fields` were `given_to` a component beside the `config`. A scaler whose settings stay the same
-    keeps its state.
+    A scaler whose settings stay the same keeps its state.
     """
-    amp = merge(config, fields, given_to)
-    if "enable" in fields and not amp.enable and flag != "32-true":
-        raise ConfigError(f"amp.enable=False conflicts with the precision {flag!r} of {given_to}.")
+    stated = changed(merge(config, given.fields, given.to))
+    amp = AmpConfig(**{**given.implied, **stated, **given.fields})
+    if "enable" in given.fields and not amp.enable and flag != "32-true":
+        raise ConfigError(f"amp.enable=False conflicts with the precision {flag!r} of {given.to}.")
     precision = precision_for(flag, amp)
     amp.enable = precision == "16-mixed"
     check(amp)
@@ -47,23 +56,22 @@ def configure(
     return precision
 
 
-def fields_from_stock(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The amp fields that make our scaler follow a `GradScaler` with these arguments.
-
-    One with nothing but defaults says no more than that fp16 is wanted.
-    """
+def like_stock(to: str, arguments: Mapping[str, Any]) -> Given:
+    """What makes our scaler follow a `GradScaler` with these arguments."""
     if not arguments.get("enabled", True):
-        return {"init_loss_scaling": 1.0, "use_dynamic_loss_scaling": False}
-    given = {name: arguments.get(name, default) for name, (default, _) in _STOCK_FIELDS.items()}
-    if all(given[name] == default for name, (default, _) in _STOCK_FIELDS.items()):
-        return {}
-    fields = {field: given[name] for name, (_, field) in _STOCK_FIELDS.items()}
-    return fields | {"decr_every_n_nan_or_inf": 1}
+        return Given(to, {"init_loss_scaling": 1.0, "use_dynamic_loss_scaling": False})
+    fields = {_STOCK_FIELDS[name][1]: arguments[name] for name in arguments.keys() & _STOCK_FIELDS}
+    implied = {ours: default for default, ours in _STOCK_FIELDS.values()}
+    highest = max(fields.get("init_loss_scaling", 0), AmpConfig().max_loss_scaling)
+    return Given(to, fields, implied | {"decr_every_n_nan_or_inf": 1, "max_loss_scaling": highest})
 
 
-def arguments_of(scaler: torch.amp.GradScaler) -> dict[str, Any]:
-    if not scaler.is_enabled():  # as any GradScaler for CUDA is on a machine without a card
-        return (
-            {} if scaler._device == "cuda" and not torch.cuda.is_available() else {"enabled": False}
-        )
-    return {name: getattr(scaler, f"_{name}") for name in _STOCK_FIELDS}
+def following(to: str, scaler: torch.amp.GradScaler | None) -> Given:
+    """A scaler with nothing but defaults says no more than that fp16 is wanted."""
+    if scaler is None or (scaler._device == "cuda" and not torch.cuda.is_available()):
+        return Given(to)
+    if not scaler.is_enabled():
+        return like_stock(to, {"enabled": False})
+    found = {name: getattr(scaler, f"_{name}") for name in _STOCK_FIELDS}
+    arguments = {name: value for name, value in found.items() if value != _STOCK_FIELDS[name][0]}
+    return like_stock(to, arguments) if arguments else Given(to)

@@ -227,6 +227,11 @@ class Transaction:
         self._batch = _Batch()
         return verdicts
 
+    def is_batch_over(self) -> bool:
+        """For a loop that does not say: there have been as many steps as there are optimizers."""
+        batch = self._batch
+        return not batch.settled and len(batch.stepped) >= sum(1 for _ in self._known())
+
     def change_units(self, scale: Scale, reference: float) -> None:
         """Gradients that are still being summed follow, since their next pass will."""
         factor = (scale.value / reference) / (self.scale.value / self.reference)

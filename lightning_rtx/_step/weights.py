@@ -51,8 +51,9 @@ class Tally(NamedTuple):
 class Reduction:
     """How a front end combines the backward passes of one step."""
 
-    kind: Literal["mean", "sum", "stock"] = "stock"
-    """Stock is the sum, as in torch, unless a `num_items` says that the losses are plain means."""
+    kind: Literal["mean", "sum", "stock", "shares"] = "stock"
+    """A sum counts a weightless pass as an average one. Stock is the sum, as in torch, unless a
+    `num_items` says that the losses are plain means. Shares of one loss are just added up."""
     divisor: int = 1
     """What the front end has already divided each loss by."""
     micro_batches: int = 1
@@ -62,6 +63,8 @@ class Reduction:
         """How many times the weighted mean the step's gradient is."""
         if self.kind == "mean" or (self.kind == "stock" and total.stated):
             return 1.0
+        if self.kind == "shares":
+            return total.weight / world_size
         return total.passes / world_size / (self.micro_batches if self.kind == "stock" else 1)
 
     def factor(self, total: Tally, world_size: int, reference: float) -> float:

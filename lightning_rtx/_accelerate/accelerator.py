@@ -1,0 +1,284 @@
+"""The `Accelerator`: it translates its own methods into calls on the `Driver`."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import InitProcessGroupKwargs
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from lightning_rtx._accelerate import arguments, loader, state
+from lightning_rtx._accelerate.optimizer import GuardedOptimizer, SchedulerStart
+from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
+from lightning_rtx._elastic import loaders
+from lightning_rtx._elastic.planner import BatchPlan
+from lightning_rtx._errors import ElasticityConfigError
+from lightning_rtx._loop.driver import Driver
+from lightning_rtx._ring.ring import Ring
+from lightning_rtx._step import mode, start
+from lightning_rtx._step.scaler import LossScaler
+from lightning_rtx._step.weights import Reduction
+
+_FLAG = "gradient_accumulation_steps"
+
+
+class RTXAccelerator(Accelerator):  # type: ignore[misc]
+    """An `Accelerator` with the ring, guarded steps and elasticity.
+
+    Args:
+        rtx: An `RTXConfig`, a mapping or a path. With none, the file named by
+            `LIGHTNING_RTX_CONFIG` is read, else the defaults apply.
+        **accelerator_kwargs: Any argument of `Accelerator`.
+    """
+
+    __module__ = "lightning_rtx.accelerate"
+
+    def __init__(self, rtx: ConfigSource = None, **accelerator_kwargs: Any) -> None:
+        self._config = config = resolve_config(rtx)
+        arguments.refuse_other_engines(accelerator_kwargs)
+        start.warn_of_shared_store()
+        handlers = list(accelerator_kwargs.pop("kwargs_handlers", None) or ())
+        with contextlib.ExitStack() as stack:
+            if not any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers):
+                timeout = stack.enter_context(start.starting_group(config))
+                handlers.append(InitProcessGroupKwargs(timeout=timeout))
+            super().__init__(kwargs_handlers=handlers, **accelerator_kwargs)
+
+        self.scaler = LossScaler()
+        given, flag = mode.Given("GradScalerKwargs"), arguments.precision_of(self.mixed_precision)
+        if self.scaler_handler is not None:
+            given = mode.like_stock(given.to, self.scaler_handler.to_kwargs())
+        self._precision = mode.configure(self.scaler, flag, config.amp, given)
+        self.state._mixed_precision = arguments.mixed_precision_of(self._precision)
+        self.native_amp = self._precision != "32-true"  # Accelerate leaves it off for fp16 on CPU
+        if config.ring.enable:
+            self.ddp_handler: Any = arguments.tuned(self.ddp_handler)
+
+        self._driver = Driver(self.scaler)
+        self._driver.on_first_backward, self._driver.on_step = self._announce, self._after_step
+        self._seed: int | None = None
+        self._start()
+        self._accumulate(accumulation_for(getattr(self, _FLAG), _FLAG, config.gradient_merge))
+        if self._driver.run:
+            self._driver.run.refuse_hand_set(_FLAG, getattr(self, _FLAG))
+            self._accumulate(self._driver.run.plan.accumulation_steps)
+
+    def _start(self) -> None:
+        self._driver.start(self._config, self.process_index, self.num_processes, self._seed)
+        self._scheduler_starts: list[SchedulerStart] = []
+        self._training_loader: object = None
+        self._micro_batches = 0
+        """How often `accumulate` was entered in this step."""
+        self._has_advanced = self._is_skipping = self._has_loaded = False
+
+    def _accumulate(self, steps: int) -> None:
+        start.refuse_static_accumulation(vars(self.ddp_handler) if self.ddp_handler else {}, steps)
+        setattr(self, _FLAG, steps)
+
+    @property
+    def ring(self) -> Ring | None:
+        """None with `ring.enable` off. All ranks make it together, at the latest in `prepare`."""
+        return self._driver.open_ring()
+
+    @property
+    def plan(self) -> BatchPlan | None:
+        """With elasticity. Final once the training loader is prepared."""
+        return self._driver.plan
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        """With elasticity, the training loader is the first. In one call, the first shuffled."""
+        found = [item for item in args if isinstance(item, DataLoader)]
+        if found and self._driver.run and not self._driver.has_loader:
+            self._training_loader = next(filter(loaders.is_shuffled, found), found[0])
+        return super().prepare(*args, device_placement=device_placement)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> Any:
+        if evaluation_mode or getattr(model, "_is_accelerate_prepared", False):
+            return super().prepare_model(model, device_placement, evaluation_mode)
+        if self.num_processes > 1:
+            facts = {"precision": self._precision, _FLAG: getattr(self, _FLAG)}
+            start.require_same_run(self._config, model, self.device, **facts)
+        prepared = super().prepare_model(model, device_placement, evaluation_mode)
+        self._driver.add_model(model, getattr(prepared, "_orig_mod", prepared))
+        return prepared
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
+        if not getattr(optimizer, "_is_accelerate_prepared", False):
+            placement = self.device_placement if device_placement is None else device_placement
+            optimizer = GuardedOptimizer(optimizer, placement, self._driver)
+            optimizer._is_accelerate_prepared = True
+        self._driver.transaction.expect([optimizer.optimizer])  # type: ignore[attr-defined]
+        return super().prepare_optimizer(optimizer)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        if prepared is not scheduler:
+            self._scheduler_starts.append(SchedulerStart(prepared))
+        return prepared
+
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: Any = None, **kwargs: Any
+    ) -> Any:
+        driver, chosen = self._driver, self._training_loader
+        if not driver.run or driver.has_loader or not (chosen is None or chosen is data_loader):
+            return super().prepare_data_loader(data_loader, device_placement, **kwargs)
+        for name in ("split_batches", "use_stateful_dataloader"):
+            if getattr(self, name):
+                raise ElasticityConfigError(
+                    f"{name}=True is not allowed with elasticity, which deals out the batches and "
+                    "keeps the place in them itself. Turn it off."
+                )
+        ours, self._training_loader = driver.add_loader(data_loader), None
+        self._accumulate(driver.run.plan.accumulation_steps)
+        if ours is None or driver.cursor is None:
+            return super().prepare_data_loader(data_loader, device_placement, **kwargs)
+        is_placed = self.device_placement if device_placement is None else device_placement
+        device = self.device if is_placed else None
+        shard = loader.ElasticShard(
+            ours, driver.cursor, device=device, _non_blocking=self.non_blocking
+        )
+        shard._is_accelerate_prepared = True
+        return super().prepare_data_loader(shard)
+
+    def _do_sync(self) -> None:
+        self._micro_batches = 1 + self._micro_batches * (not self.sync_gradients)
+        self._has_advanced = False
+        if not self._follow_cursor():
+            super()._do_sync()
+
+    def _follow_cursor(self) -> bool:
+        """Under elasticity, the place in the data says when to step."""
+        cursor = self._driver.cursor
+        if cursor and not self._has_advanced:
+            self._has_advanced, self._is_skipping = True, loader.advance_if_skipping()
+        if cursor is None or cursor.index is None:
+            return False
+        self.gradient_state._set_sync_gradients(cursor.closes_step)
+        self._micro_batches = len(cursor.window)
+        return True
+
+    def backward(self, loss: Tensor | None, num_items: Any = None, **kwargs: Any) -> None:
+        """With `num_items`, the loss is a mean over that many items. 0, or None, weighs nothing."""
+        is_elastic = self._follow_cursor()
+        steps, merge = getattr(self, _FLAG), self._config.gradient_merge
+        kind: Any = "sum" if merge.enable and not merge.avg else "stock"
+        counted = self._micro_batches if is_elastic or steps > 1 else 1
+        self._driver.backward(
+            loss / steps if loss is not None and steps > 1 else loss,
+            num_items,
+            self._driver.samples(),
+            Reduction(kind, steps, counted or steps),
+            lambda scaled: scaled.backward(**kwargs),
+        )
+
+    def _after_step(self) -> None:
+        driver, self._has_advanced = self._driver, False
+        if self._is_skipping and driver.cursor and self.gradient_state.end_of_dataloader:
+            driver.cursor.set_epoch(driver.cursor.epoch + 1)
+        for tracker in self.trackers:
+            if tracker.name == "wandb":  # whose steps must never go back, so ours joins the user's
+                tracker.log(driver.metrics, commit=False)
+            else:
+                tracker.log(driver.metrics, step=driver.steps)
+
+    def _announce(self) -> None:
+        facts = self.num_processes, self.device, self._precision, self.plan
+        if self.is_main_process:
+            print(start.start_line(self._config, *facts), flush=True)
+
+    def _inner(self, optimizers: Any = None) -> list[Optimizer]:
+        if not isinstance(optimizers, list | tuple):
+            optimizers = self._optimizers if optimizers is None else [optimizers]
+        return [
+            each.optimizer if isinstance(each, GuardedOptimizer) else each for each in optimizers
+        ]
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        for inner in self._inner(optimizer) if self.sync_gradients else ():
+            self._driver.transaction.settle(inner)
+
+    def clip_grad_norm_(
+        self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Tensor:
+        """Clips a step's true gradients. While they are being accumulated, it only measures."""
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if self.sync_gradients:
+            return self._driver.clip(self._inner(), parameters, max_norm, norm_type)
+        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        return torch.nn.utils.get_total_norm(grads, norm_type) / self.scaler.get_scale()
+
+    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if self.sync_gradients:
+            self.unscale_gradients(self._driver.owners(self._inner(), parameters))
+            torch.nn.utils.clip_grad_value_(parameters, clip_value)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        cursor, found = self._driver.cursor, None
+        active = self.gradient_state.active_dataloader
+        if cursor and cursor.index is not None and loader.follows(active):
+            found = loader.gather_ragged(input_data, cursor, self.device, use_gather_object)
+        return super().gather_for_metrics(input_data, use_gather_object) if found is None else found
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        """The elastic loader is at its place after `load_state`, and does not skip again."""
+        run = self._driver.run
+        if run is None or not isinstance(dataloader, loader.ElasticShard):
+            return super().skip_first_batches(dataloader, num_batches)
+        if not self._has_loaded:
+            run.seek((run.position[0], num_batches // run.plan.accumulation_steps))
+        return dataloader
+
+    @contextlib.contextmanager
+    def _without_scaler(self) -> Iterator[None]:
+        """Accelerate would have every rank write the scaler's file, and fail without one."""
+        scaler, self.scaler = self.scaler, None  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            self.scaler = scaler
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        def add_ours(
+            models: list[nn.Module], weights: list[dict[str, Tensor]], folder: str
+        ) -> None:
+            if self._driver.run:  # a step that is under way will be run again
+                for model, state_dict in zip(models, weights, strict=False):
+                    self._driver.transaction.statistics.rewind(model, state_dict)
+            on_each = self.project_configuration.save_on_each_node
+            if self.is_local_main_process if on_each else self.is_main_process:
+                state.save(folder, self._driver, accelerator_step=self.step)
+
+        with self._without_scaler(), self.register_save_state_pre_hook(add_ours):
+            folder = super().save_state(*args, **kwargs)
+        self.wait_for_everyone()
+        return folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        found: list[dict[str, Any] | None] = []
+
+        def read_ours(_: object, folder: str) -> None:
+            found.append(state.load(folder, self._driver))
+
+        with self._without_scaler(), self.register_load_state_pre_hook(read_ours):
+            super().load_state(*args, **kwargs)
+        if saved := found[0]:
+            # Accelerate keeps its own count in a file for each rank, which a new rank lacks.
+            self.step: int = saved.get("accelerator_step", 0)
+            self._has_loaded = bool(saved["elasticity"])
+            for scheduler in self._scheduler_starts:
+                scheduler.rescale(saved["world_size"], self.num_processes)
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._start()
+        return super().free_memory(*objects)
+
+    def end_training(self) -> None:
+        self._driver.close()
+        super().end_training()

@@ -1,0 +1,179 @@
+"""The transformers `Trainer`. It accumulates, divides the loss and counts its steps by itself."""
+
+from collections import deque
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import GradientAccumulationPlugin
+from torch import Tensor
+from transformers import Trainer
+
+from lightning_rtx._accelerate import arguments, state
+from lightning_rtx._accelerate.accelerator import RTXAccelerator
+from lightning_rtx._accelerate.loader import ElasticShard
+from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
+from lightning_rtx._errors import ConfigError, ElasticityConfigError
+from lightning_rtx._step import start
+from lightning_rtx._step.weights import Reduction
+
+_FLAG = "gradient_accumulation_steps"
+_IGNORED_LABEL = -100
+
+
+class _Accelerator(RTXAccelerator):
+    """Leaves the accumulation to the Trainer's arguments."""
+
+    def __init__(self, args: Any, **kwargs: Any) -> None:
+        self._args = args
+        self.is_share = False
+        """The loss is the micro-batch's share of one that is normalised over the whole step."""
+        self.is_training_loader = False
+        super().__init__(**kwargs)
+        self._seed = args.seed if args.data_seed is None else args.data_seed
+        self._start()
+
+    def _accumulate(self, steps: int) -> None:
+        if self._driver.has_loader:
+            start.refuse_static_accumulation(vars(self.ddp_handler), steps)
+            setattr(self._args, _FLAG, steps)
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        self._training_loader = data_loader if self.is_training_loader else self
+        prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
+        if isinstance(prepared, ElasticShard):
+            prepared.sets_sync = False
+        return prepared
+
+    def backward(self, loss: Tensor | None, num_items: Any = None, **kwargs: Any) -> None:
+        samples, reduction = self._driver.samples(), Reduction()
+        if self.is_share and samples is not None:
+            samples, reduction = min(samples, 1), Reduction("shares")
+        self._driver.backward(loss, num_items, samples, reduction, lambda x: x.backward(**kwargs))
+
+
+class RTXTrainer(Trainer):  # type: ignore[misc]
+    """A `Trainer` with the ring, guarded steps and elasticity.
+
+    It is also a mixin for the Trainer's subclasses: `class Mine(RTXTrainer, Seq2SeqTrainer)`.
+
+    Args:
+        rtx: An `RTXConfig`, a mapping or a path. With none, the file named by
+            `LIGHTNING_RTX_CONFIG` is read, else the defaults apply.
+    """
+
+    __module__ = "lightning_rtx.transformers"
+
+    def __init__(self, *args: Any, rtx: ConfigSource = None, **kwargs: Any) -> None:
+        self._rtx = resolve_config(rtx)
+        self._rtx_window: deque[int] = deque()
+        """Our sampler's micro-batches that the Trainer has drawn and not yet run."""
+        self._rtx_has_accumulation = self._rtx_is_drawing = False
+        super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args, config = self.args, self._rtx
+        engines = {"deepspeed_plugin": args.deepspeed, "fsdp_plugin": args.fsdp}
+        arguments.refuse_other_engines(engines | {"parallelism_config": args.parallelism_config})
+        if config.gradient_merge.enable and not config.gradient_merge.avg:
+            raise ConfigError(
+                "gradient_merge.avg=False is not allowed with RTXTrainer, since transformers "
+                "divides the loss itself."
+            )
+        super().create_accelerator_and_postprocess()
+        stock = self.accelerator
+        self.accelerator: Any = _Accelerator(
+            args,
+            rtx=config,
+            dataloader_config=stock.dataloader_config,
+            gradient_accumulation_plugin=GradientAccumulationPlugin(
+                **stock.gradient_state.plugin_kwargs | {"num_steps": 1}
+            ),
+            kwargs_handlers=[stock.ddp_handler] if stock.ddp_handler else None,
+        )
+        self.gather_function = partial(
+            self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
+        )
+        if not self._rtx_has_accumulation:  # a search of hyperparameters calls this again
+            self._rtx_has_accumulation = True
+            self._check_accumulation()
+
+    def _check_accumulation(self) -> None:
+        steps = accumulation_for(getattr(self.args, _FLAG), _FLAG, self._rtx.gradient_merge)
+        setattr(self.args, _FLAG, steps)
+        if run := self.accelerator._driver.run:
+            run.refuse_hand_set(_FLAG, steps)
+            if self.args.ignore_data_skip:
+                raise ElasticityConfigError(
+                    "ignore_data_skip=True is not allowed with elasticity, which resumes at the "
+                    "right sample without reading the earlier ones. Turn it off."
+                )
+
+    def get_train_dataloader(self) -> Any:
+        self.accelerator.is_training_loader, self.accelerator._driver.has_loader = True, False
+        try:
+            return super().get_train_dataloader()
+        finally:
+            self.accelerator.is_training_loader = False
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if not isinstance(dataloader, ElasticShard):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        run, steps = self.accelerator._driver.run, dataloader.cursor.sampler.steps
+        run.seek(divmod(self.state.global_step, steps))
+        return dataloader
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        plan = self.accelerator.plan
+        return plan.global_batch_size if plan else super().get_total_train_batch_size(args)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """The Trainer has just drawn a step's micro-batches. A filler's tokens must not count."""
+        driver = self.accelerator._driver
+        if driver.cursor and driver.cursor.index is not None and self._rtx_is_drawing:
+            self._rtx_window = deque(driver.cursor.window)
+            batch_samples = [
+                batch if driver.run.samples_in(index) else _without_labels(batch)
+                for index, batch in zip(self._rtx_window, batch_samples, strict=True)
+            ]
+        return super()._get_num_items_in_batch(batch_samples, device)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._rtx_is_drawing = True
+        try:
+            return super().get_batch_samples(*args, **kwargs)
+        finally:
+            self._rtx_is_drawing = False
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        accelerator = self.accelerator
+        is_counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
+        is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
+        is_scaled = (is_counted or self.compute_loss_func) if is_scaled is None else is_scaled
+        accelerator.is_share = bool(is_scaled)
+        if self._rtx_window:
+            accelerator._driver.cursor.index = self._rtx_window.popleft()
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        return loss * 0 if is_scaled and accelerator._driver.samples() == 0 else loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(self.accelerator._driver.metrics)
+        super().log(logs, *args, **kwargs)
+
+    def _save_scaler(self, output_dir: str) -> None:
+        if self.args.should_save:
+            state.save(output_dir, self.accelerator._driver)
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            state.load(checkpoint, self.accelerator._driver)
+
+
+def _without_labels(batch: Any) -> dict[str, Any]:
+    return {
+        name: torch.full_like(value, _IGNORED_LABEL)
+        if name in ("labels", "shift_labels")
+        else value
+        for name, value in batch.items()
+    }

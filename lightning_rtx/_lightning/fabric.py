@@ -1,0 +1,211 @@
+"""Fabric's strategy and precision plugin: they translate its hooks into calls on the `Driver`."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_rtx._config import ConfigSource
+from lightning_rtx._elastic.cursor import Cursor
+from lightning_rtx._elastic.planner import BatchPlan
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._lightning import saving
+from lightning_rtx._lightning.casting import Casting
+from lightning_rtx._lightning.ranks import Ranks
+from lightning_rtx._loop.driver import Driver
+from lightning_rtx._ring.ring import Ring
+from lightning_rtx._step import start
+from lightning_rtx._step.gradients import parameters_of
+from lightning_rtx._step.weights import Reduction
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies import DDPStrategy as _Base
+else:
+    _Base = object
+
+_KEY = "lightning_rtx"
+
+
+class FabricPrecision(Casting):
+    front_end = "Fabric"
+
+    def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
+        super().__init__(precision, **amp_fields)
+        self._driver = Driver(self.scaler)
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        module = super().convert_module(module)
+        self._driver.add_model(module, module)
+        return module
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        # Under another strategy, only the model shows where it runs.
+        parameter = next(self._transaction.parameters(), None)
+        if parameter is not None and parameter.device.type != self._device_type:
+            self._cast_on(parameter.device.type)
+        return super().forward_context()
+
+    def backward(
+        self, tensor: Tensor, model: Any, *args: Any, num_items: Any = None, **kwargs: Any
+    ) -> None:
+        driver, reduction = self._driver, Reduction()
+        samples = driver.samples()
+        if samples is not None and driver.plan:
+            # The user's loop divides by the plan's accumulation, unless it gives `num_items`.
+            reduction = Reduction("mean", driver.plan.accumulation_steps)
+            if num_items is not None and tensor is not None:
+                tensor = tensor / reduction.divisor
+        driver.backward(
+            tensor, num_items, samples, reduction, lambda x: x.backward(*args, **kwargs)
+        )
+
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        self._transaction.settle(optimizer)
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        return self._driver.step(optimizer, **kwargs)
+
+
+class FabricStrategy(Ranks, _Base):
+    """Mixed into the `DDPStrategy` of either import of Fabric."""
+
+    def __init__(self, config: ConfigSource = None, **ddp_kwargs: Any) -> None:
+        super().__init__(config, **ddp_kwargs)
+        self._has_optimizer = False
+
+    @property
+    def precision(self) -> Any:
+        return self._precision or self.precision_class.plugins.Precision()
+
+    @precision.setter
+    def precision(self, plugin: Any) -> None:
+        self._precision = self._own_plugin(plugin)
+
+    @property
+    def _driver(self) -> Driver:
+        return self.precision._driver
+
+    @property
+    def ring(self) -> Ring | None:
+        """None before the first model is set up, or with `ring.enable` off."""
+        return self._driver.ring if self._precision else None
+
+    @property
+    def plan(self) -> BatchPlan | None:
+        """With elasticity, after `launch`. Final once the training loader is set up."""
+        return self._driver.plan if self._precision else None
+
+    @property
+    def is_accumulating(self) -> bool:
+        """With elasticity: the batch in hand is not the last of its step."""
+        cursor = self._driver.cursor
+        if cursor is None or cursor.index is None:
+            raise ConfigError("is_accumulating is known only inside an elastic training loader.")
+        return not cursor.closes_step
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest step's `rtx/` metrics, for `fabric.log_dict`."""
+        return dict(self._driver.metrics)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._configure(self.precision)
+        if self.config.gradient_merge.enable:
+            raise ConfigError(
+                "gradient_merge cannot be used with Fabric, where your loop decides when to step. "
+                "Accumulate there, and turn the section off."
+            )
+        self._driver.start(self.config, self.global_rank, self.world_size)
+        self._driver.on_first_backward = self._announce
+
+    def _setup_distributed(self) -> None:
+        self._start_group(super()._setup_distributed)
+
+    def _announce(self) -> None:
+        if self.is_global_zero:
+            facts = self.world_size, self.root_device, self.precision.precision, self.plan
+            print(start.start_line(self.config, *facts), flush=True)
+
+    def setup_module(self, module: nn.Module) -> Any:
+        precision = self.precision.precision
+        start.require_same_run(self.config, module, self.root_device, precision=precision)
+        self._choose_ddp_kwargs()
+        wrapper = super().setup_module(module)
+        self._driver.add_model(module, wrapper)
+        return wrapper
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._driver.transaction.expect([optimizer])
+        self._has_optimizer = True
+        return optimizer
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        driver = self._driver
+        if driver.run is None or driver.has_loader:
+            return dataloader
+        is_dealt = isinstance(
+            getattr(dataloader, "sampler", None), torch.utils.data.DistributedSampler
+        )
+        ours = driver.add_loader(dataloader, may_be_sharded=not is_dealt)
+        start.refuse_static_accumulation(self._ddp_kwargs, driver.run.plan.accumulation_steps)
+        return _Loader(ours, driver.cursor) if driver.cursor else dataloader
+
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        """A norm that is not finite is no error here: the step will be skipped."""
+        return self._driver.clip([optimizer], parameters_of(optimizer), max_norm, norm_type)
+
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        content = self._convert_stateful_objects_in_state(state, filter=filter or {})
+        if any(isinstance(value, Optimizer) for value in state.values()):
+            content[_KEY] = self._driver.state()
+        for name, value in state.items():
+            if self._driver.run and isinstance(value, nn.Module) and name in content:
+                inner = (
+                    value.module
+                    if isinstance(value, nn.parallel.DistributedDataParallel)
+                    else value
+                )
+                self._driver.transaction.statistics.rewind(inner, content[name])
+        if self.is_global_zero:
+            saving.save(self.checkpoint_io, content, path, storage_options)
+
+    def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Our state travels with the optimizer's: loading only weights starts a new run."""
+        rest = super().load_checkpoint(path, state, *args, **kwargs)
+        ours = rest.pop(_KEY, None)
+        values = state.values() if isinstance(state, dict) else ()
+        if any(isinstance(v, Optimizer) for v in values) or (
+            not state and self._has_optimizer and ours
+        ):
+            self._driver.load(ours)
+        return rest
+
+
+class _Loader:
+    """The re-batched loader. During a pass, its length is what that pass yields."""
+
+    def __init__(self, loader: Any, cursor: Cursor) -> None:
+        vars(self).update(vars(loader))  # where Fabric's own wrapper looks for attributes
+        self._loader, self._cursor = loader, cursor
+
+    def __len__(self) -> int:
+        sampler = self._cursor.sampler
+        done = 0 if self._cursor.index is None else sampler.start[1] * sampler.accumulation
+        return len(sampler) - done
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._cursor.follow(partial(iter, self._loader))

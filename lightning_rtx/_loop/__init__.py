@@ -1,0 +1,1 @@
+"""What the front ends share in which the user writes the loop."""

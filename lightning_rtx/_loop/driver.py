@@ -1,0 +1,218 @@
+"""The ring, the transaction and elasticity, joined for a loop that the user runs."""
+
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_rtx._config import RTXConfig
+from lightning_rtx._elastic.cursor import Cursor
+from lightning_rtx._elastic.planner import BatchPlan
+from lightning_rtx._elastic.run import ElasticRun, refuse_summing
+from lightning_rtx._errors import ElasticityConfigError, RTXError
+from lightning_rtx._loop.bypass import BypassCheck
+from lightning_rtx._ring.peers import Alone
+from lightning_rtx._ring.ring import Ring, loose_calls
+from lightning_rtx._step import stepping
+from lightning_rtx._step.backward import tally_of
+from lightning_rtx._step.gradients import parameters_of
+from lightning_rtx._step.metrics import StepMetrics
+from lightning_rtx._step.scaler import LossScaler, alone, find_peers, guard_forward
+from lightning_rtx._step.weights import Reduction
+
+_FORMAT = 1
+
+
+class Driver:
+    """A front end makes one, and tells it of its models, optimizers and loaders."""
+
+    def __init__(self, scaler: LossScaler) -> None:
+        self.scaler, self.transaction = scaler, scaler._transaction
+        self.config = RTXConfig(ring={"enable": False})
+        self.ring: Ring | None = None
+        self.run: ElasticRun | None = None
+        self.cursor: Cursor | None = None
+        self.has_loader = False
+        self.steps = 0
+        self.metrics: dict[str, float] = {}
+        """Of the latest step."""
+        self.on_first_backward: Callable[[], None] | None = None
+        self.on_step: Callable[[], None] | None = None
+        self._rank, self._size = 0, 1
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._bypass = BypassCheck()
+        self._meter = StepMetrics(scaler, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.scaler,)  # for a spawning launcher, before anything has started
+
+    def detached(self) -> "Driver":
+        """One with the same scale, that knows no model and no other rank."""
+        scaler = LossScaler(**dict(self.transaction.scale.rule))
+        scaler.load_state_dict(self.scaler.state_dict())
+        scaler._transaction.find_peers = alone
+        return Driver(scaler)
+
+    @property
+    def plan(self) -> BatchPlan | None:
+        return self.run.plan if self.run else None
+
+    def start(self, config: RTXConfig, rank: int, world_size: int, seed: int | None = None) -> None:
+        """Begin a run, and let go of the last. A world size that does not fit is refused here."""
+        self.config, self._rank, self._size = config, rank, world_size
+        self.transaction.forget_run()
+        self.run, self.cursor, self.has_loader = None, None, False
+        if world_size == 1:
+            self.transaction.find_peers = alone
+        if config.elasticity.enabled:
+            refuse_summing(config)
+            seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+            self.run = ElasticRun(config.elasticity, rank, world_size, seed)
+
+    def open_ring(self, group: dist.ProcessGroup | None = None) -> Ring | None:
+        """All ranks make the first call together."""
+        if self.ring is None and self.config.ring.enable:
+            where: Any = group if dist.is_initialized() else Alone()
+            self.ring = Ring(where, **self.config.ring.model_dump())
+            self._meter = StepMetrics(self.scaler, self.ring)
+            if self._size > 1:
+                self.transaction.find_peers = partial(find_peers, self.ring)
+        return self.ring
+
+    def close(self) -> None:
+        if self.ring is not None:
+            self.ring.close()
+
+    def add_model(self, model: nn.Module, wrapper: nn.Module) -> None:
+        """`wrapper` is what the user will call: DDP around the model, or the model."""
+        if isinstance(wrapper, DistributedDataParallel):
+            group = None if wrapper.process_group is dist.group.WORLD else wrapper.process_group
+            if ring := self.open_ring(group):
+                ring.attach(wrapper)
+            self._bypass.watch(wrapper)
+        if wrapper is not model or model not in self._models:
+            guard_forward(self.transaction, wrapper, model)
+        self._models.add(model)
+
+    def add_loader(self, loader: Any, *, may_be_sharded: bool = False) -> Any | None:
+        """Take the training loader. Gives one in our order, or None if it must stay as it is."""
+        assert self.run is not None
+        self.has_loader = True
+        ours = self.run.adopt(loader, may_be_sharded=may_be_sharded)
+        self.run.check_first_batch(loader)
+        self.cursor = Cursor(self.run, self.run.sampler) if self.run.sampler else None
+        return ours
+
+    def samples(self) -> int | None:
+        """In the micro-batch that the loop has in hand, if our sampler made it."""
+        if self.run is None:
+            return None
+        if not self.has_loader or (self.cursor and self.cursor.index is None):
+            raise ElasticityConfigError(
+                "With elasticity, a backward must be on a batch of the training loader, so that "
+                "the global batch is held. Prepare that loader before any other, and iterate over "
+                "what you get back."
+            )
+        return self.cursor and self.run.samples_in(self.cursor.index or 0)
+
+    def backward(
+        self,
+        loss: Tensor | None,
+        num_items: Any,
+        samples: int | None,
+        reduction: Reduction,
+        run: Callable[[Tensor], None],
+    ) -> None:
+        if self.on_first_backward:
+            self.on_first_backward()
+            self.on_first_backward = None
+        for model in self._models:  # which a new run may go on with
+            self.transaction.watch(model)
+        self.transaction.reduction, backward = reduction, self.scaler._backward
+        tally = tally_of(0 if loss is None else num_items, samples)
+        if loss is None or not tally.weight:
+            loss = backward.stand_in([] if loss is None else [loss])
+        with backward.running(loss, tally) as scaled:
+            run(scaled)
+
+    def clip(
+        self,
+        optimizers: list[Optimizer],
+        parameters: Iterable[Tensor],
+        max_norm: float,
+        norm_type: float,
+    ) -> Tensor:
+        """Clip the true gradients of `parameters`, and give their norm."""
+        chosen = [parameter for parameter in parameters if parameter.requires_grad]
+        owners = self.owners(optimizers, chosen)
+        if len(owners) == 1 and norm_type == 2 and not self.transaction.is_settled(owners[0]):
+            whole = {p for p in parameters_of(owners[0]) if p.requires_grad}
+            if whole == set(chosen):
+                stepping.clip(self.transaction, owners[0], max_norm)
+                verdict = self.transaction.settle(owners[0])
+                norm = verdict.norm if verdict.is_clean else math.nan
+                return torch.full((), norm, dtype=torch.float32, device=chosen[0].device)
+        for optimizer in owners:
+            self.transaction.settle(optimizer)
+        return nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
+
+    def owners(self, optimizers: list[Optimizer], parameters: Iterable[Tensor]) -> list[Optimizer]:
+        chosen = set(parameters)
+        return [each for each in optimizers if not chosen.isdisjoint(parameters_of(each))]
+
+    def step(
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
+    ) -> Any:
+        cursor = self.cursor if self.cursor and self.cursor.index is not None else None
+        if cursor and not cursor.closes_step:
+            raise ElasticityConfigError(
+                f"The optimizer was stepped in the middle of a step. The run needs {self.plan}."
+            )
+
+        def check() -> None:
+            if self._size > 1 and not (self.ring and loose_calls(self.ring)):
+                self._bypass.at_step(optimizer)
+
+        run = partial(optimizer.step, **kwargs)
+        result = stepping.step(self.transaction, optimizer, closure, check, run)
+        if cursor:
+            cursor.end_step()
+        if self.transaction.is_batch_over():
+            self.transaction.update()
+            self.steps, self.metrics = self.steps + 1, self._meter.read()
+            if self.on_step:
+                self.on_step()
+        return result
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "format": _FORMAT,
+            "world_size": self._size,
+            "steps": self.steps,
+            "scaler": self.scaler.state_dict(),
+            "elasticity": self.run.state() if self.run else None,
+        }
+
+    def load(self, state: Mapping[str, Any] | None) -> None:
+        """None stands for a stock checkpoint."""
+        if self.run and not (state and state["elasticity"]):
+            self.run.warn_of_stock_checkpoint()
+        if state is None:
+            return
+        if state["format"] > _FORMAT:
+            raise RTXError(
+                f"The checkpoint's lightning-rtx state has format {state['format']}, and this "
+                f"version reads up to {_FORMAT}. Upgrade lightning-rtx."
+            )
+        if self.run and state["elasticity"]:
+            self.run.load(state["elasticity"])
+        self.scaler.load_state_dict(state["scaler"])
+        self.steps = state["steps"]

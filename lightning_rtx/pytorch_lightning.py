@@ -1,0 +1,27 @@
+"""The adapters for the older import, `pytorch_lightning`."""
+
+from types import ModuleType
+from typing import ClassVar
+
+import pytorch_lightning as _pl
+
+from lightning_rtx._lightning.elasticity import ElasticityCallback
+from lightning_rtx._lightning.precision import TrainerPrecision as _TrainerPrecision
+from lightning_rtx._lightning.strategy import TrainerStrategy as _TrainerStrategy
+
+__all__ = ["ElasticityCallback", "RTXPrecision", "RTXStrategy"]
+
+
+class RTXPrecision(_TrainerPrecision, _pl.plugins.Precision):  # type: ignore[misc]
+    """As `lightning_rtx.RTXPrecision`."""
+
+    plugins: ClassVar[ModuleType] = _pl.plugins
+
+
+class RTXStrategy(_TrainerStrategy, _pl.strategies.DDPStrategy):  # type: ignore[misc]
+    """As `lightning_rtx.RTXStrategy`."""
+
+    precision_class = RTXPrecision
+
+
+RTXStrategy.register_strategies(_pl.strategies.StrategyRegistry)

@@ -1,0 +1,12 @@
+"""`RTXTrainer`, in place of `transformers.Trainer`. It needs the extra `transformers`."""
+
+try:
+    import transformers as _transformers  # noqa: F401
+except ImportError as _error:
+    raise ImportError(
+        "lightning_rtx.transformers needs transformers: pip install 'lightning-rtx[transformers]'"
+    ) from _error
+
+from lightning_rtx._accelerate.trainer import RTXTrainer
+
+__all__ = ["RTXTrainer"]
