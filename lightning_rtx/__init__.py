@@ -3,6 +3,9 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+from lightning_rtx._lightning import imports as _imports  # noqa: F401  (before any other of ours)
+
+# isort: split
 from lightning_rtx import fabric, pytorch_lightning  # noqa: F401  (each registers its strategy)
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._elastic.deepspeed import compute_elastic_config

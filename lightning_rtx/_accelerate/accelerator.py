@@ -73,7 +73,7 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         self._training_loader: object = None
         self._micro_batches = 0
         """How often `accumulate` was entered in this step."""
-        self._has_advanced = self._is_skipping = self._has_loaded = False
+        self._has_advanced = self._is_skipping = self._has_loaded = self._uses_accumulate = False
 
     def _accumulate(self, steps: int) -> None:
         start.refuse_static_accumulation(vars(self.ddp_handler) if self.ddp_handler else {}, steps)
@@ -148,7 +148,7 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
 
     def _do_sync(self) -> None:
         self._micro_batches = 1 + self._micro_batches * (not self.sync_gradients)
-        self._has_advanced = False
+        self._has_advanced, self._uses_accumulate = False, True
         if not self._follow_cursor():
             super()._do_sync()
 
@@ -166,6 +166,7 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
     def backward(self, loss: Tensor | None, num_items: Any = None, **kwargs: Any) -> None:
         """With `num_items`, the loss is a mean over that many items. 0, or None, weighs nothing."""
         is_elastic = self._follow_cursor()
+        self._has_advanced &= self._uses_accumulate  # without which each backward is a batch
         steps, merge = getattr(self, _FLAG), self._config.gradient_merge
         kind: Any = "sum" if merge.enable and not merge.avg else "stock"
         counted = self._micro_batches if is_elastic or steps > 1 else 1

@@ -56,7 +56,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
     def state_key(self) -> str:
         return _KEY
 
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         config = getattr(trainer.strategy, "config", None)

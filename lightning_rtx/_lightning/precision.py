@@ -51,7 +51,7 @@ class TrainerPrecision(Casting, _Base):
         self._ring: Ring | None = None
         self._averages = True
         self._samples: Callable[[], int | None] | None = None
-        self._fitting: pl.LightningModule | None = None
+        self._fitting: Any = None
         self._weighed: WeighedStep | None = None
         self._metrics: StepMetrics | None = None
         self._schedulers.release()

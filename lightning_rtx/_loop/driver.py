@@ -121,7 +121,7 @@ class Driver:
                 "the global batch is held. Prepare that loader before any other, and iterate over "
                 "what you get back."
             )
-        return self.cursor and self.run.samples_in(self.cursor.index or 0)
+        return self.run.samples_in(self.cursor.index or 0) if self.cursor else None
 
     def backward(
         self,

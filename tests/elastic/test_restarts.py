@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -17,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_rtx.testing import spawn
 from tests.compare import bits
 from tests.elastic.kit import Noting, one_process, shuffled, train
-from tests.package.scripts import ROOT
+from tests.package.scripts import ROOT, free_port
 
 
 class SignalAt(L.Callback):
@@ -75,9 +74,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path):
 
 
 def test_a_torchrun_job_grows_loses_a_machine_and_ends_as_the_unbroken_run(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    log = tmp_path / "log"
+    port, log = free_port(), tmp_path / "log"
 
     def agent(is_host):
         timing = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"

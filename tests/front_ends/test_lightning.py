@@ -1,0 +1,113 @@
+"""The scenarios through both Trainers, Fabric and plain DDP, and what is special to each."""
+
+import math
+
+import lightning as L
+import lightning_fabric
+import pytest
+import pytorch_lightning as older
+import torch
+from torch.utils.data import DataLoader
+
+import lightning_rtx as rtx
+from lightning_rtx.testing import spawn
+from lightning_rtx.testing._cards import trainer_shape
+from tests.front_ends import loops, scenarios
+from tests.package.scripts import run_python
+from tests.trainer.kit import QUIET
+
+ELASTIC = [loops.trainer, loops.older_trainer, loops.fabric]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("loop", [*ELASTIC, loops.plain_ddp])
+@pytest.mark.parametrize("scenario", scenarios.COMMON)
+def test_scenario(scenario, loop, device):
+    scenario(loop, device)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("loop", ELASTIC)
+def test_a_world_size_is_refused(loop, device):
+    scenarios.a_world_size_is_refused(loop, device)
+
+
+def call(rank, function, *args):
+    function(*args)
+
+
+@pytest.mark.parametrize("loop", ELASTIC)
+@pytest.mark.parametrize(
+    ("counts_tokens", "steps", "sizes"), [(True, 6, (2, 1)), (False, 4, (1, 2))]
+)
+def test_a_run_resumes_on_another_world_size(loop, tmp_path, counts_tokens, steps, sizes):
+    spawn(call, sizes[0], scenarios.stop, loop, tmp_path, counts_tokens, steps)
+    spawn(call, sizes[1], scenarios.resume, loop, tmp_path, counts_tokens)
+
+
+@pytest.mark.parametrize("first", ["lightning_rtx", "pytorch_lightning, lightning_fabric"])
+def test_one_import_registers_all_four_in_any_order(tmp_path, first):
+    code = f"""
+import {first}
+import lightning as L, lightning_fabric, lightning_rtx, pytorch_lightning
+for make in (L.Trainer, pytorch_lightning.Trainer, L.Fabric, lightning_fabric.Fabric):
+    made = make(strategy="rtx", accelerator="cpu", precision="bf16-mixed")
+    print("ours", made.strategy.config.ring.compression, made.strategy.ring)
+from lightning_utilities.core import rank_zero
+print(rank_zero.log.name)
+"""
+    output = run_python("-c", code, folder=tmp_path)
+    assert output.count("ours int8 None") == 4
+    assert ("lightning.pytorch.utilities.rank_zero" in output) == (first == "lightning_rtx")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("strategy", ["rtx", "ddp"])
+def test_the_public_plugin_and_callback_work_with_the_older_trainer(strategy):
+    class Module(older.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch)
+
+        def configure_optimizers(self):
+            scheduler = job.scheduler(optimizer := job.optimizer(self))
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    job, module = loops.Job({}, length=37, clip=0.05, overflow_at=2), Module()
+    module.model = loops.Tagger(job)
+    older.Trainer(
+        strategy=strategy,
+        accelerator="cpu",
+        plugins=rtx.RTXPrecision("32-true"),
+        callbacks=rtx.ElasticityCallback(global_batch_size=12),
+        max_epochs=2,
+        gradient_clip_val=job.clip,
+        **trainer_shape() | QUIET,
+    ).fit(module, DataLoader(job.dataset(), 3))
+    scenarios.assert_close(module.model, loops.one_process(job, 12, skipped=[1]), 1e-3)
+
+
+def test_a_plugin_of_the_wrong_front_end_names_the_right_import():
+    with pytest.raises(rtx.ConfigError, match=r"use lightning_rtx\.fabric\.RTXPrecision"):
+        L.Fabric(strategy="rtx", accelerator="cpu", plugins=rtx.RTXPrecision())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("make", "strategy"), [(L.Fabric, "ddp"), (lightning_fabric.Fabric, "rtx")]
+)
+def test_fabrics_plugin_guards_statistics_and_moves_the_scale_once_a_batch(rank, make, strategy):
+    plugin = rtx.fabric.RTXPrecision(init_loss_scaling=4, incr_every_n_steps=1)
+    fabric = make(strategy=strategy, accelerator="cpu", plugins=plugin, **trainer_shape())
+    fabric.launch()
+    inner = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+    model, *optimizers = fabric.setup(inner, *(torch.optim.SGD(p.parameters(), 0.1) for p in inner))
+    scales = []
+    for factor in (1, 1, math.nan if rank else 1, 1):
+        fabric.backward(model(torch.randn(4, 8) * factor).square().mean())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        scales.append(plugin.scaler.get_scale())
+    assert [after / scales[0] for after in scales] == [1, 2, 2, 4]
+    assert inner[1].num_batches_tracked == 3
+    assert all(value.isfinite().all() for value in inner.state_dict().values())
