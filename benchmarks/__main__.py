@@ -6,7 +6,7 @@ import sys
 
 from benchmarks import network
 
-SUITES = ["kernels", "all_reduce", "step", "transaction", "memory"]
+SUITES = ["kernels", "all_reduce", "step", "transaction", "front_ends", "memory"]
 
 
 def parse_options():

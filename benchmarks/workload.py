@@ -27,6 +27,9 @@ class Transformer(L.LightningModule):
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
 
     def training_step(self, batch):
+        return self.loss(batch)
+
+    def loss(self, batch):
         mask = nn.Transformer.generate_square_subsequent_mask(TOKENS, self.device)
         hidden = self.embedding(batch[:, :-1]) + self.positions
         for block in self.blocks:
@@ -35,6 +38,11 @@ class Transformer(L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 3e-4, fused=True)
+
+
+def loader():
+    text = torch.tensor(list("".join(topics.values()).encode()))
+    return DataLoader(text.unfold(0, TOKENS + 1, TOKENS))
 
 
 class Training(L.Callback):
@@ -58,7 +66,6 @@ class Training(L.Callback):
             self._fit.switch()
 
     def _run(self):
-        text = torch.tensor(list("".join(topics.values()).encode()))
         torch.manual_seed(0)
         self.trainer = L.Trainer(
             strategy=self._make_strategy(),
@@ -71,7 +78,7 @@ class Training(L.Callback):
             enable_model_summary=False,
             **trainer_shape() | self._trainer_kwargs,
         )
-        self.trainer.fit(Transformer(), DataLoader(text.unfold(0, TOKENS + 1, TOKENS)))
+        self.trainer.fit(Transformer(), loader())
 
 
 def race(trainings, options):

@@ -44,6 +44,7 @@ class _Batch:
     stepped: list[Verdict] = field(default_factory=list)
     final: set[Tensor] = field(default_factory=set)
     """The parameters whose gradients are true ones, and must not be unscaled again."""
+    has_newcomer: bool = False
 
 
 class Transaction:
@@ -79,7 +80,7 @@ class Transaction:
         """Say which optimizers there are. Otherwise the first batch shows it."""
         for optimizer in optimizers:
             self._index(optimizer)
-        self._knows_optimizers = True
+        self._knows_optimizers, self._batch.has_newcomer = True, False
 
     def parameters(self) -> Iterator[Tensor]:
         """Of all known models and optimizers. One may come twice."""
@@ -230,7 +231,9 @@ class Transaction:
     def is_batch_over(self) -> bool:
         """For a loop that does not say: there have been as many steps as there are optimizers."""
         batch = self._batch
-        return not batch.settled and len(batch.stepped) >= sum(1 for _ in self._known())
+        is_full = len(batch.stepped) >= sum(1 for _ in self._known())
+        # An optimizer that nobody had named belongs to the batch that was taken to be over.
+        return not batch.settled and (is_full or batch.has_newcomer)
 
     def change_units(self, scale: Scale, reference: float) -> None:
         """Gradients that are still being summed follow, since their next pass will."""
@@ -250,6 +253,7 @@ class Transaction:
                 return index
         refuse_step_in_backward(optimizer)
         self._optimizers.append(weakref.ref(optimizer))
+        self._batch.has_newcomer = True
         return len(self._optimizers) - 1
 
     def _known(self) -> Iterator[tuple[int, Optimizer]]:

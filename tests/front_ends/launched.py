@@ -4,6 +4,7 @@
 `FOLDER/NAME.RANK`.
 """
 
+import faulthandler
 import math
 import os
 import pickle
@@ -12,6 +13,7 @@ import traceback
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import accelerate
 import pytest
@@ -111,12 +113,10 @@ def flags_handlers_trackers_and_several_models(_):
         skips.append([optimizer.step_was_skipped for optimizer in optimizers])
         assert accelerator.optimizer_step_was_skipped == any(skips[-1])
     assert (dtypes, skips) == ({torch.float16}, [[False, False], [True, False], [False, False]])
-    assert [(step, row["rtx/loss_scale"]) for step, row in memory.rows] == [
-        (1, 128),
-        (2, 64),
-        (3, 128),
-    ]
-    assert memory.rows[-1][1]["rtx/compression_ratio"] > 3
+    if accelerator.is_main_process:
+        scales = [(step, row["rtx/loss_scale"]) for step, row in memory.rows]
+        assert scales == [(1, 128), (2, 64), (3, 128)]
+        assert memory.rows[-1][1]["rtx/compression_ratio"] > 3
     assert_same_on_all_ranks([*first.parameters(), *second.parameters()])
 
 
@@ -163,8 +163,8 @@ def what_cannot_work_is_refused_by_name(_):
         ("FSDP", "FSDP"),
         ("MEGATRON_LM", "Megatron"),
     ]:
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(rtx.ConfigError, match=name):
-            patch.setenv(f"ACCELERATE_USE_{variable}", "true")
+        environment = mock.patch.dict(os.environ, {f"ACCELERATE_USE_{variable}": "true"})
+        with environment, pytest.raises(rtx.ConfigError, match=name):
             new_accelerator({})
     hooked = DistributedDataParallelKwargs(comm_hook=accelerate.DDPCommunicationHookType.FP16)
     for message, config, kwargs in [
@@ -241,14 +241,31 @@ def lora_with_gradient_checkpointing(folder):
     follows_stock(folder, transformers.Trainer, make, gradient_checkpointing=True)
 
 
+@check
+def accelerates_own_scripts_pass_with_our_class(_):
+    from accelerate.test_utils.scripts import test_script, test_sync
+
+    ours = partial(rtx.accelerate.RTXAccelerator, EXACT)
+    new_accelerator(None)
+    with (
+        mock.patch.object(test_sync, "Accelerator", ours),
+        mock.patch.object(test_script, "Accelerator", ours),
+    ):
+        test_sync.main()
+        new_accelerator(None)
+        for use_seedable_sampler in (False, True):
+            test_script.training_check(use_seedable_sampler)
+
+
 def main(folder, *names):
     checks = ON_TWO if "RANK" in os.environ else ON_ONE
+    faulthandler.dump_traceback_later(180, exit=True)  # one rank's failure may hang the other
     for name in names or checks:
         failure = ""
         try:
             checks[name](Path(folder, name))
         except (Exception, pytest.fail.Exception):
-            failure = traceback.format_exc()
+            print(failure := traceback.format_exc(), flush=True)
         Path(folder, f"{name}.{os.getenv('RANK', 'alone')}").write_text(failure)
 
 

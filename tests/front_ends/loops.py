@@ -148,7 +148,7 @@ def fabric(job):
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "epoch": 0, "step": 0}
     if job.resumes:
         fabric.load(job.folder / "ckpt", state, weights_only=True)
-    for state["epoch"] in range(state["epoch"], job.epochs):
+    for epoch in range(state["epoch"], job.epochs):
         for index, batch in enumerate(loader, 1):
             accumulates = index % steps and index != len(loader)
             with fabric.no_backward_sync(model, enabled=accumulates):
@@ -162,7 +162,7 @@ def fabric(job):
             optimizer.zero_grad()
             if not (is_ours and fabric.strategy.precision.scaler.last_step_skipped):
                 scheduler.step()
-            state["step"] += 1
+            state.update(epoch=epoch, step=state["step"] + 1)
             if state["step"] == job.stop_after:
                 fabric.save(job.folder / "ckpt", state)
                 return inner

@@ -22,16 +22,24 @@ def accelerate_launch(*arguments, **kwargs):
     return run_python(*launcher, *arguments, ACCELERATE_USE_CPU="1", **kwargs)
 
 
+def torchrun(*arguments, **kwargs):
+    flags = f"--nproc-per-node=2 --master-addr=127.0.0.1 --master-port={free_port()}"
+    return run_python("-m", "torch.distributed.run", *flags.split(), *arguments, **kwargs)
+
+
 def run_python(*arguments, folder, timeout=220, **environment):
     """Everything that the program printed. It must succeed."""
-    done = subprocess.run(
+    with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=folder,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=timeout,
-    )
-    assert done.returncode == 0, done.stdout
-    return done.stdout
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        finally:
+            process.terminate()  # not a kill, so that a launcher ends its ranks
+    assert process.returncode == 0, output
+    return output

@@ -1,6 +1,8 @@
 import re
 
-from tests.package.scripts import ROOT, run_python
+import pytest
+
+from tests.package.scripts import ROOT, accelerate_launch, run_python, torchrun
 
 LAUNCHERS = """
 import sys
@@ -56,3 +58,13 @@ def test_the_elastic_example_learns(tmp_path):
     assert "global batch 96 as 1 x 32 x 3" in output
     assert float(re.search(r"Done after 114 steps. Training accuracy: ([\d.]+)%", output)[1]) > 90
     assert (tmp_path / "saved/last.ckpt").exists()
+
+
+@pytest.mark.parametrize(
+    ("launch", "script"),
+    [(accelerate_launch, "with_accelerate"), (run_python, "with_fabric"), (torchrun, "with_ddp")],
+)
+def test_the_front_ends_examples_learn(tmp_path, launch, script):
+    output = launch(ROOT / f"examples/{script}.py", "saved", folder=tmp_path)
+    assert float(re.search(r"Accuracy: ([\d.]+)%", output)[1]) > 94
+    assert script == "with_ddp" or output.count("lightning-rtx: 2 ranks") == 1
