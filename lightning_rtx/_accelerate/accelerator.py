@@ -1,6 +1,7 @@
 """The `Accelerator`: it translates its own methods into calls on the `Driver`."""
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -61,6 +62,7 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         self._driver = Driver(self.scaler)
         self._driver.on_first_backward, self._driver.on_step = self._announce, self._after_step
         self._seed: int | None = None
+        self._evaluated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._start()
         self._accumulate(accumulation_for(getattr(self, _FLAG), _FLAG, config.gradient_merge))
         if self._driver.run:
@@ -99,7 +101,16 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
     ) -> Any:
-        if evaluation_mode or getattr(model, "_is_accelerate_prepared", False):
+        if model in self._evaluated and not evaluation_mode:
+            # Accelerate would take it for prepared, and train it without averaging anything.
+            self._evaluated.remove(model)
+            self._models: list[nn.Module] = [each for each in self._models if each is not model]
+            vars(model).pop("_is_accelerate_prepared", None)
+            self.unwrap_model(model, keep_fp32_wrapper=False)
+        if getattr(model, "_is_accelerate_prepared", False):
+            return super().prepare_model(model, device_placement, evaluation_mode)
+        if evaluation_mode:
+            self._evaluated.add(model)
             return super().prepare_model(model, device_placement, evaluation_mode)
         if self.num_processes > 1:
             facts = {"precision": self._precision, _FLAG: getattr(self, _FLAG)}

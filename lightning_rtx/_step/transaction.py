@@ -229,7 +229,7 @@ class Transaction:
         return verdicts
 
     def is_batch_over(self) -> bool:
-        """For a loop that does not say: there have been as many steps as there are optimizers."""
+        """For a loop that does not say: there have been as many steps as optimizers."""
         batch = self._batch
         is_full = len(batch.stepped) >= sum(1 for _ in self._known())
         # An optimizer that nobody had named belongs to the batch that was taken to be over.
