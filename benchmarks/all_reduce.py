@@ -19,7 +19,7 @@ def run(options):
     with ExitStack() as stack:
         peer = dist.get_backend()
         contenders = {peer: partial(dist.all_reduce, data())}
-        for compression in ("none", "int8"):
+        for compression in ("none", "fp16", "bf16", "int8", "int4"):
             ring = stack.enter_context(rtx.Ring(compression=compression))
             contenders[f"ring, {compression}"] = partial(ring.all_reduce, data())
         times = take_turns(contenders, options)

@@ -50,6 +50,9 @@ def run(options):
     # Over gloo, PowerSGD's buckets issue their collectives in no fixed order, so it needs just one.
     contenders["DDP, PowerSGD rank 4", 100] = training(power_sgd, 100)
     contenders["rtx", None] = training(rtx.RTXStrategy, {})
+    for name, fields in [("int4", {}), ("int4 with feedback", {"error_feedback": True})]:
+        config = {"ring": {"compression": "int4", **fields}}
+        contenders[f"rtx, {name}", None] = training(rtx.RTXStrategy, config)
     contenders["no communication", None] = training(Peer, 25, no_communication)
     times = workload.race(contenders, options)
 
@@ -60,12 +63,12 @@ def run(options):
     show(
         f"Trainer step: {workload.LAYERS} layers, {workload.WIDTH} wide, "
         f"{workload.TOKENS} tokens a rank",
-        ["", "best ms", "rtx's speed over it", "ms by bucket MiB"],
+        ["", "best ms", "times DDP's speed", "ms by bucket MiB"],
         [
             (
                 name,
                 best[name] * 1e3,
-                best[name] / best.get("rtx", torch.nan),
+                best.get("DDP", torch.nan) / best[name],
                 ", ".join(f"{mib:g}: {t * 1e3:.0f}" for mib, t in sweep.items() if mib),
             )
             for name, sweep in sweeps.items()

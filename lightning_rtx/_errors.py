@@ -13,6 +13,10 @@ class RingError(RTXError):
     """The ranks cannot exchange gradients: a peer is lost, or they disagree on what to send."""
 
 
+class AgreedRingError(RingError):
+    """All ranks have found the same fault, and the link is sound."""
+
+
 class DivergenceError(RTXError):
     """So many steps in a row were skipped that the run cannot be expected to recover."""
 

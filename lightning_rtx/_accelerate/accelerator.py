@@ -264,8 +264,8 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
                 for model, state_dict in zip(models, weights, strict=False):
                     self._driver.transaction.statistics.rewind(model, state_dict)
             on_each = self.project_configuration.save_on_each_node
-            if self.is_local_main_process if on_each else self.is_main_process:
-                state.save(folder, self._driver, accelerator_step=self.step)
+            writes = self.is_local_main_process if on_each else self.is_main_process
+            state.save(folder, self._driver, writes=writes, accelerator_step=self.step)
 
         with self._without_scaler(), self.register_save_state_pre_hook(add_ours):
             folder = super().save_state(*args, **kwargs)

@@ -1,6 +1,6 @@
 """Our part of a checkpoint folder."""
 
-import json
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +11,30 @@ from lightning_rtx._durable import replacing
 from lightning_rtx._errors import RTXError
 from lightning_rtx._loop.driver import Driver
 
-_FILE = "lightning_rtx.json"
+_FILE = "lightning_rtx.pt"
 
 
-def save(folder: str, driver: Driver, **extra: Any) -> None:
-    with replacing(Path(folder, _FILE)) as file:
-        file.write(json.dumps(driver.state() | extra, indent=2).encode())
+def save(folder: str, driver: Driver, *, writes: bool, **extra: Any) -> None:
+    """All ranks call this together."""
+    files = {_FILE: driver.state() | extra}
     if driver.scaler.is_enabled():  # for the stock classes
-        with replacing(Path(folder, SCALER_NAME)) as file:
-            torch.save(driver.scaler.state_dict(), file)
+        files[SCALER_NAME] = driver.scaler._numbers()
+    for name, content in files.items() if writes else ():
+        with replacing(Path(folder, name)) as file:
+            torch.save(content, file)
 
 
 def load(folder: str, driver: Driver) -> dict[str, Any] | None:
     """None for a stock checkpoint, of which the scale is taken."""
-    path, stock = Path(folder, _FILE), Path(folder, SCALER_NAME)
-    try:
-        state = json.loads(path.read_bytes()) if path.exists() else None
-    except ValueError as error:
-        raise RTXError(f"{path} is damaged: {error}") from None
+    state = _read(Path(folder, _FILE))
     driver.load(state)
-    if state is None and stock.exists():
-        driver.scaler.load_state_dict(torch.load(stock, weights_only=True))
+    if state is None and (stock := _read(Path(folder, SCALER_NAME))):
+        driver.scaler.load_state_dict(stock)
     return state
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    try:
+        return torch.load(path, "cpu", weights_only=True) if path.exists() else None
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        raise RTXError(f"{path} is damaged: {error}") from None

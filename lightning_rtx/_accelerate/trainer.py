@@ -162,8 +162,7 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
         super().log(logs, *args, **kwargs)
 
     def _save_scaler(self, output_dir: str) -> None:
-        if self.args.should_save:
-            state.save(output_dir, self.accelerator._driver)
+        state.save(output_dir, self.accelerator._driver, writes=self.args.should_save)
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:

@@ -11,11 +11,12 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
+from lightning_rtx._cli.output import errors_as_one_line
 from lightning_rtx._config import ElasticityConfig, RTXConfig, resolve_config
 from lightning_rtx._config.deepspeed import TELLTALE_KEYS
 from lightning_rtx._config.files import read_mapping
 from lightning_rtx._elastic.planner import BatchPlan, Planner
-from lightning_rtx._errors import ConfigError, RTXError
+from lightning_rtx._errors import ConfigError
 
 
 def plan(
@@ -43,15 +44,12 @@ def plan(
     flags: dict[str, Any] = dict(locals())
     if micro_batch_sizes:
         flags["micro_batch_sizes"] = re.findall(r"[^\s,\[\]]+", " ".join(micro_batch_sizes))
-    try:
+    with errors_as_one_line():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             planner = Planner.of(_overridden(_read(file, config, deepspeed), flags))
         sizes = [world_size] if world_size else planner.valid_sizes()
         plans = [planner.plan(size, most=loader_batch_size) for size in sizes]
-    except RTXError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
     for warning in caught:
         typer.echo(f"Warning: {warning.message}", err=True)
     (_print_json if as_json else _print_table)(plans, planner.config.min_time)

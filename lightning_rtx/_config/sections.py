@@ -17,7 +17,9 @@ class RingConfig(Settings):
 
     enable: bool = True
     """False leaves DDP's own all-reduce in place."""
-    compression: Annotated[Literal["none", "int8"], BeforeValidator(lower_case)] = "int8"
+    compression: Annotated[
+        Literal["none", "fp16", "bf16", "int8", "int4"], BeforeValidator(lower_case)
+    ] = "int8"
     """The format of gradients on the link."""
     overlap: bool = True
     """False starts the exchange after backward."""
@@ -25,6 +27,8 @@ class RingConfig(Settings):
     """Most elements in one message, rounded up to whole tiles when compressing. Null chooses."""
     streams: Count = 2
     """Messages in flight."""
+    error_feedback: bool = False
+    """Carries rounding error into the next step. It needs twice the gradients' memory."""
     timeout: Annotated[Positive, Field(le=_YEAR_SECONDS)] = 1800.0
     """Seconds to wait for a peer. A process group that the package starts gets it too."""
 

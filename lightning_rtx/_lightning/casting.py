@@ -89,7 +89,7 @@ class Casting(_Base):
         return self._stock.convert_output(data)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.scaler.state_dict()
+        return self.scaler._numbers()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.scaler.load_state_dict(state_dict)

@@ -17,8 +17,8 @@ from lightning_rtx._lightning import holds, metrics
 from lightning_rtx._lightning.casting import Casting
 from lightning_rtx._lightning.imports import framework_of
 from lightning_rtx._lightning.training_step import WeighedStep
-from lightning_rtx._ring.ring import Ring
-from lightning_rtx._step import stepping
+from lightning_rtx._ring.ring import Ring, link_residuals
+from lightning_rtx._step import residual_state, stepping
 from lightning_rtx._step.backward import tally_of
 from lightning_rtx._step.metrics import StepMetrics
 from lightning_rtx._step.refusals import refuse_lbfgs
@@ -74,6 +74,10 @@ class TrainerPrecision(Casting, _Base):
             return model, optimizers, lr_schedulers
         transaction.forget_run()
         transaction.watch(module)
+        if not (trainer.global_step and self._ring):
+            transaction.residuals.clear()
+        if self._ring:
+            link_residuals(self._ring, transaction.residuals)
         transaction.expect(optimizers)
         transaction.find_peers = (
             partial(find_peers, self._ring, ddp.process_group) if ddp else alone
@@ -160,7 +164,8 @@ class TrainerPrecision(Casting, _Base):
         super().clip_grad_by_value(optimizer, clip_val)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_KEY] = self.state_dict()  # Lightning files a subclass's under its own name
+        # Lightning files a subclass's state under that class's name.
+        checkpoint[_KEY] = self.state_dict() | residual_state.gathered(self._transaction)
         if self.scaler.is_enabled():
             checkpoint[_STOCK_KEY] = self.state_dict()
 

@@ -10,10 +10,12 @@ from lightning_rtx._errors import ConfigError
 from lightning_rtx._lightning import saving, termination
 from lightning_rtx._lightning.elasticity import ElasticityCallback
 from lightning_rtx._lightning.imports import framework_of
+from lightning_rtx._lightning.lockstep import Lockstep
 from lightning_rtx._lightning.overrides import Overrides
 from lightning_rtx._lightning.ranks import Ranks
 from lightning_rtx._lightning.training_step import NoBatch
-from lightning_rtx._ring.ring import Ring, close_after
+from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.ring import Ring, close_after, peers_of
 from lightning_rtx._step import start
 
 if TYPE_CHECKING:
@@ -88,6 +90,10 @@ class TrainerStrategy(Ranks, _Base):
         super().setup(trainer)
         if isinstance(self.model, DistributedDataParallel):
             termination.install(trainer, self.precision_plugin._transaction, self._overrides)
+            if self.world_size > 1:
+                group, timeout = self.model.process_group, self.config.ring.timeout
+                peers = peers_of(self.ring) if self.ring else Peers(group, timeout)
+                Lockstep(trainer, peers, self._overrides)
 
     def configure_ddp(self) -> None:
         start.require_same_run(

@@ -20,8 +20,8 @@ from lightning_rtx._elastic.run import ElasticRun, refuse_summing
 from lightning_rtx._errors import ElasticityConfigError, RTXError
 from lightning_rtx._loop.bypass import BypassCheck
 from lightning_rtx._ring.peers import Alone
-from lightning_rtx._ring.ring import Ring, loose_calls
-from lightning_rtx._step import stepping
+from lightning_rtx._ring.ring import Ring, link_residuals, loose_calls
+from lightning_rtx._step import residual_state, stepping
 from lightning_rtx._step.backward import tally_of
 from lightning_rtx._step.gradients import parameters_of
 from lightning_rtx._step.metrics import StepMetrics
@@ -57,7 +57,7 @@ class Driver:
     def detached(self) -> "Driver":
         """One with the same scale, that knows no model and no other rank."""
         scaler = LossScaler(**dict(self.transaction.scale.rule))
-        scaler.load_state_dict(self.scaler.state_dict())
+        scaler.load_state_dict(self.scaler._numbers())
         scaler._transaction.find_peers = alone
         return Driver(scaler)
 
@@ -83,6 +83,7 @@ class Driver:
             where: Any = group if dist.is_initialized() else Alone()
             self.ring = Ring(where, **self.config.ring.model_dump())
             self._meter = StepMetrics(self.scaler, self.ring)
+            link_residuals(self.ring, self.transaction.residuals)
             if self._size > 1:
                 self.transaction.find_peers = partial(find_peers, self.ring)
         return self.ring
@@ -193,11 +194,12 @@ class Driver:
         return result
 
     def state(self) -> dict[str, Any]:
+        """All ranks call this together."""
         return {
             "format": _FORMAT,
             "world_size": self._size,
             "steps": self.steps,
-            "scaler": self.scaler.state_dict(),
+            "scaler": self.scaler._numbers() | residual_state.gathered(self.transaction),
             "elasticity": self.run.state() if self.run else None,
         }
 

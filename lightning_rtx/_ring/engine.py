@@ -18,11 +18,12 @@ from lightning_rtx._ring.codecs.select import codec_for
 from lightning_rtx._ring.executor import Executor
 from lightning_rtx._ring.peers import Alone, Peers, duration
 from lightning_rtx._ring.plan import Planner
+from lightning_rtx._ring.residuals import Residuals
 from lightning_rtx._ring.self_check import self_check
 from lightning_rtx._ring.stats import Meter, RingStats
 from lightning_rtx._ring.transports import executor_for
 
-_KINDS = {"none": Kind.EXACT, "int8": Kind.INT8}
+_KINDS = {"none": Kind.EXACT} | {kind.name.lower(): kind for kind in Kind}
 _rings_made: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
 
@@ -48,11 +49,14 @@ class Engine:
         self._routes: dict[torch.device, Route] = {}
         self._meters = [Meter()]  # the first counts what goes through the backend
         self._warned_of_sparse = False
+        self.residuals: Residuals | None = None
+        """Set by the scaler that is linked to the ring."""
         weakref.finalize(self, _stop, self._routes)
         # Over NCCL the comparison needs a card, so it waits for the first tensors.
         if self.peers.has_gloo:
             try:
                 self.require_same({}, torch.device("cpu"))
+                self.peers.learn_hosts()
             except RingError:
                 self.close()
                 raise
@@ -72,8 +76,10 @@ class Engine:
         )
 
     def kind_for(self, dtype: torch.dtype) -> Kind:
-        """Whoever trains in float64 wants the digits."""
-        return Kind.EXACT if dtype == torch.float64 else _KINDS[self.config.compression]
+        """Whoever trains in float64 wants the digits, and a half type saves nothing on another."""
+        kind = _KINDS[self.config.compression]
+        saves = kind.row_bytes(2) < 2 * dtype.itemsize
+        return kind if saves and dtype != torch.float64 else Kind.EXACT
 
     def require_same(self, facts: Mapping[str, Any], device: torch.device) -> None:
         self.peers.require_same({**flatten(self.config), **facts}, device)
@@ -95,6 +101,8 @@ class Engine:
             )
             self._routes[device] = Route(planner, executor)
             try:
+                if not peers.hosts:
+                    peers.learn_hosts()
                 self_check(peers, planner, executor, self.kind_for(torch.float32))
             except BaseException:
                 self.close()  # a ring that has not passed must never carry a gradient

@@ -18,7 +18,7 @@ class Executor(Protocol):
     def is_idle(self) -> bool:
         """No exchange has failed, and none needs this rank's host any more."""
 
-    def submit(self, plan: Plan, data: Tensor) -> Future[Tensor]:
+    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> Future[Tensor]:
         """Start to average `data` in place, and return at once."""
 
     def join(self) -> None:

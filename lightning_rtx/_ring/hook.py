@@ -18,8 +18,11 @@ from lightning_rtx._ring.plan import Plan
 from lightning_rtx._ring.side_stream import new_future
 from lightning_rtx._ring.tensors import as_real, describe
 
+_Job = tuple[Plan, Tensor, Tensor | None]
 
-def attach(engine: Engine, model: DistributedDataParallel) -> None:
+
+def attach(engine: Engine, model: DistributedDataParallel, number: int) -> None:
+    """`number` tells the ring's models apart."""
     if not isinstance(model, DistributedDataParallel):
         raise ConfigError(
             f"attach got a {type(model).__name__}. It takes a model that is wrapped in "
@@ -33,7 +36,7 @@ def attach(engine: Engine, model: DistributedDataParallel) -> None:
     engine.require_same({**settings, **parameter_facts(model.module)}, model.device)
     if engine.config.enable:
         _refuse_bypasses(engine, model)
-        model.register_comm_hook(_Hook(engine, model), ring_hook)
+        model.register_comm_hook(_Hook(engine, model, number), ring_hook)
 
 
 def parameter_facts(module: nn.Module) -> dict[str, Any]:
@@ -74,15 +77,16 @@ def _refuse_bypasses(engine: Engine, model: DistributedDataParallel) -> None:
 
 
 class _Hook:
-    def __init__(self, engine: Engine, model: DistributedDataParallel) -> None:
+    def __init__(self, engine: Engine, model: DistributedDataParallel, number: int) -> None:
         self._engine = engine
         self._device = model.device
         parameters = [p for p in model._module_parameters if p.requires_grad]
         layouts = tiling.balance(map(self._layout, parameters), engine.world_size)
         # The model's reducer keeps these parameters alive for as long as it calls the hook.
         self._layouts = dict(zip(map(id, parameters), layouts, strict=True))
-        self._plans: dict[int, tuple[list[int], Plan]] = {}
-        self._held: list[tuple[Plan, Tensor, Future[Tensor]]] = []
+        self._names = {id(p): f"{number}.{name}" for name, p in model.module.named_parameters()}
+        self._plans: dict[int, tuple[list[int], Plan, Tensor | None]] = {}
+        self._held: list[tuple[_Job, Future[Tensor]]] = []
         if engine.world_size > 1:
             engine.route(self._device)  # compile and self-check now, not in the first step
 
@@ -111,27 +115,39 @@ class _Hook:
         else:
             # DDP reads no result before the last bucket's hook has returned.
             future = new_future(buffer.device)
-            self._held.append((*self._job(bucket, buffer), future))
+            self._held.append((self._job(bucket, buffer), future))
         if bucket.is_last():
             held, self._held = self._held, []
-            for plan, flat, _ in held:
-                executor.submit(plan, flat)
+            for job, _ in held:
+                executor.submit(*job)
             # DDP is about to wait anyway. Waiting here times that, and lets an error keep its type.
             executor.join()
-            for _, flat, promised in held:
+            for (_, flat, _), promised in held:
                 promised.set_result(flat)
         return future
 
-    def _job(self, bucket: dist.GradBucket, buffer: Tensor) -> tuple[Plan, Tensor]:
+    def _job(self, bucket: dist.GradBucket, buffer: Tensor) -> _Job:
         flat = as_real(buffer).view(-1)
         # DDP rebuilds its buckets, so an index says nothing about the contents.
-        contents = list(map(id, bucket.parameters()))
+        parameters = bucket.parameters()
+        contents = list(map(id, parameters))
         known = self._plans.get(bucket.index())
         if known is None or known[0] != contents:
             planner = self._engine.route(self._device).planner
             plan = planner.plan([self._layouts[key] for key in contents], flat.dtype)
-            known = self._plans[bucket.index()] = contents, plan
-        return known[1], flat
+            has_residue = plan.is_lossy and self._engine.config.error_feedback
+            residue = torch.empty_like(flat) if has_residue else None
+            known = self._plans[bucket.index()] = contents, plan, residue
+        _, plan, residue = known
+        if residue is not None:
+            if self._engine.residuals is None:
+                raise ConfigError(
+                    "ring.error_feedback=True needs to know which steps are taken. Step through "
+                    "LossScaler(ring=ring), with enable=False outside fp16."
+                )
+            named = [(self._names[id(parameter)], parameter) for parameter in parameters]
+            self._engine.residuals.feed(named, flat, residue)
+        return plan, flat, residue
 
 
 def ring_hook(state: _Hook, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

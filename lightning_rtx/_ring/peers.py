@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import json
+import socket
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -12,12 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_rtx._errors import RingError
+from lightning_rtx._errors import AgreedRingError, RingError
 
 # Tags of our own, clear of the small numbers that other users of a shared group pick.
 _GATHER_TAG, _GOODBYE_TAG, _UNUSED_TAG = range(0x3FFFFF00, 0x3FFFFF03)
 _GOODBYE_SECONDS = 5.0
 _MAGIC = b"rtx1"  # every version must send this header, or versions could not be compared
+_HOST_BYTES = 64
 _CPU = torch.device("cpu")
 
 
@@ -39,6 +42,12 @@ class Peers:
         pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
         self.backends: dict[str, str] = dict(pairs)
         """The backend's name for each device type."""
+        self.hosts: list[str] = []
+
+    def learn_hosts(self) -> None:
+        """For messages, and while the peers can still be asked."""
+        names = self.gather(socket.gethostname().encode()[:_HOST_BYTES].ljust(_HOST_BYTES), _CPU)
+        self.hosts = [name.decode(errors="replace").strip() for name in names]
 
     @property
     def has_gloo(self) -> bool:
@@ -73,10 +82,12 @@ class Peers:
         try:
             yield
         except RuntimeError as error:
+            host = f" on {self.hosts[rank]}" if self.hosts else ""
             raise RingError(
-                f"Rank {self.members[self.rank]} lost contact with rank {self.members[rank]}. That "
-                f"rank has failed, or did not reach the same exchange within ring.timeout "
-                f"({self.timeout:g} s). Its own log may say why. The transport said: {error}"
+                f"Rank {self.members[self.rank]} lost contact with rank {self.members[rank]}{host}"
+                ". That rank has failed, has lost a peer itself, has fewer batches, or did not "
+                f"reach the same exchange within ring.timeout ({self.timeout:g} s). Its own log may "
+                f"say why. The transport said: {error}"
             ) from error
 
     def gather(
@@ -91,11 +102,27 @@ class Peers:
             others = [rank for rank in range(self.size) if rank != self.rank]
             works = [(self.receive(parts[rank], rank, _GATHER_TAG), rank) for rank in others]
             works += [(self.send(mine, rank, _GATHER_TAG), rank) for rank in others]
-            for work, rank in works:
-                self.wait(work, rank, timeout)
+            self._wait_all(works, timeout)
         else:
             dist.all_gather(parts, mine, self.group)
         return [part.cpu().numpy().tobytes() for part in parts]
+
+    def _wait_all(self, works: list[tuple[dist.Work, int]], timeout: float | None) -> None:
+        """On a thread, since Ctrl-C cannot interrupt gloo's own wait."""
+        errors: list[RingError] = []
+
+        def wait() -> None:
+            try:
+                for work, rank in works:
+                    self.wait(work, rank, timeout)
+            except RingError as error:
+                errors.append(error)
+
+        waiter = threading.Thread(target=wait, name="rtx-gather", daemon=True)
+        waiter.start()
+        waiter.join()
+        if errors:
+            raise errors[0]
 
     def require_same(self, facts: Mapping[str, Any], device: torch.device = _CPU) -> None:
         """Raise on every rank unless all give the same facts, and run the same version."""
@@ -110,7 +137,7 @@ class Peers:
         if any(other != header for other in headers):
             longest = max(int.from_bytes(other[4:12]) for other in headers)
             given = [json.loads(other) for other in self.gather(text.ljust(longest), device)]
-            raise RingError(self._first_difference(given))
+            raise AgreedRingError(self._first_difference(given))
 
     def _first_difference(self, given: list[dict[str, Any]]) -> str:
         for name in dict.fromkeys(name for facts in given for name in facts):

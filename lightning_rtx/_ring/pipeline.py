@@ -44,13 +44,19 @@ class Link(Protocol):
 
 
 @torch.inference_mode()  # the one mode in which any caller's tensor may be written
-def exchange(plan: Plan, data: Tensor, link: Link, meter: Meter) -> None:
-    """Replace `data`, which is flat and contiguous, by its mean over the ranks."""
+def exchange(plan: Plan, data: Tensor, link: Link, meter: Meter, residue: Tensor | None) -> None:
+    """Replace `data`, which is flat and contiguous, by its mean over the ranks.
+
+    A rank encodes each element once. `residue`, if given, gets what was lost there: had the rank
+    held that much less, nothing would have been.
+    """
     # The kernels work on raw addresses, and rely on this.
     assert data.shape == (plan.numel,)
     assert data.is_contiguous()
     if not plan.hops:
         return
+    if residue is not None:
+        residue.copy_(data)
     outgoing = link.open(plan)
     flying: deque[Hop] = deque()
     busy: set[int] = set()
@@ -64,7 +70,11 @@ def exchange(plan: Plan, data: Tensor, link: Link, meter: Meter) -> None:
             meter.bytes_uncompressed += hop.send.raw_nbytes
         if hop.receive is not None:
             assert received is not None
-            plan.kernels[hop.receive](hop.op, hop.mix, data, received, outgoing[hop.stream])
+            kernel, mix = plan.kernels[hop.receive], hop.mix
+            kernel(hop.op, mix, data, received, outgoing[hop.stream])
+            if residue is not None and hop.op is not Op.DECODE:
+                undo = Mix(mix.wire / mix.local, mix.divisor / mix.local)
+                kernel(Op.RESIDUE, undo, residue, received, outgoing[hop.stream])
             if hop.relays:
                 # Every rank decodes the owner's very bytes, so replicas stay bit-identical.
                 outgoing[hop.stream][: hop.receive.nbytes] = received[: hop.receive.nbytes]
@@ -76,6 +86,8 @@ def exchange(plan: Plan, data: Tensor, link: Link, meter: Meter) -> None:
         if hop.opens and hop.send is not None:
             buffer = outgoing[hop.stream]
             plan.kernels[hop.send](Op.ENCODE, Mix(), data, buffer, buffer)
+            if residue is not None:
+                plan.kernels[hop.send](Op.RESIDUE, Mix(wire=0.0), residue, buffer, buffer)
         link.post(hop)
         flying.append(hop)
         busy.add(hop.stream)

@@ -23,6 +23,7 @@ class Plan:
     hops: Sequence[Hop]
     kernels: dict[Message, Kernel]
     numel: int
+    is_lossy: bool
     streams: int
     slot_bytes: int
     """Room for the largest message."""
@@ -56,6 +57,7 @@ class Planner:
             hops=schedule(lanes, self.rank, self.streams),
             kernels={m: self.codec.bind(m, dtype, self.device) for m in messages},
             numel=numel,
+            is_lossy=any(message.kind is not Kind.EXACT for message in messages),
             streams=min(self.streams, max(map(len, lanes))),
             slot_bytes=-(-largest // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT,
             tag=zlib.crc32(repr((self.serial, tuple(layouts), dtype)).encode()) >> 2 | 1 << 30,
@@ -68,7 +70,8 @@ class Planner:
         if self.buffer_size is not None:
             return tiling.whole_tiles(self.buffer_size) if compresses else self.buffer_size
         # Each stream gets work, and its three buffers stay smaller than its share of the gradients.
-        shrinks = dtype.itemsize if compresses else 1
+        kind = max(layout.kind for layout in layouts)
+        shrinks = min(4, 2 * dtype.itemsize // kind.row_bytes(2)) if compresses else 1
         parts = self.streams * max(self.world_size, 4 // shrinks)
         least, most = _LEAST_ELEMENTS[self.device.type], _MOST_ELEMENTS[self.device.type]
         return tiling.whole_tiles(min(max(numel // parts + 1, least), most))

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._config import RingConfig
-from lightning_rtx._errors import ConfigError, DivergenceError
+from lightning_rtx._errors import AgreedRingError, ConfigError, DivergenceError
 from lightning_rtx._ring import hook
 from lightning_rtx._ring.engine import Engine
 from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.residuals import Residuals
 from lightning_rtx._ring.stats import RingStats
 from lightning_rtx._ring.tensors import TensorReducer
 
@@ -30,6 +31,7 @@ class Ring:
         self._engine = Engine(group, RingConfig(**ring_fields))
         self._reducer = TensorReducer(self._engine)
         self._models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._attached = 0
         self._followers: list[Callable[[DistributedDataParallel], None]] = []
 
     @property
@@ -49,7 +51,8 @@ class Ring:
 
     def attach(self, ddp_model: DistributedDataParallel) -> None:
         """Send the model's gradients through this ring. Call it before the first backward."""
-        hook.attach(self._engine, ddp_model)
+        hook.attach(self._engine, ddp_model, self._attached)
+        self._attached += 1
         self._models.add(ddp_model)
         for follower in self._followers:
             follower(ddp_model)
@@ -70,6 +73,10 @@ class Ring:
         close_after(self, error)
 
 
+def link_residuals(ring: Ring, residuals: Residuals) -> None:
+    ring._engine.residuals = residuals
+
+
 def peers_of(ring: Ring) -> Peers:
     return ring._engine.peers
 
@@ -86,7 +93,7 @@ def close_after(ring: Ring, error: BaseException | None) -> None:
 
     After one that all have agreed on, hanging up could fail a rank that has yet to read it.
     """
-    is_agreed = isinstance(error, DivergenceError | SystemExit)
+    is_agreed = isinstance(error, AgreedRingError | DivergenceError | SystemExit)
     ring._engine.close(orderly=error is None or is_agreed)
 
 

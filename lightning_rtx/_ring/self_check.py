@@ -14,6 +14,7 @@ from lightning_rtx._ring.plan import Planner
 
 # Ranks compile their kernels before they meet here, and one may have them cached.
 _COMPILE_SECONDS = 300.0
+_TOLERANCES = {Kind.EXACT: 1e-4, Kind.INT4: 0.12}
 _PASSED, _RING_WRONG, _BACKEND_WRONG = b"P", b"R", b"B"
 
 
@@ -37,7 +38,7 @@ def self_check(peers: Peers, planner: Planner, executor: Executor, kind: Kind) -
     verdict = _PASSED
     if not _is_near(theirs, known, 1e-4):
         verdict = _BACKEND_WRONG
-    elif not _is_near(ours, theirs, 1e-4 if kind is Kind.EXACT else 0.02 * peers.size**0.5):
+    elif not _is_near(ours, theirs, _TOLERANCES.get(kind, 0.02) * peers.size**0.5):
         verdict = _RING_WRONG
     for member, found in zip(peers.members, peers.gather(verdict, device), strict=True):
         if found != _PASSED:

@@ -22,7 +22,7 @@ class StreamExecutor:
         self.is_idle = True
         self._link, self._stream = link, stream
 
-    def submit(self, plan: Plan, data: Tensor) -> Future[Tensor]:
+    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> Future[Tensor]:
         if not self.is_idle:
             raise RingError(
                 "An earlier exchange stopped halfway on this rank, so the ranks are out of step. "
@@ -31,7 +31,7 @@ class StreamExecutor:
         self.is_idle = False
         future = new_future(data.device)
         with self._stream.after(self._stream.mark()):
-            exchange(plan, data, self._link, self.meter)
+            exchange(plan, data, self._link, self.meter, residue)
             future.set_result(data)
         self.is_idle = True
         return future

@@ -1,5 +1,6 @@
 """`Ring.all_reduce`: average loose tensors, which no bucket holds together."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
@@ -52,6 +53,11 @@ class TensorReducer:
             _check(tensor, index, device)
         if engine.world_size == 1:
             return
+        if engine.config.error_feedback and self.calls == 1:
+            warnings.warn(
+                "ring.error_feedback acts on attached models. all_reduce keeps no residuals.",
+                stacklevel=1,
+            )
         dense = []
         for tensor in tensors:
             if tensor.is_sparse or not engine.config.enable:

@@ -16,7 +16,7 @@ from lightning_rtx._ring.side_stream import SideStream, new_future
 from lightning_rtx._ring.stats import Meter
 
 _STOP_SECONDS = 2.0
-_Job = tuple[Plan, Tensor, Future[Tensor], AbstractContextManager[None]]
+_Job = tuple[Plan, Tensor, Tensor | None, Future[Tensor], AbstractContextManager[None]]
 
 
 class ThreadExecutor:
@@ -37,10 +37,10 @@ class ThreadExecutor:
     def is_idle(self) -> bool:
         return self._failure is None and not self._jobs.unfinished_tasks
 
-    def submit(self, plan: Plan, data: Tensor) -> Future[Tensor]:
+    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> Future[Tensor]:
         future, stream = new_future(data.device), self._stream
         place = stream.after(stream.mark()) if stream else contextlib.nullcontext()
-        self._jobs.put((plan, data, future, place))
+        self._jobs.put((plan, data, residue, future, place))
         return future
 
     def join(self) -> None:
@@ -64,13 +64,18 @@ class ThreadExecutor:
             self._jobs.task_done()
 
     def _run(
-        self, plan: Plan, data: Tensor, future: Future[Tensor], place: AbstractContextManager[None]
+        self,
+        plan: Plan,
+        data: Tensor,
+        residue: Tensor | None,
+        future: Future[Tensor],
+        place: AbstractContextManager[None],
     ) -> None:
         # After a failure the ranks are out of step, so nothing more may be sent.
         if self._failure is None:
             try:
                 with place:
-                    exchange(plan, data, self._link, self.meter)
+                    exchange(plan, data, self._link, self.meter, residue)
                     future.set_result(data)
                 return
             except Exception as error:  # raised again by `join`, on the caller's thread

@@ -1,5 +1,6 @@
 """The one all-reduce of a step, from which every rank draws the same verdict."""
 
+import array
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_rtx._errors import RingError
+from lightning_rtx._errors import AgreedRingError, RingError
 from lightning_rtx._ring.peers import Peers
 from lightning_rtx._step.weights import Reduction, Tally
 
@@ -62,6 +63,10 @@ def share(peers: Peers | None, measured: Tensor, known: Sequence[float]) -> list
     """Every rank's numbers. This is where the host waits for the card."""
     if peers is None:
         return [[*measured.tolist(), *known]]
+    if peers.has_gloo and peers.timeout:
+        # One round of messages, where gloo's own all-reduce takes two for each rank.
+        row = array.array("d", [*measured.tolist(), *known]).tobytes()
+        return [array.array("d", theirs).tolist() for theirs in peers.gather(row, measured.device)]
     device = peers.carrier(measured.device)
     # A sum in which each rank fills only its own row: exact, and NaN stays with its sender.
     table = torch.zeros(peers.size, len(measured) + len(known), dtype=torch.float64, device="cpu")
@@ -74,7 +79,7 @@ def share(peers: Peers | None, measured: Tensor, known: Sequence[float]) -> list
     except RuntimeError as error:
         raise RingError(
             f"Rank {peers.members[peers.rank]} could not agree on the step with the others: one "
-            f"has failed, or did not reach the same step in time. The transport said: {error}"
+            f"has failed, has fewer batches, or came too late. The transport said: {error}"
         ) from error
     rows: list[list[float]] = table.tolist()
     return rows
@@ -118,7 +123,7 @@ def _require_one_scale(reports: Sequence[Report], ranks: Sequence[int]) -> None:
     first = reports[0]
     for rank, report in zip(ranks, reports, strict=True):
         if (report.scale, report.reference) != (first.scale, first.reference):
-            raise RingError(
+            raise AgreedRingError(
                 f"The ranks disagree on the loss scale: {first.scale:g} at weight "
                 f"{first.reference:g} on rank {ranks[0]}, {report.scale:g} at weight "
                 f"{report.reference:g} on rank {rank}. Give the scaler the same settings on all, "

@@ -41,6 +41,14 @@ class Ledger:
     def add(self, entry: Entry) -> None:
         self._entries.append(entry)
 
+    def tally_with(self, entry: Entry) -> Tally:
+        """Of the passes that share gradients with this one."""
+        return Tally.total(
+            other.tally
+            for other in self._entries
+            if not (other.holders and entry.holders) or not other.holders.isdisjoint(entry.holders)
+        )
+
     def held_by(self, optimizer: int, parameters: Iterable[Tensor]) -> list[Entry]:
         return [
             entry

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from lightning_rtx._config import AmpConfig
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._ring.peers import Peers
-from lightning_rtx._ring.ring import Ring, follow_models, peers_of
-from lightning_rtx._step import state, stepping
+from lightning_rtx._ring.ring import Ring, follow_models, link_residuals, peers_of
+from lightning_rtx._step import residual_state, state, stepping
 from lightning_rtx._step.backward import Backward, tally_of
 from lightning_rtx._step.transaction import Transaction
 
@@ -26,7 +26,8 @@ class LossScaler:
 
     Args:
         ring: Agree over this ring's ranks. The scaler then also knows the attached models: a skip
-            restores their normalisation statistics, and messages name their parameters.
+            restores their normalisation statistics, messages name their parameters, and
+            error feedback works.
         group: Agree over this group, and not the default one.
         **amp_fields: The fields of the config's `amp` section. With `dtype="bfloat16"` or
             `enable=False` the scale is fixed at 1, and bad steps are still skipped.
@@ -46,6 +47,7 @@ class LossScaler:
         self._transaction = Transaction(amp, partial(find_peers, ring, group))
         self._backward = Backward(self._transaction)
         if ring is not None:
+            link_residuals(ring, self._transaction.residuals)
             follow_models(ring, partial(_watch, weakref.ref(self._transaction)))
 
     @property
@@ -105,7 +107,11 @@ class LossScaler:
         return self._transaction.scale.is_active
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain numbers. `GradScaler` can load them too."""
+        """Plain numbers, which `GradScaler` can load too. With error feedback, also this rank's
+        residuals: each rank then saves and loads its own state."""
+        return self._numbers() | residual_state.own(self._transaction)
+
+    def _numbers(self) -> dict[str, Any]:
         transaction = self._transaction
         return state.dump(transaction.scale, transaction.reference, transaction.skips)
 
@@ -114,13 +120,14 @@ class LossScaler:
         transaction = self._transaction
         scale, reference, transaction.skips = state.load(state_dict, transaction.scale)
         transaction.change_units(scale, reference)
+        residual_state.load(transaction, state_dict)
 
 
 def find_peers(ring: Ring | None, group: dist.ProcessGroup | None = None) -> Peers | None:
     if ring is not None:
         peers = peers_of(ring)
     elif dist.is_available() and (group := group or dist.group.WORLD) is not None:
-        peers = Peers(group, timeout=0)  # a collective waits as long as its group does
+        peers = Peers(group, timeout=0)  # only collectives, which wait as long as the group does
     else:
         return None
     return peers if peers.size > 1 else None

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_rtx._config import AmpConfig, check
 from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.residuals import Residuals
 from lightning_rtx._step import agreement, gradients
 from lightning_rtx._step.agreement import Outcome, Verdict
 from lightning_rtx._step.graph import reach_of
@@ -56,6 +57,7 @@ class Transaction:
         self.reference = 1.0
         """The weight whose loss is multiplied by the scale alone."""
         self.skips = Skips()
+        self.residuals = Residuals()
         self.find_peers = find_peers
         self.reduction = Reduction()
         self.wants_stop = False
@@ -115,6 +117,11 @@ class Transaction:
                 del batch.settled[index]
         batch.final = set() if entry.holders is None else batch.final - entry.holders
         self._ledger.add(entry)
+        if self.residuals.kept:
+            # The step's total is not known yet, so each rank goes by its own share of it.
+            mine = self._ledger.tally_with(entry)
+            factor = self.reduction.factor(mine, 1, self.reference)
+            self.residuals.unit = self.scale.value / factor if mine.weight else 0.0
 
     def is_settled(self, optimizer: Optimizer) -> bool:
         return self._index(optimizer) in self._batch.settled
@@ -192,7 +199,9 @@ class Transaction:
     def conclude(self, optimizer: Optimizer) -> None:
         """After the optimizer has stepped, or in place of that if the verdict is not clean."""
         index, verdict = self._index(optimizer), self.settle(optimizer)
-        parameters = self._batch.settled[index].parameters
+        settled = self._batch.settled[index]
+        parameters = settled.parameters
+        self.residuals.end_step(parameters, settled.factor if verdict.is_clean else None)
         self.reopen(optimizer)
         self._batch.stepped.append(verdict)
         others = (p for i, o in self._known() if i != index for p in gradients.parameters_of(o))
@@ -214,6 +223,7 @@ class Transaction:
             return []
         for index, settled in batch.settled.items():
             self._ledger.release(index, settled.parameters)
+            self.residuals.end_step(settled.parameters, None)
         self._ledger.tidy()
         self._knows_optimizers, self._has_leftovers = True, bool(self._ledger)
         overflows = [v for v in verdicts if v.outcome is Outcome.OVERFLOW]

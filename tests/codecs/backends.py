@@ -51,11 +51,13 @@ class Bound:
         self.numel, self.dtype = sum(map(math.prod, shapes)), dtype
         self.kernel = codec.bind(self.message, dtype, self.device)
 
-    def run(self, op, data, source=None, mix=Mix()):  # noqa: B008
+    def run(self, op, data, source=None, mix=Mix(), sent=None):  # noqa: B008
         nbytes = self.message.nbytes
         target = torch.full((nbytes + _GUARD_BYTES,), _GUARD, dtype=torch.uint8, device=self.device)
         data = data.flatten().to(self.device, copy=True)
         source = target.clone() if source is None else source.to(self.device, copy=True)
+        if sent is not None:
+            target[:nbytes] = sent
         self.kernel(op, mix, data, source, target)
         assert (target[nbytes:] == _GUARD).all()
         return data.cpu(), target[:nbytes].cpu()

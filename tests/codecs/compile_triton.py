@@ -16,9 +16,10 @@ from lightning_rtx._ring.codecs import cuda_kernels
 from lightning_rtx._ring.codecs.cuda import TritonCodec
 from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op
 from lightning_rtx._ring.codecs.interface import DTYPES
+from tests.codecs.test_codecs import FORMATS
 
 
-def compile_all(capability):
+def compile_all(capability, formats):
     driver = mock.Mock()
     driver.get_current_device.return_value = driver.get_current_stream.return_value = 0
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
@@ -29,9 +30,9 @@ def compile_all(capability):
         return run(self, *args, warmup=True, **kwargs)
 
     with mock.patch.object(triton.JITFunction, "run", compile_only):
-        for dtype in DTYPES:
+        for kind, dtype in formats:
             for shape, start, mix in [((256, 128), 0, Mix()), ((131, 7), 1, Mix(0.5, 0.25, 0.75))]:
-                layout = tiling.tensor_layout(shape, Kind.INT8)
+                layout = tiling.tensor_layout(shape, kind)
                 message = Message.of(tiling.lanes([layout], 1, dtype.itemsize)[0], dtype.itemsize)
                 kernel = TritonCodec().bind(message, dtype, torch.device("cpu"))
                 data = torch.zeros(start + layout.numel, dtype=dtype)[start:]
@@ -42,13 +43,15 @@ def compile_all(capability):
 
 
 if __name__ == "__main__":
-    for kernel in compile_all(int(sys.argv[1])):
+    capability, part, parts = map(int, sys.argv[1:])
+    formats = [*FORMATS, *((Kind.EXACT, dtype) for dtype in DTYPES)]
+    for kernel in compile_all(capability, formats[part::parts]):
         ptx = kernel.asm["ptx"]
         facts = {
             "variant": f"{kernel.src.signature['data']} {kernel.src.constants}",
             "binary": len(kernel.asm["cubin"]),
             "shared": kernel.metadata.shared,
-            "vectors": all(f"{way}.global.v" in ptx for way in ("ld", "st")),
+            "vectors": "st.global.v" in ptx,
             "flushes": ".ftz" in ptx,
         }
         print(json.dumps(facts))

@@ -14,14 +14,30 @@ HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [torch.float32, *HALVES]
 SHAPES = [(128, 128), (256, 384), (130, 257), (1, 300), (300, 4), (4, 300), (3, 5, 7, 9), (1,)]
 
+# Rounding to steps of 3 sigma / 7 errs by 0.124, and a power-of-two scale doubles that in up to
+# half the columns. int8 has 127 steps for those 7.
+ERRORS = {Kind.EXACT: 0, Kind.INT8: 0.01, Kind.INT4: 0.19, Kind.FP16: 3e-4, Kind.BF16: 3e-3}
+LOSSY = [kind for kind in Kind if kind is not Kind.EXACT]
+FORMATS = [
+    (kind, dtype)
+    for kind in LOSSY
+    for dtype in DTYPES
+    if dtype == torch.float32 or kind in (Kind.INT8, Kind.INT4)
+]
+
 pytestmark = pytest.mark.parametrize("codec", BACKENDS)
+lossy_kinds = pytest.mark.parametrize("kind", LOSSY)
+lossy_formats = pytest.mark.parametrize(("kind", "dtype"), FORMATS)
+all_formats = pytest.mark.parametrize(
+    ("kind", "dtype"), [*FORMATS, *((Kind.EXACT, d) for d in DTYPES)]
+)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@lossy_formats
 @pytest.mark.parametrize("shape", SHAPES)
-def test_int8_round_trip_is_within_one_percent(codec, shape, dtype):
+def test_a_round_trip_is_within_the_formats_error(codec, shape, kind, dtype):
     values = noise(0, *shape, dtype=dtype)
-    assert error(Bound(codec, [shape], dtype).round_trip(values), values) < 0.01
+    assert error(Bound(codec, [shape], dtype, kind).round_trip(values), values) < ERRORS[kind]
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
@@ -33,47 +49,49 @@ def test_exact_tiles_keep_every_bit(codec, dtype):
 
 
 @pytest.mark.parametrize("magnitude", [1e-36, 1e-30, 1e-9, 40_000, 1e30, 5e37])
-def test_the_error_does_not_depend_on_the_magnitude(codec, magnitude):
+@lossy_kinds
+def test_the_error_does_not_depend_on_the_magnitude(codec, magnitude, kind):
     values = noise(0, 130, 140) * magnitude
-    assert error(Bound(codec, [values.shape]).round_trip(values), values) < 0.01
+    assert error(Bound(codec, [values.shape], kind=kind).round_trip(values), values) < ERRORS[kind]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_largest_finite_values_stay_finite(codec, dtype):
+@lossy_formats
+def test_the_largest_finite_values_stay_finite(codec, kind, dtype):
     values = (noise(0, 128, 130).sign() * torch.finfo(dtype).max).to(dtype)
-    assert error(Bound(codec, [values.shape], dtype).round_trip(values), values) < 0.01
+    assert error(Bound(codec, [values.shape], dtype, kind).round_trip(values), values) < 0.01
 
 
-def test_a_quiet_column_or_row_survives_beside_a_loud_one(codec):
+@lossy_kinds
+def test_a_quiet_column_or_row_survives_beside_a_loud_one(codec, kind):
     values = noise(0, 128, 128)
     values[:, ::16] *= 1e6
     values[5] *= 1e-6
-    found = Bound(codec, [values.shape]).round_trip(values)
-    assert max(error(found[:, j], values[:, j]) for j in range(128)) < 0.02
-    assert error(found[5], values[5]) < 0.02
+    found = Bound(codec, [values.shape], kind=kind).round_trip(values)
+    assert max(error(found[:, j], values[:, j]) for j in range(128)) < 2 * ERRORS[kind]
+    assert error(found[5], values[5]) < 2 * ERRORS[kind]
 
 
-def test_zeros_stay_zero(codec):
+@lossy_kinds
+def test_zeros_stay_zero(codec, kind):
     values = noise(0, 256, 130)
     values[:128, :128], values[200], values[:, 129], values[::3, ::5] = 0, 0, 0, 0
-    found = Bound(codec, [values.shape]).round_trip(values)
+    found = Bound(codec, [values.shape], kind=kind).round_trip(values)
     assert not found[values == 0].any()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@lossy_formats
 @pytest.mark.parametrize("poison", [math.inf, -math.inf, math.nan])
-def test_a_non_finite_value_stays_so_and_spares_other_tiles(codec, poison, dtype):
+def test_a_non_finite_value_stays_so_and_spares_other_tiles(codec, poison, kind, dtype):
     values = noise(0, 130, 200, dtype=dtype)
     values[129, 199] = values[3, 4] = poison
-    found = Bound(codec, [values.shape], dtype).round_trip(values)
+    found = Bound(codec, [values.shape], dtype, kind).round_trip(values)
     assert not found[129, 199].isfinite()
     assert not found[3, 4].isfinite()
-    assert error(found[:128, 128:], values[:128, 128:]) < 0.01
+    assert error(found[:128, 128:], values[:128, 128:]) < ERRORS[kind]
 
 
 @pytest.mark.parametrize("op", [Op.ACCUMULATE, Op.FINISH])
-@pytest.mark.parametrize("kind", list(Kind))
-@pytest.mark.parametrize("dtype", DTYPES)
+@all_formats
 def test_a_hop_adds_to_what_it_received(codec, op, kind, dtype):
     shapes = [(3,), (128, 128), (130, 131)]  # the first puts the others at odd offsets
     bound = Bound(codec, shapes, dtype, kind)
@@ -81,7 +99,7 @@ def test_a_hop_adds_to_what_it_received(codec, op, kind, dtype):
     received = bound.encode(theirs)
     expected = (bound.decode(received).double() * 0.5 + mine.double() * 0.25) / 0.75
     data, wire = bound.run(op, mine, received, Mix(0.5, 0.25, 0.75))
-    assert error(bound.decode(wire), expected) < torch.finfo(dtype).eps + 0.01 * (kind > 0)
+    assert error(bound.decode(wire), expected) < torch.finfo(dtype).eps + ERRORS[kind]
     assert bits([data]) == bits([bound.decode(wire) if op is Op.FINISH else mine])
 
 
@@ -92,15 +110,15 @@ def test_a_float64_hop_keeps_its_digits(codec):
     assert error(data, (theirs * 2 + mine) / 3) < 1e-15
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@lossy_formats
 @pytest.mark.parametrize("decoder", BACKENDS)
-def test_every_decoder_gives_the_same_bits(codec, decoder, dtype):
+def test_every_decoder_gives_the_same_bits(codec, decoder, kind, dtype):
     shapes = [(128, 128), (5,), (130, 259), (64, 64)]
-    bound = Bound(codec, shapes, dtype)
+    bound = Bound(codec, shapes, dtype, kind)
     values = noise(0, bound.numel) * (noise(1, bound.numel) * 2).exp()
     values[-4096:] *= torch.finfo(dtype).tiny  # subnormal results too
     wire = bound.encode(values.to(dtype))
-    assert bits([Bound(decoder, shapes, dtype).decode(wire)]) == bits([bound.decode(wire)])
+    assert bits([Bound(decoder, shapes, dtype, kind).decode(wire)]) == bits([bound.decode(wire)])
 
 
 def test_the_bytes_are_laid_out_as_documented(codec):
@@ -121,8 +139,7 @@ def test_a_kernel_touches_only_its_own_tiles(codec):
     assert data.count_nonzero() == sum(tile.elements for tile in lanes[1])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kind", list(Kind))
+@all_formats
 def test_a_tile_gives_the_same_bytes_at_any_offset(codec, kind, dtype):
     values, mix = noise(0, 128, 128, dtype=dtype).flatten(), Mix(0.5, 0.25, 0.75)
     received = Bound(codec, [(128, 128)], dtype, kind).encode(values.flip(0))
@@ -164,3 +181,22 @@ def test_a_buffer_may_start_at_any_address(codec):
     kernel(Op.DECODE, Mix(), found[1:], wire, wire)
     assert error(found[1:], values[1:]) < 0.01
     assert found[0] == 0
+
+
+@lossy_formats
+def test_the_residue_is_what_a_hop_lost(codec, kind, dtype):
+    bound = Bound(codec, [(1,), (128, 128), (130, 131)], dtype, kind)
+    theirs, mine = noise(0, bound.numel, dtype=dtype), noise(1, bound.numel, dtype=dtype)
+    received = bound.encode(theirs)
+    _, sent = bound.run(Op.ACCUMULATE, mine, received, Mix(0.5, 0.25))
+    residue, _ = bound.run(Op.RESIDUE, mine, received, Mix(2.0, 4.0), sent)
+    expected = mine.double() + 2 * bound.decode(received).double() - 4 * bound.decode(sent).double()
+    assert (residue.double() - expected).abs().max() < 32 * torch.finfo(dtype).eps
+    assert error(residue, expected) < 0.5
+    assert residue[0] == 0 or kind is Kind.BF16  # one value is an exact tile, unless bf16 pays
+
+
+def test_int4_packs_two_values_into_a_byte_and_the_first_is_low(codec):
+    values = torch.tensor([[7.0, -7.0, 4.0]]).repeat(128, 1)
+    wire = Bound(codec, [values.shape], kind=Kind.INT4).encode(values)
+    assert (len(wire), wire[:2].tolist()) == (128 * 2 + 3 + 256, [0x97, 0x04])

@@ -1,6 +1,7 @@
 """What can be known about the CUDA kernels without a card."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -21,11 +22,14 @@ print([codec_for(torch.device("cuda", 0)).name for _ in range(2)], "numba" in sy
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("card", [pytest.param(cc, marks=NEEDS_INTERPRETER) for cc in SHARED_KIB])
 def test_every_variant_compiles(card):
-    output = run_python(
-        "-m", "tests.codecs.compile_triton", card, folder=ROOT, TRITON_INTERPRET="0", timeout=580
-    )
+    def build(part):
+        program = "-m", "tests.codecs.compile_triton", card, part, 2
+        return run_python(*program, folder=ROOT, TRITON_INTERPRET="0", timeout=580)
+
+    with ThreadPoolExecutor() as pool:
+        output = "".join(pool.map(build, range(2)))
     variants = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    assert len(variants) == 16  # a dtype and a pass each, whatever the shapes
+    assert len(variants) == 60  # a format and a pass each, whatever the shapes
     for variant in variants:
         assert variant["binary"] > 0, variant
         assert variant["shared"] <= SHARED_KIB[card] * 1024, variant

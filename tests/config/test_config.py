@@ -13,6 +13,7 @@ def test_the_ring_defaults():
         "overlap": True,
         "buffer_size": None,
         "streams": 2,
+        "error_feedback": False,
         "timeout": 1800,
     }
 

@@ -61,7 +61,7 @@ def resume_on_the_same_ranks_and_to_and_from_stock(folder):
     scenarios.stop(loops.accelerate, folder, True, 5)
     scenarios.resume(loops.accelerate, folder, True)
     for saver, reader in [(EXACT, None), (None, EXACT)]:
-        (folder / "lightning_rtx.json").unlink(missing_ok=True)
+        (folder / "lightning_rtx.pt").unlink(missing_ok=True)
         new_accelerator(None).wait_for_everyone()
         loops.accelerate(loops.Job(saver, folder=folder, stop_after=4))
         new_accelerator(None).wait_for_everyone()
@@ -256,10 +256,10 @@ def accelerates_own_scripts_pass_with_our_class(_):
         mock.patch.object(test_sync, "Accelerator", ours),
         mock.patch.object(test_script, "Accelerator", ours),
     ):
-        test_sync.main()
-        new_accelerator(None)
         for use_seedable_sampler in (False, True):
             test_script.training_check(use_seedable_sampler)
+            new_accelerator(None)
+        test_sync.main()  # which ends the process group
 
 
 def main(folder, *names):

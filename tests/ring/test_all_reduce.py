@@ -41,6 +41,26 @@ def test_int8_is_within_two_percent_at_any_magnitude(rank, device):
             assert_same_on_all_ranks(tensors)
 
 
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize(
+    ("compression", "tolerance", "ratio"),
+    [("int4", 0.3, 7.5), ("fp16", 1e-3, 1.97), ("bf16", 6e-3, 2)],
+)
+def test_the_other_codecs_neither_overflow_nor_flush(rank, device, compression, tolerance, ratio):
+    def make(rank):  # the columns' magnitudes run from 1e-30 to 1e30
+        return sample(rank, (256, 384)) * torch.logspace(-30, 30, 384)
+
+    tensor, halves = make(rank).to(device), sample(rank, (256, 384), torch.bfloat16).to(device)
+    with rtx.Ring(compression=compression) as ring:
+        ring.all_reduce(tensor)
+        assert ring.stats.compression_ratio >= ratio
+        before = ring.stats
+        ring.all_reduce(halves)
+        assert (ring.stats - before).compression_ratio >= 1
+    assert max(map(error, tensor.T, true_mean(make).T)) < tolerance * 1.3
+    assert_same_on_all_ranks([tensor, halves])
+
+
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("compression", ["none", "int8"])
 def test_one_call_takes_every_dtype(rank, device, compression):
@@ -60,7 +80,7 @@ def test_one_call_takes_every_dtype(rank, device, compression):
 
 
 @pytest.mark.ranks(2, 4)
-@pytest.mark.parametrize("compression", ["none", "int8"])
+@pytest.mark.parametrize("compression", ["none", "int8", "int4", "fp16", "bf16"])
 def test_zeros_stay_zero_and_a_non_finite_value_reaches_all(rank, world_size, device, compression):
     with rtx.Ring(compression=compression) as ring:
         for culprit in range(world_size):
@@ -89,7 +109,7 @@ def test_a_strided_view_is_averaged_and_its_gaps_are_kept(rank, device):
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize(
     ("compression", "sizes"),
-    [("none", [512, 1000, 4096]), ("int8", [1, 3 * 128 * 128, 64 * 128 * 128])],
+    [("none", [512, 1000, 4096]), ("int8", [1, 3 * 128 * 128, 64 * 128 * 128]), ("int4", [1])],
 )
 def test_speed_settings_give_the_same_bits(rank, device, compression, sizes):
     def result(**fields):

@@ -1,4 +1,8 @@
+import os
+import signal
+import socket
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -9,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
 from lightning_rtx._ring.gloo_link import GlooLink
+from lightning_rtx.testing import spawn
 
 
 def reduce_once(device, tensors=None, **fields):
@@ -69,3 +74,64 @@ def test_no_thread_or_group_outlives_close(device):
     before = census()
     reduce_once(device)
     assert census() == before
+
+
+def lose_rank_1(rank, how, folder):
+    """Rank 1 gets the signal in the middle of an exchange. The others file their errors."""
+    (folder / f"pid{rank}").write_text(str(os.getpid()))
+    wait, hops = GlooLink.wait, []
+
+    def fatal(link, hop):
+        hops.append(hop)
+        if rank == 1 and len(hops) == 3:
+            os.kill(os.getpid(), how)
+        return wait(link, hop)
+
+    model = DistributedDataParallel(nn.Linear(1024, 1024))
+    with pytest.raises(rtx.RingError) as caught, rtx.Ring(timeout=2) as ring:  # noqa: PT012
+        ring.attach(model)
+        with mock.patch.object(GlooLink, "wait", fatal):
+            model(torch.ones(1024)).sum().backward()
+    (folder / f"error{rank}").write_text(str(caught.value))
+    if rank == 0 and how == signal.SIGSTOP:
+        while len(list(folder.glob("error*"))) < 3:
+            time.sleep(0.05)
+        os.kill(int((folder / "pid1").read_text()), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_killed_or_frozen_peer_is_a_ring_error_on_each_survivor(tmp_path, how):
+    with pytest.raises(RuntimeError, match="Rank 1 died"):
+        spawn(lose_rank_1, 4, how, tmp_path, timeout=60)
+    errors = [(tmp_path / f"error{rank}").read_text() for rank in (0, 2, 3)]
+    assert all(f" on {socket.gethostname()}." in error for error in errors)
+    assert any("lost contact with rank 1 " in error for error in errors)
+
+
+@pytest.mark.ranks(2)
+def test_an_exception_in_the_worker_reaches_the_caller_and_fails_the_peer(rank):
+    with rtx.Ring() as ring:
+        ring.all_reduce(torch.ones(300, 300))
+        dist.barrier()
+        post = mock.Mock(side_effect=MemoryError("in the worker")) if rank else GlooLink.post
+        with (
+            mock.patch.object(GlooLink, "post", post),
+            pytest.raises(MemoryError if rank else rtx.RingError),
+        ):
+            ring.all_reduce(torch.ones(300, 300))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("where", ["backward", "agreement"])
+def test_ctrl_c_ends_a_wait_for_a_peer_that_never_comes(rank, where):
+    model, ring = DistributedDataParallel(nn.Linear(64, 64)), rtx.Ring()
+    ring.attach(model)
+    if rank == 0:
+        threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt), ring:  # noqa: PT012
+            if where == "backward":
+                model(torch.ones(64)).sum().backward()
+            rtx.LossScaler(ring=ring).step(torch.optim.SGD(model.parameters(), 0.1))
+    dist.barrier()
+    ring.close()
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("rtx")]

@@ -6,6 +6,9 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.compilers import nop
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
@@ -92,10 +95,18 @@ def test_buckets_and_overlap_give_the_same_bits(rank, device, compression):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("overlap", [True, False])
-def test_bytes_leave_before_backward_ends_only_with_overlap(device, overlap):
-    module = stack().to(device)
-    model = DistributedDataParallel(module, bucket_cap_mb=0.05)
+@pytest.mark.parametrize(("overlap", "compiled"), [(True, False), (False, False), (True, True)])
+def test_bytes_leave_before_backward_ends_only_with_overlap(device, overlap, compiled):
+    module, computed = stack().to(device), []
+
+    def backend(graph, inputs):  # notes when each piece of the backward is computed
+        def backward(graph, _):
+            return make_boxed_func(lambda *args: (computed.append(len(sent)), graph(*args))[1])
+
+        return aot_autograd(fw_compiler=nop, bw_compiler=backward)(graph, inputs)
+
+    inner = torch.compile(module, backend=backend) if compiled else module
+    model = DistributedDataParallel(inner, bucket_cap_mb=0.05)
     inputs = torch.ones(4, 150, device=device)
     sent = []
 
@@ -112,6 +123,8 @@ def test_bytes_leave_before_backward_ends_only_with_overlap(device, overlap):
         module[0].weight.register_hook(watch)
         model(inputs).sum().backward()
     assert (sent[0] > 0) == overlap
+    # One compiled piece would compute all gradients before any hook could start a bucket.
+    assert not compiled or len(computed) > 2 * 2
 
 
 @pytest.mark.ranks(2)

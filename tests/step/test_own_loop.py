@@ -7,12 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import lightning_rtx as rtx
+from lightning_rtx._step import agreement
 from tests.compare import assert_same_on_all_ranks, bits, error, noise
 
 
@@ -174,15 +174,15 @@ def test_thousands_of_tokens_do_not_eat_the_range_of_fp16(rank, device):
 
 
 @pytest.mark.ranks(2)
-def test_a_step_costs_one_all_reduce(rank):
+def test_a_step_costs_one_agreement(rank):
     with prepared(network()) as (model, optimizer, scaler):
         for _ in range(2):
-            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+            with mock.patch.object(agreement, "share", wraps=agreement.share) as share:
                 scaler.scale(model(noise(rank, 4, 40)).mean(), 4 + rank).backward()
                 scaler.unscale_(optimizer)
                 scaler.step(optimizer)
                 scaler.update()
-    assert all_reduce.call_count == 1
+    assert share.call_count == 1
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])

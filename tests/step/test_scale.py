@@ -29,8 +29,9 @@ class Run:
 
 @pytest.mark.ranks(2, 4)
 def test_the_scale_follows_paddles_sequences(rank, world_size):
+    ring = rtx.Ring()
     for case in cases("loss_scale"):
-        run = Run(**case["config"])
+        run = Run(ring=ring, **case["config"])
         found = [
             run.step(overflow=flag == "1" and step % world_size == rank)
             for step, flag in enumerate(case["overflow"])
@@ -38,6 +39,7 @@ def test_the_scale_follows_paddles_sequences(rank, world_size):
         assert found == pytest.approx(case["scale_after"], rel=1e-5)
         assert run.scaler.skipped_steps == case["overflow"].count("1")
         assert all(theirs == found for theirs in gathered(found))
+    ring.close()
 
 
 def test_set_scale_lands_within_the_bounds():

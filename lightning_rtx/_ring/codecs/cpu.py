@@ -5,15 +5,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_rtx._ring.codecs import cpu_kernels
+from lightning_rtx._ring.codecs import cpu_halves, cpu_kernels
 from lightning_rtx._ring.codecs.format import Message, Mix, Op
 from lightning_rtx._ring.codecs.interface import Kernel
 
 _DTYPE_CODES = {
-    torch.float32: cpu_kernels.FP32,
-    torch.float16: cpu_kernels.FP16,
-    torch.bfloat16: cpu_kernels.BF16,
-    torch.float64: cpu_kernels.FP64,
+    torch.float32: cpu_halves.FP32,
+    torch.float16: cpu_halves.FP16,
+    torch.bfloat16: cpu_halves.BF16,
+    torch.float64: cpu_halves.FP64,
 }
 
 

@@ -2,7 +2,7 @@
 
 They take raw addresses, so that one signature serves all dtypes: ranks that compile different
 signatures at the same moment can mix up the files of that cache. The cache watches this file alone:
-after an edit to `cpu_rows` or `format`, touch it.
+after an edit to `cpu_rows`, `cpu_halves` or `format`, touch it.
 """
 
 import warnings
@@ -14,15 +14,27 @@ import numpy as np
 
 from lightning_rtx._ring.codecs import cpu_rows as simd
 from lightning_rtx._ring.codecs import format as fmt
+from lightning_rtx._ring.codecs.cpu_halves import (
+    BF16,
+    FP16,
+    FP32,
+    FP64,
+    Scalar,
+    f32,
+    function,
+    i32,
+    inline,
+    narrow,
+    saturate_bf16,
+    widen,
+)
 from lightning_rtx._ring.codecs.cpu_rows import at, from_bits, spread, to_bits
 
 Row: TypeAlias = Any
-Scalar: TypeAlias = Any
-f32, i32 = np.float32, np.int32
 
-FP32, FP16, BF16, FP64 = range(4)
-_ENCODE, _ACCUMULATE, _FINISH, _DECODE = map(int, fmt.Op)
-_EXACT = int(fmt.Kind.EXACT)
+_ENCODE, _ACCUMULATE, _FINISH, _DECODE, _RESIDUE = map(int, fmt.Op)
+_EXACT, _INT8, _INT4, _SCALED_FP16, _PLAIN_BF16 = map(int, fmt.Kind)
+_LEVELS = tuple(float(fmt.LEVELS.get(kind, 1)) for kind in fmt.Kind)
 _SIDE = fmt.SIDE
 _ROWS_AHEAD = 8
 _BLOCK_ROWS = 16
@@ -32,109 +44,52 @@ _BLOCK_ROWS = 16
 _ROW_BYTES = 4 * _SIDE
 _OWN, _RECEIVED, _STEPS, _OUT, _COLUMNS, _ROW_SCALES, _TILE = range(0, 7 * _ROW_BYTES, _ROW_BYTES)
 
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_inline = numba.njit(forceinline=True, **_OPTIONS)
-_function = numba.njit(**_OPTIONS)
-
 
 class _Tile(NamedTuple):
     data: int
     pitch: int
     rows: int
     cols: int
+    kind: int
+    row_bytes: int
     dtype: int
     itemsize: int
     limit: Scalar
     scratch: int
 
 
-# Half precision is converted with integer arithmetic: LLVM's own conversions call a runtime
-# library that Numba lacks on processors without F16C.
-@_inline
-def _from_fp16(half: Scalar) -> Scalar:
-    magnitude = i32((half & 0x7FFF) << 13)
-    bits = i32(magnitude + 0x38000000)
-    if magnitude < 0x00800000:
-        bits = to_bits(from_bits(bits + 0x00800000) - f32(2.0**-14))
-    if magnitude >= 0x0F800000:
-        bits = i32(magnitude | 0x7F800000)
-    return from_bits(bits | ((half & 0x8000) << 16))
-
-
-@_inline
-def _to_fp16(value: Scalar) -> Scalar:
-    magnitude = i32(to_bits(value) & 0x7FFFFFFF)
-    half = i32(i32(magnitude - 0x38000000 + 0xFFF + ((magnitude >> 13) & 1)) >> 13)
-    if magnitude < 0x38800000:
-        half = i32(to_bits(from_bits(magnitude) + f32(0.5)) - 0x3F000000)
-    if magnitude >= 0x47800000:
-        half = i32(0x7C00)
-    half = i32(half | ((to_bits(value) >> 16) & 0x8000))
-    return half if magnitude <= 0x7F800000 else i32(0x7E00)
-
-
-@_inline
-def _to_bf16(value: Scalar) -> Scalar:
-    bits = to_bits(value)
-    return i32(i32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16) if value == value else i32(0x7FC0)
-
-
-@_function
-def _widen(source: int, target: int, count: int, dtype: int) -> None:
-    halves, values = at(source, np.uint16), at(target, f32)
-    if dtype == FP32:
-        simd.copy(source, target, 4 * count)
-    elif dtype == FP16:
-        for j in range(count):
-            values[j] = _from_fp16(halves[j])
-    else:
-        for j in range(count):
-            values[j] = from_bits(halves[j] << 16)
-
-
-@_function
-def _narrow(source: int, target: int, count: int, dtype: int) -> None:
-    values, halves = at(source, f32), at(target, np.uint16)
-    if dtype == FP32:
-        simd.copy(source, target, 4 * count)
-    elif dtype == FP16:
-        for j in range(count):
-            halves[j] = _to_fp16(values[j])
-    else:
-        for j in range(count):
-            halves[j] = _to_bf16(values[j])
-
-
-@_inline
+@inline
 def _readable(tile: _Tile, address: int, spare: int) -> int:
     """The address of a whole fp32 row with the values at `address`."""
     if tile.dtype == FP32 and tile.cols == _SIDE:
         return address
-    _widen(address, tile.scratch + spare, tile.cols, tile.dtype)
+    widen(address, tile.scratch + spare, tile.cols, tile.dtype)
     return tile.scratch + spare
 
 
-@_inline
+@inline
 def _write(tile: _Tile, address: int, row: Row) -> None:
     in_place = tile.dtype == FP32 and tile.cols == _SIDE
     simd.store(address if in_place else tile.scratch + _OUT, row)
     if not in_place:
-        _narrow(tile.scratch + _OUT, address, tile.cols, tile.dtype)
+        narrow(tile.scratch + _OUT, address, tile.cols, tile.dtype)
 
 
-@_inline
+@inline
 def _prefetch(tile: _Tile, i: int) -> None:
     # A tile's rows are short and far apart, which the hardware prefetcher does not follow.
     for line in range(0, tile.cols * tile.itemsize, 64):
         simd.prefetch(tile.data + i * tile.pitch + line)
 
 
-@_inline
+@inline
 def _exact_tile(op: int, tile: _Tile, source: int, target: int, mix: Any) -> None:
     nbytes = tile.cols * tile.itemsize
     for i in range(tile.rows):
         row, old, new = tile.data + i * tile.pitch, source + i * nbytes, target + i * nbytes
-        if op == _ENCODE:
+        if op == _RESIDUE:
+            _write(tile, row, spread(0.0))
+        elif op == _ENCODE:
             simd.copy(row, new, nbytes)
         elif op == _DECODE:
             simd.copy(old, row, nbytes)
@@ -150,27 +105,78 @@ def _exact_tile(op: int, tile: _Tile, source: int, target: int, mix: Any) -> Non
             simd.copy(new, row, nbytes)
 
 
-@_function
+@function
+def _bf16_tile(op: int, tile: _Tile, source: int, target: int, mix: Any) -> None:
+    """Of fp32 gradients, the only ones that bf16 makes smaller."""
+    cols, received, out = tile.cols, tile.scratch + _RECEIVED, tile.scratch + _OUT
+    for i in range(tile.rows):
+        _prefetch(tile, i + _ROWS_AHEAD)
+        row, old, new = tile.data + i * tile.pitch, source + 2 * i * cols, target + 2 * i * cols
+        if op == _ENCODE:
+            saturate_bf16(row, new, cols)
+        elif op == _DECODE:
+            widen(old, row, cols, BF16)
+        else:
+            widen(old, received, cols, BF16)
+            theirs, mine = (
+                simd.load(received) * spread(mix[0]),
+                simd.load(_readable(tile, row, _OWN)),
+            )
+            if op == _RESIDUE:
+                widen(new, received, cols, BF16)
+                _write(tile, row, mine + theirs + simd.load(received) * spread(-mix[1]))
+            else:
+                simd.store(out, (theirs + mine * spread(mix[1])) / spread(mix[2]))
+                saturate_bf16(out, new, cols)
+        if op == _FINISH:
+            widen(new, row, cols, BF16)
+
+
+@function
 def _read_column_scales(tile: _Tile, wire: int) -> None:
-    exponents, scales = at(wire + tile.rows * tile.cols, np.uint8), at(tile.scratch + _COLUMNS, i32)
+    exponents = at(wire + tile.rows * tile.row_bytes, np.uint8)
+    scales = at(tile.scratch + _COLUMNS, i32)
     simd.store(tile.scratch + _COLUMNS, spread(0.0))
     for j in range(tile.cols):
         scales[j] = 0x7FC00000 if exponents[j] == fmt.NAN_EXPONENT else i32(exponents[j]) << 23
 
 
-@_inline
-def _decode_row(tile: _Tile, wire: int, i: int) -> Row:
-    planes = at(wire + (tile.rows + 1) * tile.cols, np.uint8)
-    scale = from_bits((i32(planes[i]) << 16) | (i32(planes[tile.rows + i]) << 24))
-    steps = wire + i * tile.cols
+@inline
+def _load_steps(tile: _Tile, address: int) -> Row:
+    spare = tile.scratch + _STEPS
+    if tile.kind == _SCALED_FP16:
+        widen(address, spare, tile.cols, FP16)
+        return simd.load(spare)
     if tile.cols < _SIDE:
-        simd.copy(steps, tile.scratch + _STEPS, tile.cols)
-        steps = tile.scratch + _STEPS
-    values = simd.load_int8(steps) * spread(scale) * simd.load(tile.scratch + _COLUMNS)
-    return simd.clamp(values, tile.limit)
+        simd.copy(address, spare, tile.row_bytes)
+        address = spare
+    return simd.load_int8(address) if tile.kind == _INT8 else simd.load_int4(address)
 
 
-@_function
+@inline
+def _store_steps(tile: _Tile, address: int, steps: Row) -> None:
+    spare = tile.scratch + _OUT
+    if tile.kind == _SCALED_FP16:
+        simd.store(spare, steps)
+        narrow(spare, address, tile.cols, FP16)
+        return
+    if tile.kind == _INT8:
+        simd.store_int8(address if tile.cols == _SIDE else spare, steps)
+    else:
+        simd.store_int4(address if tile.cols == _SIDE else spare, steps)
+    if tile.cols < _SIDE:
+        simd.copy(spare, address, tile.row_bytes)
+
+
+@inline
+def _decode_row(tile: _Tile, wire: int, i: int) -> Row:
+    planes = at(wire + tile.rows * tile.row_bytes + tile.cols, np.uint8)
+    scale = from_bits((i32(planes[i]) << 16) | (i32(planes[tile.rows + i]) << 24))
+    steps = _load_steps(tile, wire + i * tile.row_bytes)
+    return simd.clamp(steps * spread(scale) * simd.load(tile.scratch + _COLUMNS), tile.limit)
+
+
+@function
 def _decode_tile(tile: _Tile, wire: int) -> None:
     _read_column_scales(tile, wire)
     for i in range(tile.rows):
@@ -178,7 +184,21 @@ def _decode_tile(tile: _Tile, wire: int) -> None:
         _write(tile, tile.data + i * tile.pitch, _decode_row(tile, wire, i))
 
 
-@_inline
+@function
+def _add_decoded(tile: _Tile, wire: int, factor: float, is_last: bool) -> None:
+    """One of the two terms of a residue. Their sum stays in fp32, in _TILE, till the last."""
+    _read_column_scales(tile, wire)
+    for i in range(tile.rows):
+        address, kept = tile.data + i * tile.pitch, tile.scratch + _TILE + i * _ROW_BYTES
+        term = _decode_row(tile, wire, i) * spread(factor)
+        if is_last:
+            _write(tile, address, simd.load(kept) + term)
+        else:
+            _prefetch(tile, i + _ROWS_AHEAD)
+            simd.store(kept, simd.load(_readable(tile, address, _OWN)) + term)
+
+
+@inline
 def _gather_tile(add: bool, tile: _Tile, wire: int, mix: Any) -> None:
     """Leave the values to encode in _TILE, and their column means in _COLUMNS."""
     of_wire, of_local = f32(mix[0] / mix[2]), f32(mix[1] / mix[2])
@@ -196,11 +216,13 @@ def _gather_tile(add: bool, tile: _Tile, wire: int, mix: Any) -> None:
     simd.store(tile.scratch + _COLUMNS, means)
 
 
-@_inline
+@inline
 def _encode_tile(tile: _Tile, wire: int) -> None:
     """Encode what `_gather_tile` left."""
     rows, cols, scratch = tile.rows, tile.cols, tile.scratch
-    columns, exponents = at(scratch + _COLUMNS, i32), at(wire + rows * cols, np.uint8)
+    scales, levels = wire + rows * tile.row_bytes, f32(_LEVELS[tile.kind])
+    coarser = 0x7F if tile.kind == _SCALED_FP16 else 0  # the bits that a power of two lacks
+    columns, exponents = at(scratch + _COLUMNS, i32), at(scales, np.uint8)
     for j in range(cols):
         found = (columns[j] >> 23) & 0xFF
         exponent = min(max(found, 1), fmt.MAX_EXPONENT)
@@ -208,36 +230,34 @@ def _encode_tile(tile: _Tile, wire: int) -> None:
         columns[j] = 0 if found == fmt.NAN_EXPONENT else (254 - exponent) << 23
     simd.copy(scratch + _COLUMNS, scratch + _RECEIVED, 4 * cols)
     inverses = simd.load(scratch + _RECEIVED)
-    row_inverses, planes = at(scratch + _ROW_SCALES, f32), at(wire + (rows + 1) * cols, np.uint8)
+    row_inverses, planes = at(scratch + _ROW_SCALES, f32), at(scales + cols, np.uint8)
     # Rows go in blocks that stay in the first-level cache, and whose divisions can overlap.
     for first in range(0, rows, _BLOCK_ROWS):
         last = min(first + _BLOCK_ROWS, rows)
         for i in range(first, last):
             peak = simd.peak_bits(simd.load(scratch + _TILE + i * _ROW_BYTES) * inverses)
-            rounded_up = (to_bits(from_bits(peak) / f32(fmt.LEVELS)) + 0xFFFF) >> 16
+            rounded_up = (((to_bits(from_bits(peak) / levels) + 0xFFFF) >> 16) + coarser) & ~coarser
             scale = fmt.NAN_ROW_SCALE if peak >= 0x7F800000 else max(rounded_up, fmt.MIN_ROW_SCALE)
             planes[i], planes[rows + i] = scale & 0xFF, scale >> 8
             row_inverses[i] = f32(1) / from_bits(scale << 16)
         for i in range(first, last):
             steps = simd.load(scratch + _TILE + i * _ROW_BYTES) * inverses * spread(row_inverses[i])
-            simd.store_int8(wire + i * cols if cols == _SIDE else scratch + _OUT, steps)
-            if cols < _SIDE:
-                simd.copy(scratch + _OUT, wire + i * cols, cols)
+            _store_steps(tile, wire + i * tile.row_bytes, steps)
 
 
-def _compile(function: Callable[..., None]) -> Callable[..., None]:
+def _compile(kernel: Callable[..., None]) -> Callable[..., None]:
     signature = numba.void(*[numba.int64] * 7, *[numba.float64] * 4)
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     compiled: Callable[..., None]
     try:
-        compiled = numba.njit(signature, cache=True, **options)(function)
+        compiled = numba.njit(signature, cache=True, **options)(kernel)
     except (RuntimeError, OSError) as error:
         warnings.warn(
             f"The CPU kernels cannot be cached ({error}), so each start compiles them again. "
             "Set NUMBA_CACHE_DIR to a writable folder.",
             stacklevel=1,
         )
-        compiled = numba.njit(signature, **options)(function)
+        compiled = numba.njit(signature, **options)(kernel)
     return compiled
 
 
@@ -263,17 +283,24 @@ def run(
     for index in range(tiles):
         entry = at(table + 48 * index, np.int64)
         first, pitch = data + entry[0] * size, entry[1] * size
-        tile = _Tile(first, pitch, entry[2], entry[3], dtype, size, f32(limit), scratch)
+        rows, cols, kind = entry[2], entry[3], entry[4]
+        row_bytes = cols if kind == _INT8 else (cols + 1) // 2 if kind == _INT4 else 2 * cols
+        tile = _Tile(first, pitch, rows, cols, kind, row_bytes, dtype, size, f32(limit), scratch)
         old, new = source + entry[5], target + entry[5]
         if tile.cols < _SIDE:
             for spare in range(_OWN, _OUT, _ROW_BYTES):
                 simd.store(scratch + spare, spread(0.0))
-        if entry[4] == _EXACT:
+        if kind == _EXACT:
             _exact_tile(op, tile, old, new, mix)
-            continue
-        if op != _DECODE:
-            _gather_tile(op != _ENCODE, tile, old, mix)
-            _encode_tile(tile, new)
-        if op >= _FINISH:
-            _decode_tile(tile, new if op == _FINISH else old)
+        elif kind == _PLAIN_BF16:
+            _bf16_tile(op, tile, old, new, mix)
+        elif op == _RESIDUE:
+            _add_decoded(tile, old, of_wire, False)
+            _add_decoded(tile, new, -of_local, True)
+        else:
+            if op != _DECODE:
+                _gather_tile(op != _ENCODE, tile, old, mix)
+                _encode_tile(tile, new)
+            if op >= _FINISH:
+                _decode_tile(tile, new if op == _FINISH else old)
     memory[0] = 0  # Numba frees an array after its last use, and an address does not count as one

@@ -18,6 +18,8 @@ _WORD = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), SIDE)
 _WORDS = ir.VectorType(_WORD, SIDE)
 _BYTES = ir.VectorType(ir.IntType(8), SIDE)
+_PAIRS = ir.VectorType(ir.IntType(16), SIDE // 2)
+_NIBBLES = ir.VectorType(ir.IntType(8), SIDE // 2)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 _RowType: Any = type("_RowType", (types.Type,), {"__module__": __name__})
@@ -50,6 +52,16 @@ def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
 def _spread(builder: Any, value: Any) -> Any:
     first = builder.insert_element(_FLOATS(ir.Undefined), value, _WORD(0))
     return builder.shuffle_vector(first, first, _WORDS(None))
+
+
+def _pairs(value: int) -> Any:
+    return _PAIRS([value] * (SIDE // 2))
+
+
+def _rounded(builder: Any, row: Any) -> Any:
+    """To the nearest int8. Unlike a conversion, this is defined for NaN."""
+    shifted = builder.bitcast(builder.fadd(row, _FLOATS([_ROUNDER] * SIDE)), _WORDS)
+    return builder.trunc(shifted, _BYTES)
 
 
 def _abs(builder: Any, row: Any) -> Any:
@@ -116,10 +128,26 @@ def load_int8(builder: Any, address: Any) -> Any:
 
 @_primitive(types.void(_address, _row))
 def store_int8(builder: Any, address: Any, row: Any) -> None:
-    """Round to nearest. Unlike a conversion, this is defined for NaN."""
-    rounded = builder.bitcast(builder.fadd(row, _FLOATS([_ROUNDER] * SIDE)), _WORDS)
-    pointer = builder.inttoptr(address, _BYTES.as_pointer())
-    builder.store(builder.trunc(rounded, _BYTES), pointer, align=1)
+    builder.store(_rounded(builder, row), builder.inttoptr(address, _BYTES.as_pointer()), align=1)
+
+
+@_primitive(_row(_address))
+def load_int4(builder: Any, address: Any) -> Any:
+    packed = builder.load(builder.inttoptr(address, _NIBBLES.as_pointer()), align=1)
+    pairs = builder.zext(packed, _PAIRS)
+    # Each value goes to the top of a byte of its own, where it is a signed 16 times itself.
+    low = builder.and_(builder.shl(pairs, _pairs(4)), _pairs(0xF0))
+    high = builder.shl(builder.and_(pairs, _pairs(0xF0)), _pairs(8))
+    steps = builder.sitofp(builder.bitcast(builder.or_(low, high), _BYTES), _FLOATS)
+    return builder.fmul(steps, _FLOATS([1 / 16] * SIDE))
+
+
+@_primitive(types.void(_address, _row))
+def store_int4(builder: Any, address: Any, row: Any) -> None:
+    pairs = builder.bitcast(_rounded(builder, row), _PAIRS)
+    high = builder.and_(builder.lshr(pairs, _pairs(4)), _pairs(0xF0))
+    packed = builder.trunc(builder.or_(builder.and_(pairs, _pairs(0xF)), high), _NIBBLES)
+    builder.store(packed, builder.inttoptr(address, _NIBBLES.as_pointer()), align=1)
 
 
 @_primitive(_row(_row))

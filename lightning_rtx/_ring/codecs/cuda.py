@@ -19,7 +19,7 @@ class TritonCodec:
             # Plans are made during backward, and a copy from pageable memory would stall it.
             table = table.pin_memory().to(device, non_blocking=True)
         limit = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
-        return partial(_run, table, limit)
+        return partial(_run, table, limit, message.kind)
 
     def try_out(self, device: torch.device) -> None:
         """Raise if Triton cannot launch here: it needs a C compiler, and a card that it knows."""
@@ -31,9 +31,16 @@ class TritonCodec:
 
 
 def _run(
-    table: Tensor, limit: float, op: Op, mix: Mix, data: Tensor, source: Tensor, target: Tensor
+    table: Tensor,
+    limit: float,
+    kind: Kind,
+    op: Op,
+    mix: Mix,
+    data: Tensor,
+    source: Tensor,
+    target: Tensor,
 ) -> None:
     if data.dtype == torch.bfloat16:
         data = data.view(torch.int16)
     launch = cuda_kernels.run[(len(table),)]
-    launch(table, data, source, target, *mix, limit, int(op), **cuda_kernels.OPTIONS)
+    launch(table, data, source, target, *mix, limit, int(op), int(kind), **cuda_kernels.OPTIONS)

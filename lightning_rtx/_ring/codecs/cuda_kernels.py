@@ -1,9 +1,9 @@
 """The Triton kernel. One program handles one tile, and one launch one message.
 
-Shapes come from a table, so the kernel is compiled once for each pass and dtype. A whole, aligned
-tile takes a branch without masks, whose loads are vectors. Which branch a tile takes depends on its
-place in a bucket, and the bits must not: so every reduction here is over integers, and the kernel
-is compiled without fused multiply-adds.
+Shapes come from a table, so the kernel is compiled once for each pass, dtype and kind. A whole
+and aligned tile takes a branch without masks, whose loads are vectors. Which branch a tile takes
+depends on its place in a bucket, and the bits must not: so every reduction here is over integers,
+and the kernel is compiled without fused multiply-adds.
 """
 
 import triton
@@ -13,11 +13,12 @@ from lightning_rtx._ring.codecs import format as fmt
 
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 
-_ENCODE, _ACCUMULATE, _FINISH, _DECODE = (tl.constexpr(int(op)) for op in fmt.Op)
-_EXACT = tl.constexpr(int(fmt.Kind.EXACT))
+_ENCODE, _ACCUMULATE, _FINISH, _DECODE, _RESIDUE = (tl.constexpr(int(op)) for op in fmt.Op)
+_EXACT, _INT8, _INT4, _FP16, _BF16 = (tl.constexpr(int(kind)) for kind in fmt.Kind)
 _SIDE = tl.constexpr(fmt.SIDE)
 _ALIGNMENT = tl.constexpr(fmt.ALIGNMENT)
-_LEVELS = tl.constexpr(float(fmt.LEVELS))
+_INT8_LEVELS, _INT4_LEVELS, _FP16_LEVELS = (tl.constexpr(float(n)) for n in fmt.LEVELS.values())
+_BF16_MAX = tl.constexpr(fmt.BF16_MAX)
 _MAX_EXPONENT = tl.constexpr(fmt.MAX_EXPONENT)
 _NAN_EXPONENT = tl.constexpr(fmt.NAN_EXPONENT)
 _MIN_ROW_SCALE = tl.constexpr(fmt.MIN_ROW_SCALE)
@@ -67,7 +68,7 @@ def _decode(
 
 
 @triton.jit
-def _encode(values: tl.tensor) -> tl.tensor:
+def _encode(values: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     # As integers, inf and NaN rank above all numbers. `tl.max` on floats would drop NaN.
     magnitudes = _bits(values) & 0x7FFFFFFF
     top = tl.max(magnitudes, 0) >> 23
@@ -79,10 +80,83 @@ def _encode(values: tl.tensor) -> tl.tensor:
     levelled = values * _floats(tl.where(top == _NAN_EXPONENT, 0, (254 - exponents) << 23))[None, :]
 
     peaks = tl.max(_bits(levelled) & 0x7FFFFFFF, 1)
-    rounded_up = (_bits(tl.div_rn(_floats(peaks), _LEVELS)) + 0xFFFF) >> 16
+    levels = _INT8_LEVELS if KIND == _INT8 else _INT4_LEVELS if KIND == _INT4 else _FP16_LEVELS
+    rounded_up = (_bits(tl.div_rn(_floats(peaks), levels)) + 0xFFFF) >> 16
+    if KIND == _FP16:
+        rounded_up = (rounded_up + 0x7F) >> 7 << 7
     rows = tl.where(peaks >= 0x7F800000, _NAN_ROW_SCALE, tl.maximum(rounded_up, _MIN_ROW_SCALE))
-    steps = _bits(levelled * (1.0 / _floats(rows << 16))[:, None] + _ROUNDER).to(tl.int8)
+    steps = levelled * (1.0 / _floats(rows << 16))[:, None]
+    steps = steps.to(tl.float16) if KIND == _FP16 else _bits(steps + _ROUNDER).to(tl.int8)
     return steps, rows, tl.where(top == _NAN_EXPONENT, _NAN_EXPONENT, exponents)
+
+
+@triton.jit
+def _places(rows: tl.tensor, cols: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Where a scaled tile's values are, which of them exist, and where its scales start."""
+    line = tl.arange(0, _SIDE)
+    width = (cols + 1) // 2 if KIND == _INT4 else cols
+    across = tl.arange(0, _SIDE // 2 if KIND == _INT4 else _SIDE)
+    inside = (line < rows)[:, None] & (across < width)[None, :]
+    scales = rows * width * (2 if KIND == _FP16 else 1)
+    return line[:, None] * width + across[None, :], inside, scales + line
+
+
+@triton.jit
+def _receive(
+    wire: tl.tensor, rows: tl.tensor, cols: tl.tensor, limit: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    """A lossy tile's values."""
+    packed, inside, columns = _places(rows, cols, KIND)
+    line = tl.arange(0, _SIDE)
+    if KIND == _BF16:
+        values = _widen(tl.load(wire.to(tl.pointer_type(tl.int16)) + packed, inside, 0))
+    else:
+        if KIND == _FP16:
+            steps = tl.load(wire.to(tl.pointer_type(tl.float16)) + packed, inside, 0)
+        elif KIND == _INT4:
+            pairs = tl.load(wire + packed, inside, 0).to(tl.int8)
+            steps = tl.interleave((pairs << 4) >> 4, pairs >> 4)
+        else:
+            steps = tl.load(wire + packed, inside, 0).to(tl.int8)
+        low = tl.load(wire + columns + cols, line < rows, 0).to(tl.int32)
+        high = tl.load(wire + columns + cols + rows, line < rows, 0).to(tl.int32)
+        exponents = tl.load(wire + columns, line < cols, 0).to(tl.int32)
+        values = _decode(steps, low | high << 8, exponents, limit)
+    return values
+
+
+@triton.jit
+def _send(
+    wire: tl.tensor,
+    values: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    limit: tl.tensor,
+    KIND: tl.constexpr,
+) -> tl.tensor:
+    """Write a lossy tile. Gives what its bytes decode to."""
+    packed, inside, columns = _places(rows, cols, KIND)
+    line = tl.arange(0, _SIDE)
+    if KIND == _BF16:
+        is_finite = (_bits(values) & 0x7FFFFFFF) < 0x7F800000
+        limited = tl.minimum(tl.maximum(values, -_BF16_MAX), _BF16_MAX)
+        stored = _narrow(tl.where(is_finite, limited, values), tl.int16)
+        tl.store(wire.to(tl.pointer_type(tl.int16)) + packed, stored, inside)
+        decoded = _widen(stored)
+    else:
+        steps, row_scales, exponents = _encode(values, KIND)
+        if KIND == _FP16:
+            tl.store(wire.to(tl.pointer_type(tl.float16)) + packed, steps, inside)
+        elif KIND == _INT4:
+            first, second = tl.split(tl.reshape(steps, (_SIDE, _SIDE // 2, 2)))
+            tl.store(wire + packed, (first & 0xF | second << 4).to(tl.uint8), inside)
+        else:
+            tl.store(wire + packed, steps.to(tl.uint8), inside)
+        tl.store(wire + columns, exponents.to(tl.uint8), line < cols)
+        tl.store(wire + columns + cols, row_scales.to(tl.uint8), line < rows)
+        tl.store(wire + columns + cols + rows, (row_scales >> 8).to(tl.uint8), line < rows)
+        decoded = _decode(steps, row_scales, exponents, limit)
+    return decoded
 
 
 @triton.jit
@@ -96,7 +170,9 @@ def _exact_tile(
     OP: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = own.dtype.element_ty
-    if OP == _ENCODE:
+    if OP == _RESIDUE:
+        stored = tl.zeros((_SIDE, _SIDE), dtype)
+    elif OP == _ENCODE:
         stored = tl.load(own, inside)
     else:
         stored = tl.load(old.to(tl.pointer_type(dtype)) + packed, inside)
@@ -106,7 +182,7 @@ def _exact_tile(
             stored = total / mix[2]
         else:
             stored = _narrow(tl.div_rn(total, mix[2]), dtype)
-    if OP != _DECODE:
+    if OP <= _FINISH:
         tl.store(new.to(tl.pointer_type(dtype)) + packed, stored, inside)
     if OP >= _FINISH:
         tl.store(own, stored, inside)
@@ -124,38 +200,26 @@ def _tile(
     mix: tl.tensor,
     limit: tl.tensor,
     OP: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> None:
     line = tl.arange(0, _SIDE)
-    is_row, is_col = line < rows, line < cols
-    inside = is_row[:, None] & is_col[None, :]
+    inside = (line < rows)[:, None] & (line < cols)[None, :]
     own = data + (line.to(tl.int64) * stride)[:, None] + line[None, :]
-    packed = line[:, None] * cols + line[None, :]
-    columns = rows * cols + line
-    low, high = columns + cols, columns + cols + rows
     if kind == _EXACT:
-        _exact_tile(own, old, new, packed, inside, mix, OP)
-    elif data.dtype.element_ty != tl.float64:
+        _exact_tile(own, old, new, line[:, None] * cols + line[None, :], inside, mix, OP)
+    elif KIND != _EXACT:
         if OP == _ENCODE:
             values = _widen(tl.load(own, inside, 0))
         else:
-            values = _decode(
-                tl.load(old + packed, inside, 0).to(tl.int8),
-                tl.load(old + low, is_row, 0).to(tl.int32)
-                | tl.load(old + high, is_row, 0).to(tl.int32) << 8,
-                tl.load(old + columns, is_col, 0).to(tl.int32),
-                limit,
-            )
+            values = _receive(old, rows, cols, limit, KIND)
+        if OP == _RESIDUE:
+            values = _widen(tl.load(own, inside, 0)) + values * mix[0]
+            values -= _receive(new, rows, cols, limit, KIND) * mix[1]
         if OP == _ACCUMULATE or OP == _FINISH:
             local = _widen(tl.load(own, inside, 0))
             values = values * tl.div_rn(mix[0], mix[2]) + local * tl.div_rn(mix[1], mix[2])
-        if OP != _DECODE:
-            steps, row_scales, exponents = _encode(values)
-            tl.store(new + packed, steps.to(tl.uint8), inside)
-            tl.store(new + columns, exponents.to(tl.uint8), is_col)
-            tl.store(new + low, row_scales.to(tl.uint8), is_row)
-            tl.store(new + high, (row_scales >> 8).to(tl.uint8), is_row)
-            if OP == _FINISH:
-                values = _decode(steps, row_scales, exponents, limit)
+        if OP <= _FINISH:
+            values = _send(new, values, rows, cols, limit, KIND)
         if OP >= _FINISH:
             tl.store(own, _narrow(values, data.dtype.element_ty), inside)
 
@@ -171,6 +235,7 @@ def run(
     divisor: tl.tensor,
     limit: tl.tensor,
     OP: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> None:
     """One pass over a message. `table` is `Message.table()` as int64."""
     entry = table + 6 * tl.program_id(0).to(tl.int64)
@@ -190,6 +255,10 @@ def run(
         # values: a hint on one that is made before the branch would hold for the other side too.
         first = tl.multiple_of((address // _ALIGNMENT * _ALIGNMENT).to(data.dtype), _ALIGNMENT)
         pitch, start = stride // vector * vector, at // _ALIGNMENT * _ALIGNMENT
-        _tile(first, pitch, _SIDE, _SIDE, kind, source + start, target + start, mix, limit, OP)
+        _tile(
+            first, pitch, _SIDE, _SIDE, kind, source + start, target + start, mix, limit, OP, KIND
+        )
     else:
-        _tile(data + offset, stride, rows, cols, kind, source + at, target + at, mix, limit, OP)
+        _tile(
+            data + offset, stride, rows, cols, kind, source + at, target + at, mix, limit, OP, KIND
+        )

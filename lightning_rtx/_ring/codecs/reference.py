@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightning_rtx._ring.codecs import format as fmt
 from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op, Tile
@@ -45,6 +46,14 @@ def _run(
 ) -> None:
     wide = torch.promote_types(data.dtype, torch.float32)
     for batch in batches:
+        if op is Op.RESIDUE:
+            old, new = (
+                _decode(batch.wire.read(w), batch.tile, data.dtype) for w in (source, target)
+            )
+            values = batch.values.read(data).to(wide) + old.to(wide) * mix.wire
+            values -= new.to(wide) * mix.local
+            batch.values.write(data, values.zero_() if batch.tile.kind is Kind.EXACT else values)
+            continue
         if op is Op.ENCODE:
             values = batch.values.read(data).to(wide)
         else:
@@ -77,25 +86,52 @@ def _column_exponents(values: Tensor) -> Tensor:
 
 def _encode(values: Tensor, tile: Tile, dtype: torch.dtype) -> Tensor:
     """(tiles, rows, cols) values to (tiles, bytes)."""
-    if tile.kind is Kind.EXACT:
+    if tile.kind is Kind.BF16:
+        limited = values.clamp(-fmt.BF16_MAX, fmt.BF16_MAX)
+        values, dtype = values.where(values.isinf(), limited), torch.bfloat16
+    if tile.kind not in fmt.LEVELS:
         return values.to(dtype).flatten(1).contiguous().view(torch.uint8)
     exponents = _column_exponents(values)
     levelled = values / _column_scales(exponents).nan_to_num(torch.inf).unsqueeze(1)
     peak = levelled.abs().amax(2)
-    rounded_up = ((peak / fmt.LEVELS).view(torch.int32) + 0xFFFF) >> 16
-    rows = rounded_up.clamp(min=fmt.MIN_ROW_SCALE).where(peak.isfinite(), fmt.NAN_ROW_SCALE)
-    steps = (levelled / _row_scales(rows).unsqueeze(2)).round().nan_to_num(0.0).to(torch.int8)
+    rows = ((peak / fmt.LEVELS[tile.kind]).view(torch.int32) + 0xFFFF) >> 16
+    if tile.kind is Kind.FP16:
+        rows = (rows + 0x7F) & ~0x7F
+    rows = rows.clamp(min=fmt.MIN_ROW_SCALE).where(peak.isfinite(), fmt.NAN_ROW_SCALE)
+    steps = _pack((levelled / _row_scales(rows).unsqueeze(2)).nan_to_num(0.0), tile.kind)
     scales = torch.cat([exponents, rows & 0xFF, rows >> 8], 1).to(torch.uint8)
-    return torch.cat([steps.flatten(1).view(torch.uint8), scales], 1)
+    encoded = torch.cat([steps.flatten(1), scales], 1)
+    return pad(encoded, (0, tile.nbytes(dtype.itemsize) - encoded.shape[1]))
+
+
+def _pack(steps: Tensor, kind: Kind) -> Tensor:
+    if kind is Kind.FP16:
+        return steps.half().contiguous().view(torch.uint8)
+    steps = steps.round().to(torch.int8).view(torch.uint8)
+    if kind is Kind.INT4:
+        steps = pad(steps, (0, steps.shape[2] % 2))
+        return steps[..., ::2] & 0xF | steps[..., 1::2] << 4
+    return steps
+
+
+def _unpack(packed: Tensor, tile: Tile) -> Tensor:
+    packed = packed.reshape(len(packed), tile.rows, -1)
+    if tile.kind is Kind.FP16:
+        return packed.contiguous().view(torch.float16).float()
+    if tile.kind is Kind.INT4:
+        high_first = torch.stack([packed << 4, packed], 3).flatten(2)[..., : tile.cols]
+        return (high_first.view(torch.int8) >> 4).float()
+    return packed.view(torch.int8).float()
 
 
 def _decode(encoded: Tensor, tile: Tile, dtype: torch.dtype) -> Tensor:
     """(tiles, bytes) to (tiles, rows, cols) values."""
-    shape = (-1, tile.rows, tile.cols)
-    if tile.kind is Kind.EXACT:
-        return encoded.view(dtype).view(shape)
-    steps, exponents, low, high = encoded.split([tile.elements, tile.cols, tile.rows, tile.rows], 1)
-    values = steps.view(torch.int8).reshape(shape).float()
+    if tile.kind not in fmt.LEVELS:
+        stored = encoded.view(dtype if tile.kind is Kind.EXACT else torch.bfloat16)
+        return stored.view(-1, tile.rows, tile.cols).to(dtype)
+    sizes = [tile.rows * tile.kind.row_bytes(tile.cols), tile.cols, tile.rows, tile.rows]
+    packed, exponents, low, high = encoded[:, : sum(sizes)].split(sizes, 1)
+    values = _unpack(packed, tile)
     values *= _row_scales(low.int() | high.int() << 8).unsqueeze(2)
     values *= _column_scales(exponents.int()).unsqueeze(1)
     limit = torch.finfo(dtype).max

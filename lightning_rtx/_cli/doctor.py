@@ -1,0 +1,136 @@
+"""`lightning-rtx doctor`."""
+
+import importlib.metadata
+import itertools
+import json
+import platform
+import socket
+from functools import partial
+from typing import Annotated, Any
+
+import torch
+import torch.distributed as dist
+import typer
+from rich.console import Console
+from typer import Option
+
+from lightning_rtx._cli import findings, measure, ranks
+from lightning_rtx._cli.bench import speed_table
+from lightning_rtx._cli.output import errors_as_one_line
+from lightning_rtx._cli.ranks import (
+    BackendOption,
+    DeviceOption,
+    JsonOption,
+    RanksOption,
+    Say,
+    Setup,
+)
+from lightning_rtx._ring.codecs.select import codec_for
+
+_PACKAGES = ("lightning-rtx", "torch", "lightning", "accelerate", "numba", "triton")
+_MIB = 16
+
+
+def doctor(
+    local_ranks: RanksOption = None,
+    device: DeviceOption = None,
+    backend: BackendOption = None,
+    timeout: Annotated[
+        float, Option(min=1, max=1e6, help="Seconds until it counts as a hang.")
+    ] = 180,
+    as_json: JsonOption = False,
+) -> None:
+    """Check the machines and their link, and recommend a config. Use torchrun across machines."""
+    with errors_as_one_line():
+        setup = Setup.choose(device, backend, local_ranks)
+    outcome = ranks.run(_examine, setup, timeout)
+    machines, link = outcome.result or (None, None)
+    machines = machines or [_machine()]
+    found = findings.of_machines(machines)
+    if outcome.fault:
+        found.append(findings.of_failure(outcome.stage, outcome.fault, outcome.has_hung))
+    else:
+        found += findings.of_link(link)
+    is_sound = all(finding.level != "error" for finding in found)
+    report = {
+        "ok": is_sound,
+        "world_size": setup.ranks,
+        "device": setup.device,
+        "backend": setup.backend,
+        "machines": machines,
+        "link": link,
+        "findings": [finding._asdict() for finding in found],
+        "recommendation": findings.recommend(link) if is_sound else None,
+    }
+    if ranks.is_speaker() or outcome.fault:
+        typer.echo(json.dumps(report, indent=2)) if as_json else _print(report)
+    ranks.leave(int(not is_sound), outcome)
+
+
+def _machine() -> dict[str, Any]:
+    versions: dict[str, Any] = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    for name in _PACKAGES:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            versions[name] = None
+    indices = range(torch.cuda.device_count())
+    cards = [torch.cuda.get_device_properties(index) for index in indices]
+    return {
+        "host": socket.gethostname(),
+        "versions": versions,
+        "cards": [
+            {
+                "name": c.name,
+                "memory_gib": c.total_memory / 2**30,
+                "capability": f"{c.major}.{c.minor}",
+            }
+            for c in cards
+        ],
+        "peer_to_peer": {
+            f"{one}-{other}": torch.cuda.can_device_access_peer(one, other)
+            for one, other in itertools.combinations(indices, 2)
+        },
+    }
+
+
+def _examine(device: torch.device, say: Say) -> tuple[list[Any] | None, dict[str, Any]]:
+    say("checking that a transfer arrives intact")
+    if damaged := measure.damaged_ranks(device):
+        return None, {"damaged_ranks": damaged}  # nothing more that travels can be trusted
+    say("loading the kernels")
+    size = dist.get_world_size()
+    everyone: list[Any] = [None] * size
+    dist.all_gather_object(everyone, (_machine(), codec_for(device).name))
+    say("timing the latency")
+    latency = measure.seconds(partial(dist.all_reduce, torch.zeros(1, device=device)), device, 20)
+    results = measure.all_reduces(device, say, _MIB, 3, ("int8", "int4"))
+    sent = results[measure.BACKEND]["gigabytes_per_second"] * 2 * (size - 1) / size
+    link = {
+        "damaged_ranks": [],
+        "kernels": sorted({kernels for _, kernels in everyone}),
+        "latency_ms": latency * 1e3,
+        "gigabits_per_second": 8 * sent,
+        "all_reduce": results,
+    }
+    return list({repr(machine): machine for machine, _ in everyone}.values()), link
+
+
+def _print(report: dict[str, Any]) -> None:
+    for machine in report["machines"]:
+        versions = (f"{name} {version}" for name, version in machine["versions"].items() if version)
+        typer.echo(f"{machine['host']}: {', '.join(versions)}")
+        for index, card in enumerate(machine["cards"]):
+            typer.echo(f"  card {index}: {card['name']}, {card['memory_gib']:.0f} GiB")
+        for pair, allowed in machine["peer_to_peer"].items():
+            typer.echo(f"  peer-to-peer {pair}: {'yes' if allowed else 'no'}")
+    if (link := report["link"]) and not link["damaged_ranks"]:
+        typer.echo(
+            f"Link: {report['world_size']} ranks over {report['backend']}, transfers intact, "
+            f"{link['gigabits_per_second']:.2f} Gbit/s, latency {link['latency_ms']:.2f} ms"
+        )
+        Console().print(speed_table(link["all_reduce"], report["backend"]))
+    for finding in report["findings"]:
+        typer.echo(f"{finding['level'].capitalize()}: {finding['text']}")
+    if advice := report["recommendation"]:
+        typer.echo(f"{advice['reason']}\n  RTXStrategy({advice['config']})")

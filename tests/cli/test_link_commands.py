@@ -1,0 +1,97 @@
+import json
+import time
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from typer.testing import CliRunner
+
+from lightning_rtx._cli import app, doctor, findings, measure
+from tests.package.scripts import torchrun
+
+ON_CPU = ["--device", "cpu"]
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(arguments))
+
+
+def test_bench_times_each_codec_beside_the_backend():
+    result = invoke("bench", *ON_CPU, "--ranks", "3", "--size-mb", "1", "--repeats", "1", "--json")
+    report = json.loads(result.stdout)
+    errors = {name: found["relative_error"] for name, found in report["results"].items()}
+    assert (result.exit_code, report["world_size"], report["backend"]) == (0, 3, "gloo")
+    assert sorted(errors, key=errors.get) == ["backend", "none", "fp16", "bf16", "int8", "int4"]
+    assert "starting 3 ranks" in result.stderr
+    assert "ring, int4" in invoke("bench", *ON_CPU, "--size-mb", "1", "--repeats", "1").stdout
+
+
+def test_doctor_runs_under_torchrun_and_speaks_once(tmp_path):
+    output = torchrun("-m", "lightning_rtx", "doctor", *ON_CPU, folder=tmp_path)
+    assert output.count("2 ranks over gloo, transfers intact") == 1
+    assert output.count("RTXStrategy({'ring':") == output.count("... timing the latency") == 1
+
+
+def hang(device, say):
+    say("waiting")
+    time.sleep(1000)
+
+
+def lose_the_data(device, say):
+    with mock.patch.object(dist, "batch_isend_irecv", return_value=[]):
+        return doctor._examine(device, say)
+
+
+def fail(device, say):
+    raise OSError("no route")
+
+
+@pytest.mark.parametrize(
+    ("job", "code", "text"),
+    [
+        (hang, "hang", "while waiting"),
+        (lose_the_data, "corruption", "on rank 0, 1"),
+        (fail, "failure", "OSError: no route"),
+    ],
+)
+def test_a_bad_link_is_a_finding(monkeypatch, job, code, text):
+    invoke("bench", *ON_CPU, "--size-mb", "0.01", "--repeats", "1")  # so that ranks start at once
+    monkeypatch.setattr(doctor, "_examine", job)
+    result = invoke("doctor", *ON_CPU, "--timeout", "4" if job is hang else "60", "--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["ok"], report["recommendation"]) == (1, False, None)
+    assert report["findings"][-1]["code"] == code
+    assert text in report["findings"][-1]["text"]
+    assert report["machines"][0]["versions"]["torch"]
+
+
+def test_mismatched_cards_and_versions_are_findings():
+    def machine(version, *names):
+        cards = [{"name": name, "memory_gib": 24} for name in names]
+        return {"versions": {"torch": version}, "cards": cards, "peer_to_peer": {"0-1": False}}
+
+    def codes(*machines):
+        return [finding.code for finding in findings.of_machines(machines)]
+
+    assert codes(machine("2.11", "4090", "4090")) == ["no-peer-to-peer"]
+    assert codes(machine("2.11", "4090"), machine("2.13", "3090"))[:2] == [
+        "mismatched-versions",
+        "mismatched-cards",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("int8", "int4", "ring", "mentions_int4"),
+    [(0.9, 1, {"enable": False}, False), (3.7, 7, {"compression": "int8"}, True)],
+)
+def test_the_advice_follows_the_measurement(int8, int4, ring, mentions_int4):
+    speeds = {"int8": {"speedup": int8}, "int4": {"speedup": int4}, measure.BACKEND: {"speedup": 1}}
+    advice = findings.recommend({"all_reduce": speeds, "gigabits_per_second": 1})
+    assert (advice["config"]["ring"], "int4" in advice["reason"]) == (ring, mentions_int4)
+
+
+@pytest.mark.parametrize("command", ["bench", "doctor"])
+def test_a_bad_device_is_refused(command):
+    result = invoke(command, "--device", "cpu", "--backend", "nccl")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "is not allowed" in result.stderr
