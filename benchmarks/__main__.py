@@ -6,7 +6,16 @@ import sys
 
 from benchmarks import network
 
-SUITES = ["kernels", "all_reduce", "step", "transaction", "front_ends", "memory"]
+SUITES = [
+    "kernels",
+    "all_reduce",
+    "step",
+    "transaction",
+    "front_ends",
+    "memory",
+    "shapes",
+    "quality",
+]
 
 
 def parse_options():
@@ -18,6 +27,7 @@ def parse_options():
     parser.add_argument("--buckets", type=float, nargs="+", default=[1, 2, 4, 8, 25], help="in MiB")
     parser.add_argument("--rounds", type=int, default=20, help="turns that each contender gets")
     parser.add_argument("--only", help="time only the contenders whose name matches this regex")
+    parser.add_argument("--plot", help="a file for the quality suite's picture")
     parser.add_argument("--as-rank", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

@@ -16,15 +16,15 @@ WARM_UP = 4  # DDP rebuilds its buckets, and PowerSGD starts after two steps
 
 
 class Transformer(L.LightningModule):
-    def __init__(self):
+    def __init__(self, layers=LAYERS, width=WIDTH):
         super().__init__()
-        self.embedding = nn.Embedding(256, WIDTH)
-        self.positions = nn.Parameter(torch.zeros(TOKENS, WIDTH))
+        self.embedding = nn.Embedding(256, width)
+        self.positions = nn.Parameter(torch.zeros(TOKENS, width))
         self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, 6, 4 * WIDTH, 0.0, batch_first=True, norm_first=True)
-            for _ in range(LAYERS)
+            nn.TransformerEncoderLayer(width, 6, 4 * width, 0.0, batch_first=True, norm_first=True)
+            for _ in range(layers)
         )
-        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
 
     def training_step(self, batch):
         return self.loss(batch)
@@ -37,7 +37,9 @@ class Transformer(L.LightningModule):
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), batch[:, 1:].flatten())
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 3e-4, fused=True)
+        return torch.optim.AdamW(
+            [p for p in self.parameters() if p.requires_grad], 3e-4, fused=True
+        )
 
 
 def loader():
@@ -48,9 +50,9 @@ def loader():
 class Training(L.Callback):
     """A `Trainer.fit` that runs one step for each call, so that several can take turns."""
 
-    def __init__(self, make_strategy, options, **trainer_kwargs):
+    def __init__(self, make_strategy, options, make_module=Transformer, **trainer_kwargs):
         self._make_strategy, self._device = make_strategy, options.device
-        self._trainer_kwargs = trainer_kwargs
+        self._make_module, self._trainer_kwargs = make_module, trainer_kwargs
         self._fit = greenlet(self._run)
 
     def __call__(self):
@@ -78,7 +80,7 @@ class Training(L.Callback):
             enable_model_summary=False,
             **trainer_shape() | self._trainer_kwargs,
         )
-        self.trainer.fit(Transformer(), loader())
+        self.trainer.fit(self._make_module(), loader())
 
 
 def race(trainings, options):

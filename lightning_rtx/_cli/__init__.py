@@ -2,12 +2,10 @@
 
 import typer
 
-from lightning_rtx._cli.bench import bench
-from lightning_rtx._cli.doctor import doctor
-from lightning_rtx._cli.plan import plan
+from lightning_rtx._cli import bench, doctor, plan
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (plan, doctor, bench):
+for command in (plan.plan, doctor.doctor, bench.bench):
     app.command()(command)
 
 

@@ -59,36 +59,42 @@ class Peers:
             return _CPU
         return device if device.type in self.backends else torch.device(next(iter(self.backends)))
 
+    # These three run for every message, so they go straight to the group.
     def send(self, tensor: Tensor, rank: int, tag: int) -> dist.Work:
-        with self.contact(rank):
-            work = dist.isend(tensor, self.members[rank], self.group, tag)
-        assert work is not None
-        return work
+        try:
+            return self.group.send([tensor], rank, tag)
+        except RuntimeError as error:
+            raise self.lost(rank, error) from error
 
     def receive(self, tensor: Tensor, rank: int, tag: int) -> dist.Work:
-        with self.contact(rank):
-            work = dist.irecv(tensor, self.members[rank], self.group, tag)
-        assert work is not None
-        return work
+        try:
+            return self.group.recv([tensor], rank, tag)
+        except RuntimeError as error:
+            raise self.lost(rank, error) from error
 
     def wait(self, work: dist.Work, rank: int, timeout: float | None = None) -> None:
         """Wait for a gloo transfer. Once only: a second wait never returns."""
-        with self.contact(rank):
+        try:
             work.wait(duration(timeout or self.timeout))
+        except RuntimeError as error:
+            raise self.lost(rank, error) from error
 
     @contextlib.contextmanager
     def contact(self, rank: int) -> Iterator[None]:
-        """Name the peer in a transport's error, which gloo does not."""
         try:
             yield
         except RuntimeError as error:
-            host = f" on {self.hosts[rank]}" if self.hosts else ""
-            raise RingError(
-                f"Rank {self.members[self.rank]} lost contact with rank {self.members[rank]}{host}"
-                ". That rank has failed, has lost a peer itself, has fewer batches, or did not "
-                f"reach the same exchange within ring.timeout ({self.timeout:g} s). Its own log may "
-                f"say why. The transport said: {error}"
-            ) from error
+            raise self.lost(rank, error) from error
+
+    def lost(self, rank: int, error: RuntimeError) -> RingError:
+        """Name the peer in a transport's error, which gloo does not."""
+        host = f" on {self.hosts[rank]}" if self.hosts else ""
+        return RingError(
+            f"Rank {self.members[self.rank]} lost contact with rank {self.members[rank]}{host}. "
+            "That rank has failed, has lost a peer itself, has fewer batches, or did not reach the "
+            f"same exchange within ring.timeout ({self.timeout:g} s). Its own log may say why. The "
+            f"transport said: {error}"
+        )
 
     def gather(
         self, payload: bytes, device: torch.device, timeout: float | None = None

@@ -1,5 +1,6 @@
 """Error feedback: what rounding took from a parameter's gradient is added to its next one."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -18,25 +19,28 @@ class Residuals:
         """Flat, in the parameter's memory order, under its name."""
         self.unit = 1.0
         """What a true gradient amounts to in the buckets of the backward that is under way."""
-        self._pending: dict[Tensor, tuple[str, Tensor]] = {}
+        self._pending: dict[Tensor, tuple[str, Tensor, float]] = {}
+        """The name, the new residual, and how many times the kept one was fed."""
 
     @torch.no_grad()
     def feed(self, named: Sequence[tuple[str, Tensor]], bucket: Tensor, residue: Tensor) -> None:
         """Add the residuals to a bucket, whose exchange will leave the new ones in `residue`."""
         sizes = [parameter.numel() * (1 + parameter.is_complex()) for _, parameter in named]
-        targets, sources = [], []
+        due: dict[float, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for (name, parameter), part, new in zip(
             named, bucket.split(sizes), residue.split(sizes), strict=True
         ):
-            if parameter in self._pending:  # a second exchange in one step, which has had the kept
-                part += self._pending[parameter][1].nan_to_num(0.0, 0.0, 0.0)
-            elif name in self.kept and self.kept[name].shape == part.shape:
+            fed = 0.0
+            if parameter in self._pending:  # a second exchange in one step
+                _, earlier, fed = self._pending[parameter]
+                part += earlier.nan_to_num(0.0, 0.0, 0.0)
+            if name in self.kept and self.kept[name].shape == part.shape:
                 self.kept[name] = self.kept[name].to(part)
-                targets.append(part)
-                sources.append(self.kept[name])
-            self._pending[parameter] = name, new
-        if targets:
-            torch._foreach_add_(targets, sources, alpha=self.unit)
+                due[self.unit - fed].append((part, self.kept[name]))
+            self._pending[parameter] = name, new, self.unit
+        for times, pairs in due.items():
+            parts, kept = zip(*pairs, strict=True)
+            torch._foreach_add_(parts, kept, alpha=times)
 
     @torch.no_grad()
     def end_step(self, parameters: Iterable[Tensor], factor: float | None) -> None:
@@ -46,7 +50,7 @@ class Residuals:
         for parameter in parameters:
             found = self._pending.pop(parameter, None)
             if found and factor is not None and parameter.grad is not None:
-                name, new = found
+                name, new, _ = found
                 old = self.kept.get(name)  # which `feed` has moved beside the bucket, if it fits
                 fits = old is not None and old.shape == new.shape
                 self.kept[name] = torch.mul(new, factor, out=old if fits else None)

@@ -97,7 +97,7 @@ def test_buckets_and_overlap_give_the_same_bits(rank, device, compression):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("overlap", "compiled"), [(True, False), (False, False), (True, True)])
 def test_bytes_leave_before_backward_ends_only_with_overlap(device, overlap, compiled):
-    module, computed = stack().to(device), []
+    module, computed = stack(600).to(device), []
 
     def backend(graph, inputs):  # notes when each piece of the backward is computed
         def backward(graph, _):
@@ -106,8 +106,8 @@ def test_bytes_leave_before_backward_ends_only_with_overlap(device, overlap, com
         return aot_autograd(fw_compiler=nop, bw_compiler=backward)(graph, inputs)
 
     inner = torch.compile(module, backend=backend) if compiled else module
-    model = DistributedDataParallel(inner, bucket_cap_mb=0.05)
-    inputs = torch.ones(4, 150, device=device)
+    model = DistributedDataParallel(inner, bucket_cap_mb=1)
+    inputs = torch.ones(4, 600, device=device)
     sent = []
 
     def watch(_):
