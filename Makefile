@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-triton test-gpu lint bench
+.PHONY: demo test test-triton test-gpu lint bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
@@ -25,6 +25,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tests.config.reference
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -20,7 +20,7 @@ class RingConfig(Settings):
     compression: Annotated[
         Literal["none", "fp16", "bf16", "int8", "int4"], BeforeValidator(lower_case)
     ] = "int8"
-    """The format of gradients on the link."""
+    """The format of gradients on the link: `none`, `fp16`, `bf16`, `int8` or `int4`."""
     overlap: bool = True
     """False starts the exchange after backward."""
     buffer_size: Count | None = None
@@ -41,7 +41,7 @@ class AmpConfig(Settings):
     enable: bool = False
     """Turns half precision on, on CPU too. The front end's own precision flag does as well."""
     dtype: Annotated[Literal["float16", "bfloat16"], BeforeValidator(lower_case)] = "float16"
-    """The half type. Only float16 needs a loss scale."""
+    """The half type: `float16` or `bfloat16`. Only the first needs a loss scale."""
     init_loss_scaling: Positive = 32768.0
     """The scale at the start."""
     use_dynamic_loss_scaling: bool = True

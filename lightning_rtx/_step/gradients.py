@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"]))
+    found = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+    return list(found.values())
 
 
 def _groups(parameters: Iterable[Tensor]) -> list[dict[int, Tensor]]:
@@ -18,13 +19,14 @@ def _groups(parameters: Iterable[Tensor]) -> list[dict[int, Tensor]]:
     for index, parameter in enumerate(parameters):
         if (values := parameter.grad) is None:
             continue
+        dtype = values.dtype
         if values.is_sparse:
             parameter.grad = values.coalesce()
             values = parameter.grad._values()
-        if values.is_complex():
-            values = torch.view_as_real(values)
+        if dtype.is_complex:
+            values, dtype = torch.view_as_real(values), dtype.to_real()
         if values.numel():
-            groups[values.device, values.dtype][index] = values
+            groups[values.get_device(), dtype][index] = values
     return list(groups.values())
 
 
@@ -56,22 +58,23 @@ def squares(parameters: Sequence[Tensor], device: torch.device, factor: float = 
     for group in _groups(parameters):
         tensors = list(group.values())
         with torch.autocast(tensors[0].device.type, enabled=False):
-            for index, found in zip(group, _squares(tensors, factor, device), strict=True):
-                sums[index] = found
+            found = _squares(tensors, factor).to(device, torch.float32)
+        if len(group) == len(parameters):
+            return found.double()
+        for index, each in zip(group, found.unbind(), strict=True):
+            sums[index] = each
     return torch.stack(sums).double()
 
 
-def _squares(tensors: list[Tensor], factor: float, device: torch.device) -> Sequence[Tensor]:
+def _squares(tensors: list[Tensor], factor: float) -> Tensor:
     wide = torch.promote_types(tensors[0].dtype, torch.float32)
-    if tensors[0].is_cuda:
-        if factor != 1:
-            _multiply(tensors, factor)
-        sums = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).square()
-    else:
+    if factor != 1 and not tensors[0].is_cuda:
         # One at a time, so that the sum finds the values in the cache.
-        scaled = (tensor if factor == 1 else tensor.mul_(factor) for tensor in tensors)
-        sums = torch.stack([flat.dot(flat) for flat in (t.reshape(-1).to(wide) for t in scaled)])
-    return sums.to(device, torch.float32).unbind()
+        flats = (tensor.mul_(factor).reshape(-1).to(wide) for tensor in tensors)
+        return torch.stack([flat.dot(flat) for flat in flats])
+    if factor != 1:
+        _multiply(tensors, factor)
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).square()
 
 
 def clip_by_norm(parameters: Sequence[Tensor], max_norm: float) -> None:

@@ -90,7 +90,8 @@ def _is_plain_fused(optimizer: Optimizer) -> bool:
 @contextlib.contextmanager
 def _paying(transaction: Transaction, optimizer: Optimizer) -> Iterator[None]:
     """A fused optimizer divides its gradients by `grad_scale` as it reads them, and stores that."""
-    owed, parameters = transaction.take_owed(optimizer), gradients.parameters_of(optimizer)
+    owed = transaction.take_owed(optimizer)
+    parameters = gradients.parameters_of(optimizer) if owed != 1 else []
     if owed != 1 and 1e-30 < owed < 1e30 and _is_plain_fused(optimizer):
         divisor = torch.full((), 1 / owed, dtype=torch.float32, device=parameters[0].device)
         vars(optimizer)["grad_scale"] = divisor

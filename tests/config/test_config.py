@@ -4,6 +4,7 @@ from types import MappingProxyType
 import pytest
 
 import lightning_rtx as rtx
+from tests.config import reference
 
 
 def test_the_ring_defaults():
@@ -99,3 +100,7 @@ def test_every_source_of_a_config(tmp_path, monkeypatch):
     assert rtx.RTXStrategy({}).config.ring.streams == 2
     with pytest.raises(rtx.ConfigError, match="cannot be read"):
         rtx.RTXStrategy(tmp_path / "missing.yaml")
+
+
+def test_the_reference_page_shows_todays_fields():
+    assert reference.PAGE.read_text() == reference.page(), "run `make docs`"
