@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import lightning_rtx as rtx
 from benchmarks import workload
 from benchmarks.harness import show
+from lightning_rtx._step import start
 
 SEEDS, STEPS, LOOKS = (0, 1, 2), 300, 10
 RINGS = {
@@ -73,8 +74,8 @@ def train(task, name, seed, device):
     torch.manual_seed(seed)
     module = task().to(device)
     batches = rest[torch.randint(len(rest), (STEPS, size, task.batch))][:, rank]
-    bucket = 100 if "PowerSGD" in name else 8 if name in RINGS else 2
-    model = DistributedDataParallel(module, bucket_cap_mb=bucket, gradient_as_bucket_view=True)
+    peers_bucket = {} if name in RINGS else {"bucket_cap_mb": 100 if "PowerSGD" in name else 2}
+    model = DistributedDataParallel(module, **start.ddp_arguments(peers_bucket, module))
     optimizer = torch.optim.AdamW(module.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=STEPS)
     scaler, curve, seconds = torch.amp.GradScaler(enabled=False), [], 0.0

@@ -17,7 +17,7 @@ from lightning_rtx._accelerate.optimizer import GuardedOptimizer, SchedulerStart
 from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
 from lightning_rtx._elastic import loaders
 from lightning_rtx._elastic.planner import BatchPlan
-from lightning_rtx._errors import ElasticityConfigError
+from lightning_rtx._errors import ConfigError, ElasticityConfigError
 from lightning_rtx._loop.driver import Driver
 from lightning_rtx._ring.ring import Ring
 from lightning_rtx._step import mode, start
@@ -37,6 +37,7 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
     """
 
     __module__ = "lightning_rtx.accelerate"
+    ddp_handler: Any
 
     def __init__(self, rtx: ConfigSource = None, **accelerator_kwargs: Any) -> None:
         self._config = config = resolve_config(rtx)
@@ -57,7 +58,7 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         self.state._mixed_precision = arguments.mixed_precision_of(self._precision)
         self.native_amp = self._precision != "32-true"  # Accelerate leaves it off for fp16 on CPU
         if config.ring.enable:
-            self.ddp_handler: Any = arguments.tuned(self.ddp_handler)
+            arguments.refuse_other_hook(self.ddp_handler)
 
         self._driver = Driver(self.scaler)
         self._driver.on_first_backward, self._driver.on_step = self._announce, self._after_step
@@ -115,7 +116,13 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         if self.num_processes > 1:
             facts = {"precision": self._precision, _FLAG: getattr(self, _FLAG)}
             start.require_same_run(self._config, model, self.device, **facts)
-        prepared = super().prepare_model(model, device_placement, evaluation_mode)
+        handler = self.ddp_handler
+        if self._config.ring.enable:
+            self.ddp_handler = arguments.tuned(handler, model)
+        try:
+            prepared = super().prepare_model(model, device_placement, evaluation_mode)
+        finally:
+            self.ddp_handler = handler
         self._driver.add_model(model, getattr(prepared, "_orig_mod", prepared))
         return prepared
 
@@ -237,6 +244,14 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         if cursor and cursor.index is not None and loader.follows(active):
             found = loader.gather_ragged(input_data, cursor, self.device, use_gather_object)
         return super().gather_for_metrics(input_data, use_gather_object) if found is None else found
+
+    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        if self.num_processes > 1:
+            raise ConfigError(
+                "join_uneven_inputs cannot be used with lightning-rtx, since every rank must take "
+                "part in every step. Leave even_batches on, or use elasticity."
+            )
+        return super().join_uneven_inputs(*args, **kwargs)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         """The elastic loader is at its place after `load_state`, and does not skip again."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs, str_to_bool
+from torch import nn
 
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._step import start
@@ -45,8 +46,13 @@ def mixed_precision_of(precision: str) -> str:
     return next(theirs for theirs, ours in _PRECISIONS.items() if ours == precision)
 
 
-def tuned(handler: DistributedDataParallelKwargs | None) -> DistributedDataParallelKwargs:
-    handler = handler or DistributedDataParallelKwargs()
-    if handler.comm_hook != DDPCommunicationHookType.NO:
+def refuse_other_hook(handler: DistributedDataParallelKwargs | None) -> None:
+    if handler and handler.comm_hook != DDPCommunicationHookType.NO:
         raise start.refuse_other_hook("comm_hook")
-    return dataclasses.replace(handler, **start.ddp_arguments(handler.to_kwargs()))
+
+
+def tuned(
+    handler: DistributedDataParallelKwargs | None, model: nn.Module
+) -> DistributedDataParallelKwargs:
+    handler = handler or DistributedDataParallelKwargs()
+    return dataclasses.replace(handler, **start.ddp_arguments(handler.to_kwargs(), model))

@@ -151,6 +151,10 @@ class ElasticRun:
                     "elasticity.samples_per_item to the size of the loader's batches."
                 )
 
+    @property
+    def usual_weight(self) -> int:
+        return self.plan.micro_batch_size if self.sampler else 1
+
     def samples_in(self, index: int) -> int | None:
         """Of the epoch's micro-batch `index`, on this rank, if our sampler made it."""
         if self.sampler is None:

@@ -110,6 +110,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
                 loader, f"{name} cannot weigh micro-batches as strategy='rtx' does."
             )
         if isinstance(plugin, TrainerPrecision):
+            plugin._transaction.usual_weight = run.usual_weight
             plugin._samples = lambda: run.samples_in(trainer.fit_loop.batch_idx)
         loader = prepare(loader, shuffle=shuffle, mode=mode) if ours is None else ours
         self._apply_plan(trainer)

@@ -134,7 +134,7 @@ class FabricStrategy(Ranks, _Base):
     def setup_module(self, module: nn.Module) -> Any:
         precision = self.precision.precision
         start.require_same_run(self.config, module, self.root_device, precision=precision)
-        self._choose_ddp_kwargs()
+        self._choose_ddp_kwargs(module)
         wrapper = super().setup_module(module)
         self._driver.add_model(module, wrapper)
         return wrapper

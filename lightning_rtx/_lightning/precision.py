@@ -56,7 +56,7 @@ class TrainerPrecision(Casting, _Base):
         self._metrics: StepMetrics | None = None
         self._schedulers.release()
         self._transaction.forget_run()
-        self._transaction.find_peers = alone
+        self._transaction.find_peers, self._transaction.usual_weight = alone, 1.0
 
     def connect(
         self, model: Module, optimizers: list[Optimizer], lr_schedulers: list[Any]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch.distributed as dist
+from torch.nn import Module
 
 from lightning_rtx._config import ConfigSource, RTXConfig, resolve_config
 from lightning_rtx._errors import ConfigError
@@ -92,8 +93,8 @@ class Ranks:
         with start.starting_group(self.config) as self._timeout:
             stock_start()
 
-    def _choose_ddp_kwargs(self) -> None:
+    def _choose_ddp_kwargs(self, module: Module) -> None:
         self._ddp_kwargs = self._user_ddp_kwargs
         if self.config.ring.enable:
             ddp_arguments.refuse_other_hooks(self._given)
-            self._ddp_kwargs = start.ddp_arguments(self._user_ddp_kwargs)
+            self._ddp_kwargs = start.ddp_arguments(self._user_ddp_kwargs, module)

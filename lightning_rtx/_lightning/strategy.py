@@ -104,7 +104,7 @@ class TrainerStrategy(Ranks, _Base):
             accumulate_grad_batches=self._trainer.accumulate_grad_batches,
         )
         self.ring = None
-        self._choose_ddp_kwargs()
+        self._choose_ddp_kwargs(self._trainer.lightning_module)
         super().configure_ddp()
 
     def _register_ddp_hooks(self) -> None:

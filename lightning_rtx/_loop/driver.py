@@ -109,6 +109,7 @@ class Driver:
         self.has_loader = True
         ours = self.run.adopt(loader, may_be_sharded=may_be_sharded)
         self.run.check_first_batch(loader)
+        self.transaction.usual_weight = self.run.usual_weight
         self.cursor = Cursor(self.run, self.run.sampler) if self.run.sampler else None
         return ours
 

@@ -100,7 +100,7 @@ class LossScaler:
         """Set the scale, clamped to its bounds. Every rank must give the same value."""
         transaction = self._transaction
         moved = transaction.scale.moved_to(state.as_scale(scale))
-        transaction.change_units(moved, transaction.reference)
+        transaction.change_units(moved, transaction.stated_weight)
 
     def is_enabled(self) -> bool:
         """Whether losses are scaled. Bad steps are skipped either way."""
@@ -113,7 +113,7 @@ class LossScaler:
 
     def _numbers(self) -> dict[str, Any]:
         transaction = self._transaction
-        return state.dump(transaction.scale, transaction.reference, transaction.skips)
+        return state.dump(transaction.scale, transaction.stated_weight, transaction.skips)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the scale and the counters from our state or `GradScaler`'s. Settings stay."""

@@ -19,8 +19,8 @@ from lightning_rtx._ring.peers import Peers, duration
 
 # Starting the other ranks may take longer than a short timeout meant for training.
 _START_SECONDS = 300.0
-# Smaller than DDP's 25, since nothing overlaps the last bucket. docs/benchmarks.md has the sweep.
-_BUCKET_MB = 8
+# Nothing overlaps the last bucket, and each bucket has a fixed cost. torch.compile needs the least.
+_BUCKETS, _LEAST_BUCKET_MB, _MOST_BUCKET_MB = 4, 1, 8
 
 
 @contextlib.contextmanager
@@ -51,11 +51,15 @@ def require_same_run(
     peers.require_same({**flatten(config), **facts, **parameter_facts(module)}, device)
 
 
-def ddp_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+def ddp_arguments(given: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
     """DDP's keywords for use with the ring. The user's own win."""
     defaults: dict[str, Any] = {"gradient_as_bucket_view": True}
     if not given.get("bucket_cap_mb_list"):
-        defaults["bucket_cap_mb"] = _BUCKET_MB
+        trained = (
+            p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)
+        )
+        share = round(sum(p.numel() * p.itemsize for p in trained) / 2**20 / _BUCKETS)
+        defaults["bucket_cap_mb"] = min(max(share, _LEAST_BUCKET_MB), _MOST_BUCKET_MB)
     return defaults | dict(given)
 
 

@@ -13,7 +13,7 @@ from lightning_rtx._step.skips import Skips
 _FORMAT = 1
 
 
-def dump(scale: Scale, reference: float, skips: Skips) -> dict[str, Any]:
+def dump(scale: Scale, reference: float | None, skips: Skips) -> dict[str, Any]:
     return {
         "format": _FORMAT,
         "scale": scale.value,
@@ -31,7 +31,7 @@ def dump(scale: Scale, reference: float, skips: Skips) -> dict[str, Any]:
     }
 
 
-def load(state: Mapping[str, Any], scale: Scale) -> tuple[Scale, float, Skips]:
+def load(state: Mapping[str, Any], scale: Scale) -> tuple[Scale, float | None, Skips]:
     """The settings stay those of `scale`: a user who changes one on resume wants it to act."""
     skips = Skips()
     try:
@@ -49,7 +49,8 @@ def load(state: Mapping[str, Any], scale: Scale) -> tuple[Scale, float, Skips]:
         skips.total = int(state.get("skipped_steps", 0))
         skips.last = bool(state.get("last_step_skipped", False))
         skips.incurable = Counter(dict(state.get("incurable_skips", ())))
-        return scale, float(state.get("reference_weight", 1.0)), skips
+        reference = state.get("reference_weight")
+        return scale, reference and float(reference), skips
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ConfigError(
             f"This is not the state of a LossScaler or a GradScaler ({error!r}): {state!r:.200}"

@@ -54,8 +54,10 @@ class Transaction:
     def __init__(self, amp: AmpConfig, find_peers: Callable[[], Peers | None]) -> None:
         check(amp)
         self.scale = Scale.start(amp)
-        self.reference = 1.0
-        """The weight whose loss is multiplied by the scale alone."""
+        self.stated_weight: float | None = None
+        """What suited the `num_items` of the last step, if it had any."""
+        self.usual_weight = 1.0
+        """That of a full micro-batch without `num_items`."""
         self.skips = Skips()
         self.residuals = Residuals()
         self.find_peers = find_peers
@@ -63,6 +65,11 @@ class Transaction:
         self.wants_stop = False
         """Set on any rank, it makes `must_stop` true on all at the next agreement."""
         self.forget_run()
+
+    @property
+    def reference(self) -> float:
+        """The weight whose loss is multiplied by the scale alone."""
+        return self.stated_weight or self.usual_weight
 
     def forget_run(self) -> None:
         """Let go of the models and the optimizers. What a checkpoint holds stays."""
@@ -234,7 +241,8 @@ class Transaction:
         elif all(verdict.is_clean for verdict in verdicts):
             scale = scale.adjust(overflowed=False)
         seen = Tally.total(v.total for v in verdicts if v.is_clean or v.total.strained)
-        self.change_units(scale, seen.reference if seen.weight else self.reference)
+        stated = seen.reference if seen.stated else None
+        self.change_units(scale, stated if seen.weight else self.stated_weight)
         self._batch = _Batch()
         return verdicts
 
@@ -245,10 +253,11 @@ class Transaction:
         # An optimizer that nobody had named belongs to the batch that was taken to be over.
         return not batch.settled and (is_full or batch.has_newcomer)
 
-    def change_units(self, scale: Scale, reference: float) -> None:
+    def change_units(self, scale: Scale, stated_weight: float | None) -> None:
         """Gradients that are still being summed follow, since their next pass will."""
-        factor = (scale.value / reference) / (self.scale.value / self.reference)
-        self.scale, self.reference = scale, reference
+        before = self.scale.value / self.reference
+        self.scale, self.stated_weight = scale, stated_weight
+        factor = self.scale.value / self.reference / before
         if factor != 1 and (self._ledger or len(self._optimizers) > 1):
             pending = {*self.parameters(), *self._ledger.holders} - self._batch.final
             gradients.multiply(pending, factor)

@@ -157,6 +157,21 @@ def gather_for_metrics_gives_each_sample_once_on_either_loader(_):
 
 
 @check
+def with_elasticity_a_full_steps_gradient_is_true_right_after_backward(_):
+    accelerator, inner = new_accelerator(scenarios.ELASTIC), nn.Linear(1, 1, bias=False)
+    sgd, data = torch.optim.SGD(inner.parameters(), 0.1), DataLoader(torch.ones(13, 1), 6)
+    model, optimizer, loader = accelerator.prepare(inner, sgd, data)
+    for _ in range(2):
+        for batch in loader:
+            accelerator.backward(model(batch).mean())
+            assert len(batch) < 6 or inner.weight.grad.item() == pytest.approx(1)
+            optimizer.step()
+            optimizer.zero_grad()
+    with pytest.raises(rtx.ConfigError, match="join_uneven_inputs"):
+        accelerator.join_uneven_inputs([model])
+
+
+@check
 def what_cannot_work_is_refused_by_name(_):
     for variable, name in [
         ("DEEPSPEED", "DeepSpeed"),
