@@ -44,7 +44,8 @@ def doctor(
     with errors_as_one_line():
         setup = Setup.choose(device, backend, local_ranks)
     outcome = ranks.run(_examine, setup, timeout)
-    machines, link = outcome.result or (None, None)
+    result: Any = outcome.result or (None, None)
+    machines, link = result
     machines = machines or [_machine()]
     found = findings.of_machines(machines)
     if outcome.fault:

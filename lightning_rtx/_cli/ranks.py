@@ -103,8 +103,8 @@ class _Progress:
 
 
 def _serve(rank: int, job: Callable[..., Any], setup: Setup, stage: Path, *args: Any) -> Any:
-    index = torch.cuda.current_device() if setup.device == "cuda" else None
-    return job(torch.device(setup.device, index), _Progress(stage, rank == 0), *args)
+    name = f"cuda:{torch.cuda.current_device()}" if setup.device == "cuda" else "cpu"
+    return job(torch.device(name), _Progress(stage, rank == 0), *args)
 
 
 def _locally(setup: Setup, limit: float, args: tuple[Any, ...]) -> Any:

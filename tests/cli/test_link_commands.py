@@ -26,6 +26,7 @@ def test_bench_times_each_codec_beside_the_backend():
     assert "ring, int4" in invoke("bench", *ON_CPU, "--size-mb", "1", "--repeats", "1").stdout
 
 
+@pytest.mark.slow
 def test_doctor_runs_under_torchrun_and_speaks_once(tmp_path):
     output = torchrun("-m", "lightning_rtx", "doctor", *ON_CPU, folder=tmp_path)
     assert output.count("2 ranks over gloo, transfers intact") == 1

@@ -46,6 +46,7 @@ def test_a_run_resumes_on_another_world_size(loop, tmp_path, counts_tokens, step
 
 
 @pytest.mark.parametrize("first", ["lightning_rtx", "pytorch_lightning, lightning_rtx"])
+@pytest.mark.slow
 def test_one_import_registers_all_four_in_any_order(tmp_path, first):
     code = f"""
 import {first}

@@ -39,6 +39,7 @@ def test_the_quickstart_learns_and_saves_bytes(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_spawning_and_forking_names_bring_the_weights_back(tmp_path):
     (tmp_path / "train.py").write_text(LAUNCHERS)
     output = run_python("train.py", folder=tmp_path, PYTHONPATH=str(ROOT))
@@ -47,12 +48,14 @@ def test_the_spawning_and_forking_names_bring_the_weights_back(tmp_path):
     assert re.search(r"rtx_spawn 3\.5", output)
 
 
+@pytest.mark.slow
 def test_the_kernels_run_where_no_folder_is_writable(tmp_path):
     output = run_python("-c", NO_CACHE, folder=tmp_path, PYTHONPATH=str(ROOT))
     assert "Set NUMBA_CACHE_DIR" in output
     assert abs(float(re.search(r"sum ([\d.]+)", output)[1]) - 4096) < 20
 
 
+@pytest.mark.slow
 def test_the_elastic_example_learns(tmp_path):
     output = run_python(ROOT / "examples/elastic.py", "saved", "--epochs", 6, folder=tmp_path)
     assert "global batch 96 as 1 x 32 x 3" in output
@@ -64,6 +67,7 @@ def test_the_elastic_example_learns(tmp_path):
     ("launch", "script"),
     [(accelerate_launch, "with_accelerate"), (run_python, "with_fabric"), (torchrun, "with_ddp")],
 )
+@pytest.mark.slow
 def test_the_front_ends_examples_learn(tmp_path, launch, script):
     output = launch(ROOT / f"examples/{script}.py", "saved", folder=tmp_path)
     assert float(re.search(r"Accuracy: ([\d.]+)%", output)[1]) > 94

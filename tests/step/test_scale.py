@@ -27,7 +27,7 @@ class Run:
         return self.scaler.get_scale()
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, pytest.param(4, marks=pytest.mark.slow))
 def test_the_scale_follows_paddles_sequences(rank, world_size):
     ring = rtx.Ring()
     for case in cases("loss_scale"):
