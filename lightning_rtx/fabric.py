@@ -20,7 +20,7 @@ class RTXPrecision(_FabricPrecision, _fabric.plugins.Precision, _older.plugins.P
         **amp_fields: The fields of the config's `amp` section.
     """
 
-    plugins: ClassVar[ModuleType] = _fabric.plugins
+    _plugins: ClassVar[ModuleType] = _fabric.plugins
 
 
 class RTXStrategy(_FabricStrategy, _fabric.strategies.DDPStrategy):
@@ -32,17 +32,17 @@ class RTXStrategy(_FabricStrategy, _fabric.strategies.DDPStrategy):
         **ddp_kwargs: Any argument of `DDPStrategy` or `DistributedDataParallel`.
     """
 
-    precision_class = RTXPrecision
+    _precision_class = RTXPrecision
 
 
 class _OlderPrecision(_FabricPrecision, _older.plugins.Precision):
-    plugins: ClassVar[ModuleType] = _older.plugins
+    _plugins: ClassVar[ModuleType] = _older.plugins
 
 
 class _OlderStrategy(_FabricStrategy, _older.strategies.DDPStrategy):  # type: ignore[misc]
     """For `lightning_fabric.Fabric(strategy="rtx")`."""
 
-    precision_class = _OlderPrecision
+    _precision_class = _OlderPrecision
 
 
 RTXStrategy.register_strategies(_fabric.strategies.STRATEGY_REGISTRY)

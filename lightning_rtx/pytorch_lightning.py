@@ -15,13 +15,13 @@ __all__ = ["ElasticityCallback", "RTXPrecision", "RTXStrategy"]
 class RTXPrecision(_TrainerPrecision, _pl.plugins.Precision):  # type: ignore[misc]
     """As `lightning_rtx.RTXPrecision`."""
 
-    plugins: ClassVar[ModuleType] = _pl.plugins
+    _plugins: ClassVar[ModuleType] = _pl.plugins
 
 
 class RTXStrategy(_TrainerStrategy, _pl.strategies.DDPStrategy):  # type: ignore[misc]
     """As `lightning_rtx.RTXStrategy`."""
 
-    precision_class = RTXPrecision
+    _precision_class = RTXPrecision
 
 
 RTXStrategy.register_strategies(_pl.strategies.StrategyRegistry)

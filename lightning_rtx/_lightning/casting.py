@@ -22,9 +22,9 @@ _DOUBLE, _NAME = "64-true", "the precision plugin"
 class Casting(_Base):
     """What the plugins of the Trainers and of Fabric share. Each mixes it into its own base."""
 
-    plugins: ClassVar[ModuleType]
+    _plugins: ClassVar[ModuleType]
     """The framework's package of plugins."""
-    front_end: ClassVar[str]
+    _front_end: ClassVar[str]
 
     def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
         if precision not in mode.PRECISIONS:
@@ -39,11 +39,11 @@ class Casting(_Base):
     def _replacing(cls, plugin: Any) -> Self:
         """Ours, in place of the stock plugin that a precision flag stands for."""
         if isinstance(plugin, Casting):
-            if plugin.front_end != cls.front_end:
-                raise ConfigError(f"With {cls.front_end}, use {cls.__module__}.RTXPrecision.")
+            if plugin._front_end != cls._front_end:
+                raise ConfigError(f"With {cls._front_end}, use {cls.__module__}.RTXPrecision.")
             return plugin  # type: ignore[return-value]
         stock = ("Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision")
-        if type(plugin) not in [getattr(cls.plugins, name) for name in stock]:
+        if type(plugin) not in [getattr(cls._plugins, name) for name in stock]:
             raise ConfigError(
                 f"The precision plugin {type(plugin).__name__} cannot be used with lightning-rtx, "
                 f"whose own plugin guards each step. Use one of {', '.join(mode.PRECISIONS)}, or "
@@ -61,7 +61,7 @@ class Casting(_Base):
         self._cast_on(device_type or self._device_type)
 
     def _cast_on(self, device_type: str) -> None:
-        plugins, name, self._device_type = self.plugins, self.precision, device_type
+        plugins, name, self._device_type = self._plugins, self.precision, device_type
         if name.endswith("mixed"):
             scaler = self.scaler if name == "16-mixed" else None  # or it makes a GradScaler
             self._stock = plugins.MixedPrecision(name, device_type, scaler)

@@ -31,7 +31,7 @@ _KEY = "lightning_rtx"
 
 
 class FabricPrecision(Casting):
-    front_end = "Fabric"
+    _front_end = "Fabric"
 
     def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
         super().__init__(precision, **amp_fields)
@@ -79,7 +79,7 @@ class FabricStrategy(Ranks, _Base):
 
     @property
     def precision(self) -> Any:
-        return self._precision or self.precision_class.plugins.Precision()
+        return self._precision or self._precision_class._plugins.Precision()
 
     @precision.setter
     def precision(self, plugin: Any) -> None:

@@ -39,7 +39,7 @@ _GRADIENT_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping", "c
 
 
 class TrainerPrecision(Casting, _Base):
-    front_end = "a Trainer"
+    _front_end = "a Trainer"
 
     def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
         super().__init__(precision, **amp_fields)

@@ -21,7 +21,7 @@ class RTXPrecision(TrainerPrecision, pl.plugins.Precision, _OlderPrecision):  # 
     """
 
     __module__ = "lightning_rtx"
-    plugins: ClassVar[ModuleType] = pl.plugins
+    _plugins: ClassVar[ModuleType] = pl.plugins
 
 
 class RTXStrategy(TrainerStrategy, pl.strategies.DDPStrategy):
@@ -34,7 +34,7 @@ class RTXStrategy(TrainerStrategy, pl.strategies.DDPStrategy):
     """
 
     __module__ = "lightning_rtx"
-    precision_class = RTXPrecision
+    _precision_class = RTXPrecision
 
 
 RTXStrategy.register_strategies(pl.strategies.StrategyRegistry)

@@ -20,7 +20,7 @@ _START_METHODS = {"rtx": "popen", "rtx_spawn": "spawn", "rtx_notebook": "fork"}
 class Ranks:
     """Comes before a `DDPStrategy` among a class's bases."""
 
-    precision_class: ClassVar[type[Any]]
+    _precision_class: ClassVar[type[Any]]
     parallel_devices: Any
     _num_nodes: int
     _timeout: Any
@@ -76,7 +76,7 @@ class Ranks:
         None stays None, since a plugin that a strategy brings along would override that flag.
         """
         if plugin is not None:
-            plugin = self.precision_class._replacing(plugin)
+            plugin = self._precision_class._replacing(plugin)
             with contextlib.suppress(ConfigError):  # raised at setup, unless it is mended by then
                 self._configure(plugin)
         return plugin

@@ -40,7 +40,7 @@ class TrainerStrategy(Ranks, _Base):
 
     @property
     def precision_plugin(self) -> Any:
-        return self._precision_plugin or self.precision_class.plugins.Precision()
+        return self._precision_plugin or self._precision_class._plugins.Precision()
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Any) -> None:
