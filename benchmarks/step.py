@@ -47,7 +47,7 @@ def run(options):
     contenders = {
         (name, mib): training(make, mib) for name, make in swept.items() for mib in options.buckets
     }
-    # Over gloo, PowerSGD's buckets issue their collectives in no fixed order, so it needs just one.
+    # One bucket: PowerSGD issues collectives from callbacks, whose order gloo does not fix.
     contenders["DDP, PowerSGD rank 4", 100] = training(power_sgd, 100)
     contenders["rtx", None] = training(rtx.RTXStrategy, {})
     for name, fields in [("int4", {}), ("int4 with feedback", {"error_feedback": True})]:

@@ -40,6 +40,8 @@ def check(function):
 for loop in (loops.accelerate, loops.transformers):
     for scenario in [*scenarios.COMMON, scenarios.a_world_size_is_refused]:
         ON_TWO[f"{loop.__name__}-{scenario.__name__}"] = lambda _, s=scenario, x=loop: s(x, "cpu")
+    saving = partial(scenarios.residuals_are_in_the_checkpoint, loop)
+    ON_TWO[f"{loop.__name__}-saves-the-residuals"] = saving
     for counts_tokens, steps in [(True, 6), (False, 4), (False, 7)]:
         name = f"{loop.__name__}-resumes-after-{steps}"
         ON_TWO[name] = partial(scenarios.stop, loop, counts_tokens=counts_tokens, steps=steps)

@@ -3,7 +3,7 @@
 import pytest
 
 import lightning_rtx as rtx
-from tests.compare import assert_same_on_all_ranks
+from tests.compare import assert_same_on_all_ranks, bits
 from tests.front_ends.loops import Job, one_process
 from tests.trainer.kit import EXACT, assert_close
 
@@ -52,6 +52,14 @@ def elastic_job(folder, counts_tokens, stop_after=None, device="cpu"):
     """Four steps an epoch, of which the last has one sample."""
     settings = {"length": 37, "epochs": 3, "counts_tokens": counts_tokens, "device": device}
     return Job(ELASTIC, folder=folder, stop_after=stop_after, **settings)
+
+
+def residuals_are_in_the_checkpoint(loop, folder, device="cpu"):
+    config = ELASTIC | {"ring": {"compression": "int4", "error_feedback": True}}
+    settings = {"length": 37, "epochs": 2, "device": device}
+    loop(Job(config, folder=folder, stop_after=3, **settings))
+    resumed, unbroken = loop(Job(config, folder=folder, **settings)), loop(Job(config, **settings))
+    assert bits(resumed.parameters()) == bits(unbroken.parameters())
 
 
 def stop(loop, folder, counts_tokens, steps, device="cpu"):

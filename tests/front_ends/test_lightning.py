@@ -32,6 +32,11 @@ def test_a_world_size_is_refused(loop, device):
     scenarios.a_world_size_is_refused(loop, device)
 
 
+@pytest.mark.ranks(2)
+def test_fabric_saves_the_residuals(tmp_path, device):
+    scenarios.residuals_are_in_the_checkpoint(loops.fabric, tmp_path, device)
+
+
 def call(rank, function, *args):
     function(*args)
 
