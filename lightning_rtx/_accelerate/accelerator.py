@@ -108,10 +108,10 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
             self._models: list[nn.Module] = [each for each in self._models if each is not model]
             vars(model).pop("_is_accelerate_prepared", None)
             self.unwrap_model(model, keep_fp32_wrapper=False)
-        if getattr(model, "_is_accelerate_prepared", False):
-            return super().prepare_model(model, device_placement, evaluation_mode)
-        if evaluation_mode:
+        is_prepared = getattr(model, "_is_accelerate_prepared", False)
+        if evaluation_mode and not is_prepared:
             self._evaluated.add(model)
+        if evaluation_mode or is_prepared:
             return super().prepare_model(model, device_placement, evaluation_mode)
         if self.num_processes > 1:
             facts = {"precision": self._precision, _FLAG: getattr(self, _FLAG)}

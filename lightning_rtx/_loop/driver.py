@@ -46,7 +46,7 @@ class Driver:
         """Of the latest step."""
         self.on_first_backward: Callable[[], None] | None = None
         self.on_step: Callable[[], None] | None = None
-        self._rank, self._size = 0, 1
+        self._size = 1
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._bypass = BypassCheck()
         self._meter = StepMetrics(scaler, None)
@@ -67,7 +67,7 @@ class Driver:
 
     def start(self, config: RTXConfig, rank: int, world_size: int, seed: int | None = None) -> None:
         """Begin a run, and let go of the last. A world size that does not fit is refused here."""
-        self.config, self._rank, self._size = config, rank, world_size
+        self.config, self._size = config, world_size
         self.transaction.forget_run()
         self.run, self.cursor, self.has_loader = None, None, False
         if world_size == 1:

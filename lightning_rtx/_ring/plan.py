@@ -66,11 +66,11 @@ class Planner:
     def _message_limit(
         self, layouts: Sequence[tiling.Layout], numel: int, dtype: torch.dtype
     ) -> int:
-        compresses = any(layout.kind is not Kind.EXACT for layout in layouts)
+        kind = max((layout.kind for layout in layouts), default=Kind.EXACT)
+        compresses = kind is not Kind.EXACT
         if self.buffer_size is not None:
             return tiling.whole_tiles(self.buffer_size) if compresses else self.buffer_size
         # Each stream gets work, and its three buffers stay smaller than its share of the gradients.
-        kind = max(layout.kind for layout in layouts)
         shrinks = min(4, 2 * dtype.itemsize // kind.row_bytes(2)) if compresses else 1
         parts = self.streams * max(self.world_size, 4 // shrinks)
         least, most = _LEAST_ELEMENTS[self.device.type], _MOST_ELEMENTS[self.device.type]
