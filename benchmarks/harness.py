@@ -1,5 +1,6 @@
 """What all suites share: a rank's start, taking turns, and the table."""
 
+import functools
 import importlib
 import logging
 import os
@@ -37,7 +38,7 @@ def run_rank(options):
         )
     for suite in options.suites:
         importlib.import_module(f"benchmarks.{suite}").run(options)
-    dist.barrier()
+    dist.barrier(_hosts())
     dist.destroy_process_group()
 
 
@@ -61,16 +62,21 @@ def take_turns(contenders, options, prepare=lambda: None):
 
 def clock(function):
     """The time of one call on the slowest rank."""
-    on_card = dist.get_backend() == "nccl"
-    finish = torch.cuda.synchronize if on_card else lambda: None
-    dist.barrier()
+    finish = torch.cuda.synchronize if dist.get_backend() == "nccl" else lambda: None
     finish()
+    dist.barrier(_hosts())
     started = time.perf_counter()
     function()
     finish()
-    seconds = torch.tensor(time.perf_counter() - started, device="cuda" if on_card else "cpu")
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    seconds = torch.tensor(time.perf_counter() - started)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX, _hosts())
     return seconds.item()
+
+
+@functools.cache
+def _hosts():
+    """A rank that waited in NCCL would take half the time of a card that it shares."""
+    return dist.new_group(backend="gloo")
 
 
 def show(title, columns, rows):

@@ -77,7 +77,7 @@ class RankPool:
         self._folder = tempfile.TemporaryDirectory(prefix="rtx-ranks-")
         self._pipes: list[Connection] = []
         self._processes: list[multiprocessing.process.BaseProcess] = []
-        context: Any = multiprocessing.get_context("spawn" if cuda else _START_METHOD)
+        context: Any = multiprocessing.get_context(_START_METHOD)
         for rank in range(world_size):
             ours, theirs = context.Pipe()
             folder = Path(self._folder.name)
