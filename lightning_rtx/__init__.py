@@ -23,6 +23,8 @@ from lightning_rtx._lightning.elasticity import ElasticityCallback
 from lightning_rtx._lightning.public import RTXPrecision, RTXStrategy
 from lightning_rtx._ring.ring import Ring
 from lightning_rtx._step.scaler import LossScaler
+from lightning_rtx._transforms.casts import amp_guard
+from lightning_rtx._transforms.qat import export_quantized
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,7 +42,9 @@ __all__ = [
     "RTXStrategy",
     "Ring",
     "RingError",
+    "amp_guard",
     "compute_elastic_config",
+    "export_quantized",
 ]
 
 

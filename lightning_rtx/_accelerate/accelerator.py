@@ -1,28 +1,32 @@
 """The `Accelerator`: it translates its own methods into calls on the `Driver`."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import Accelerator
-from accelerate.utils import InitProcessGroupKwargs
+from accelerate.utils import AutocastKwargs, InitProcessGroupKwargs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_rtx._accelerate import arguments, loader, state
 from lightning_rtx._accelerate.optimizer import GuardedOptimizer, SchedulerStart
-from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
+from lightning_rtx._config import ConfigSource, RTXConfig, accumulation_for, resolve_config
 from lightning_rtx._elastic import loaders
 from lightning_rtx._elastic.planner import BatchPlan
 from lightning_rtx._errors import ConfigError, ElasticityConfigError
 from lightning_rtx._loop.driver import Driver
 from lightning_rtx._ring.ring import Ring
-from lightning_rtx._step import mode, start
+from lightning_rtx._step import gradients, mode, start
 from lightning_rtx._step.scaler import LossScaler
 from lightning_rtx._step.weights import Reduction
+from lightning_rtx._transforms.amp import Amp
+from lightning_rtx._transforms.run import World
+from lightning_rtx._tuning import deferred
 
 _FLAG = "gradient_accumulation_steps"
 
@@ -54,13 +58,17 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         given, flag = mode.Given("GradScalerKwargs"), arguments.precision_of(self.mixed_precision)
         if self.scaler_handler is not None:
             given = mode.like_stock(given.to, self.scaler_handler.to_kwargs())
-        self._precision = mode.configure(self.scaler, flag, config.amp, given)
+        self._precision, amp = mode.configure(self.scaler, flag, config.amp, given)
         self.state._mixed_precision = arguments.mixed_precision_of(self._precision)
         self.native_amp = self._precision != "32-true"  # Accelerate leaves it off for fp16 on CPU
         if config.ring.enable:
             arguments.refuse_other_hook(self.ddp_handler)
 
         self._driver = Driver(self.scaler)
+        self._driver.transforms.amp = Amp(amp, self._precision)
+        if self._driver.transforms.amp.is_guarded:
+            self.autocast_handler = AutocastKwargs(enabled=False)
+        self._coming: list[nn.Module] = []
         self._driver.on_first_backward, self._driver.on_step = self._announce, self._after_step
         self._seed: int | None = None
         self._evaluated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -71,7 +79,9 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
             self._accumulate(self._driver.run.plan.accumulation_steps)
 
     def _start(self) -> None:
-        self._driver.start(self._config, self.process_index, self.num_processes, self._seed)
+        size = self.num_processes
+        world = World(size, int(os.getenv("LOCAL_WORLD_SIZE") or size), self.device)
+        self._driver.start(self._config, self.process_index, world, self._seed)
         self._scheduler_starts: list[SchedulerStart] = []
         self._training_loader: object = None
         self._micro_batches = 0
@@ -88,6 +98,11 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         return self._driver.open_ring()
 
     @property
+    def config(self) -> RTXConfig:
+        """After tuning, it holds the winner."""
+        return self._config
+
+    @property
     def plan(self) -> BatchPlan | None:
         """With elasticity. Final once the training loader is prepared."""
         return self._driver.plan
@@ -97,7 +112,11 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         found = [item for item in args if isinstance(item, DataLoader)]
         if found and self._driver.run and not self._driver.has_loader:
             self._training_loader = next(filter(loaders.is_shuffled, found), found[0])
-        return super().prepare(*args, device_placement=device_placement)
+        self._coming = [item for item in args if isinstance(item, nn.Module)]
+        try:
+            return super().prepare(*args, device_placement=device_placement)
+        finally:
+            self._coming = []
 
     def prepare_model(
         self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
@@ -116,22 +135,46 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         if self.num_processes > 1:
             facts = {"precision": self._precision, _FLAG: getattr(self, _FLAG)}
             start.require_same_run(self._config, model, self.device, **facts)
-        handler = self.ddp_handler
-        if self._config.ring.enable:
-            self.ddp_handler = arguments.tuned(handler, model)
-        try:
-            prepared = super().prepare_model(model, device_placement, evaluation_mode)
-        finally:
-            self.ddp_handler = handler
-        self._driver.add_model(model, getattr(prepared, "_orig_mod", prepared))
+        driver, given = self._driver, self.ddp_handler.to_kwargs() if self.ddp_handler else {}
+        driver.transforms.convert(model, self._coming)
+        driver.transforms.cast_calls(model)
+        if deferred.needs_handle(driver):
+            is_placed = device_placement if self._config.tuning.enable else False
+            called = super().prepare_model(model, is_placed, evaluation_mode=True)  # without DDP
+            folder = Path(self.project_dir or ".")
+            wrapper = prepared = deferred.wrap(
+                driver, model, called, given, lambda: getattr(self, _FLAG), folder
+            )
+            prepared._is_accelerate_prepared = True  # type: ignore[assignment]
+        else:
+            handler = self.ddp_handler
+            self.ddp_handler = arguments.tuned(handler, self._config, model)
+            try:
+                prepared = super().prepare_model(model, device_placement, evaluation_mode)
+            finally:
+                self.ddp_handler = handler
+            driver.distribute(model, wrapper := getattr(prepared, "_orig_mod", prepared), given)
+        driver.add_model(model, wrapper)
         return prepared
+
+    @contextlib.contextmanager
+    def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
+        stock = super().autocast(autocast_handler)
+        with self._driver.transforms.casting(stock, self.device.type):
+            yield
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        """Whole weights, and the masters under o2. With sharding, all ranks call it together."""
+        return self._driver.transforms.weights.state_dict(
+            self.unwrap_model(model) if unwrap else model
+        )
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
         if not getattr(optimizer, "_is_accelerate_prepared", False):
             placement = self.device_placement if device_placement is None else device_placement
             optimizer = GuardedOptimizer(optimizer, placement, self._driver)
             optimizer._is_accelerate_prepared = True
-        self._driver.transaction.expect([optimizer.optimizer])  # type: ignore[attr-defined]
+        self._driver.add_optimizer(optimizer.optimizer)  # type: ignore[attr-defined]
         return super().prepare_optimizer(optimizer)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
@@ -229,14 +272,16 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if self.sync_gradients:
             return self._driver.clip(self._inner(), parameters, max_norm, norm_type)
-        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        return torch.nn.utils.get_total_norm(grads, norm_type) / self.scaler.get_scale()
+        chosen, shards = self._driver.current(parameters), self._driver.transforms.shards
+        return gradients.norm(chosen, float(norm_type), shards) / self.scaler.get_scale()
 
     def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        chosen = self._driver.current(
+            [parameters] if isinstance(parameters, Tensor) else parameters
+        )
         if self.sync_gradients:
-            self.unscale_gradients(self._driver.owners(self._inner(), parameters))
-            torch.nn.utils.clip_grad_value_(parameters, clip_value)
+            self.unscale_gradients(self._driver.owners(self._inner(), chosen))
+            gradients.clip_by_value(chosen, clip_value)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         cursor, found = self._driver.cursor, None
@@ -290,8 +335,13 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         found: list[dict[str, Any] | None] = []
 
-        def read_ours(_: object, folder: str) -> None:
+        def read_ours(models: list[Any], folder: str) -> None:
             found.append(state.load(folder, self._driver))
+            if self._driver.transforms.shards > 1:
+                models[:] = map(state.ShardedModel, models)
+
+        if self._driver.transforms.stage:  # the whole state may not fit on a card
+            kwargs.setdefault("map_location", "cpu")
 
         with self._without_scaler(), self.register_load_state_pre_hook(read_ours):
             super().load_state(*args, **kwargs)

@@ -8,6 +8,7 @@ from typing import Any
 from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs, str_to_bool
 from torch import nn
 
+from lightning_rtx._config import RTXConfig
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._step import start
 from lightning_rtx._step.mode import refuse_precision
@@ -52,7 +53,7 @@ def refuse_other_hook(handler: DistributedDataParallelKwargs | None) -> None:
 
 
 def tuned(
-    handler: DistributedDataParallelKwargs | None, model: nn.Module
+    handler: DistributedDataParallelKwargs | None, config: RTXConfig, model: nn.Module
 ) -> DistributedDataParallelKwargs:
     handler = handler or DistributedDataParallelKwargs()
-    return dataclasses.replace(handler, **start.ddp_arguments(handler.to_kwargs(), model))
+    return dataclasses.replace(handler, **start.ddp_arguments(config, handler.to_kwargs(), model))

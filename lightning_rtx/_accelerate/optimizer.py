@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_rtx._loop.driver import Driver
+from lightning_rtx._transforms.stand_ins import whole_state
 
 
 class GuardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
@@ -24,6 +25,10 @@ class GuardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         result = self._driver.step(self.optimizer, closure)
         self._is_overflow = self._driver.scaler.last_step_skipped  # which holds the scheduler
         return result
+
+    def state_dict(self) -> dict[str, Any]:
+        """With sharding it gathers the shards, so all ranks call it together."""
+        return whole_state(self.optimizer)
 
     def __getattr__(self, name: str) -> Any:
         """The optimizer's own extra methods."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import SCALER_NAME
+from torch import nn
 
 from lightning_rtx._durable import replacing
 from lightning_rtx._errors import RTXError
@@ -31,6 +32,18 @@ def load(folder: str, driver: Driver) -> dict[str, Any] | None:
     if state is None and (stock := _read(Path(folder, SCALER_NAME))):
         driver.scaler.load_state_dict(stock)
     return state
+
+
+class ShardedModel:
+    """Stands for one while Accelerate loads it, which looks for ties by the tensors' addresses."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.load_state_dict, self._model = model.load_state_dict, model
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        held = self._model.state_dict(keep_vars=True)
+        marks = {id(value): torch.empty(1) for value in held.values()}
+        return {name: marks[id(value)] for name, value in held.items()}
 
 
 def _read(path: Path) -> dict[str, Any] | None:

@@ -80,6 +80,12 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
                 "gradient_merge.avg=False is not allowed with RTXTrainer, since transformers "
                 "divides the loss itself."
             )
+        for name in ("sharding", "tuning"):
+            if getattr(config, name).enable:
+                raise ConfigError(
+                    f"{name} cannot be used with RTXTrainer, since transformers wraps the model "
+                    "itself and saves on one rank. Use RTXAccelerator, or turn the section off."
+                )
         super().create_accelerator_and_postprocess()
         stock = self.accelerator
         self.accelerator: Any = _Accelerator(
@@ -160,6 +166,11 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
         if "loss" in logs:
             logs.update(self.accelerator._driver.metrics)
         super().log(logs, *args, **kwargs)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if state_dict is None and self.accelerator._driver.transforms.amp.level == "o2":
+            state_dict = self.accelerator.get_state_dict(self.model)
+        super()._save(output_dir, state_dict)
 
     def _save_scaler(self, output_dir: str) -> None:
         state.save(output_dir, self.accelerator._driver, writes=self.args.should_save)

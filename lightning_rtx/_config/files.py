@@ -13,6 +13,16 @@ from lightning_rtx._errors import ConfigError
 _MAX_BYTES = 1 << 20
 
 
+class _Loader(yaml.SafeLoader):
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        """YAML 1.1 reads 010 as 8 and 1:30 as 90, which nobody means."""
+        text = node.value.replace("_", "")
+        return text if ":" in text else int(text, 10 if text.lstrip("+-").isdigit() else 0)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+
+
 def read_mapping(path: Path) -> dict[str, Any]:
     """The mapping in a YAML or JSON file. The caller adds the file's name to an error."""
     try:
@@ -52,9 +62,12 @@ def _parse(text: str) -> Any:
         return json.loads(text, object_pairs_hook=_json_object)
     except json.JSONDecodeError:
         pass
-    _check_nodes(yaml.compose(text, yaml.SafeLoader))
+    loader = _Loader(text)
+    if (root := loader.get_single_node()) is None:
+        return None
+    _check_nodes(root)
     try:
-        return yaml.safe_load(text)
+        return loader.construct_document(root)
     except ValueError as error:  # such as a date that does not exist
         raise yaml.YAMLError(error) from None
 
@@ -64,9 +77,9 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _check_nodes(root: yaml.Node | None) -> None:
+def _check_nodes(root: yaml.Node) -> None:
     """Refuse duplicate keys, and aliases that expand past the size limit."""
-    pending, size = [] if root is None else [root], 0
+    pending, size = [root], 0
     while pending:
         node = pending.pop()
         size += 8 + len(node.value)

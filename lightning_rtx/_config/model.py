@@ -1,8 +1,9 @@
 """The base of all config classes: pydantic validates, and only `ConfigError` escapes."""
 
 import difflib
+import itertools
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -27,17 +28,35 @@ def lower_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _name(value: object) -> object:
+    return str(value) if type(value) is int else value  # such as a Sequential's layers have
+
+
+def listed(value: object) -> object:
+    """One item stands for a list of it, and an empty key in a file for an empty list."""
+    if isinstance(value, set | frozenset):  # whose order differs between ranks
+        return sorted(value, key=str)
+    return [] if value is None else [value] if isinstance(value, str | int) else value
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+_Name = Annotated[str, Field(min_length=1), BeforeValidator(_name)]
+Names = Annotated[list[_Name], BeforeValidator(listed)]
+
+
+def near_names(name: str, known: Iterable[str]) -> list[str]:
+    return difflib.get_close_matches(name, list(known), n=5, cutoff=0.5)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str], prefix: str = "") -> ConfigError:
     """The error for a name that is not among `known`, with the nearest that is."""
-    known = list(known)
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
-    hint = f" Did you mean '{prefix}{nearest[0]}'?" if nearest else ""
-    return ConfigError(f"Unknown {kind} '{prefix}{name}'.{hint} Allowed: {', '.join(known)}.")
+    spelt = {each.lower(): each for each in known}
+    nearest = difflib.get_close_matches(str(name).lower(), spelt, n=1)
+    hint = f" Did you mean '{prefix}{spelt[nearest[0]]}'?" if nearest else ""
+    allowed = ", ".join(spelt.values())
+    return ConfigError(f"Unknown {kind} '{prefix}{name}'.{hint} Allowed: {allowed}.")
 
 
 class Settings(BaseModel):
@@ -51,6 +70,12 @@ class Settings(BaseModel):
     error: ClassVar[type[ConfigError]] = ConfigError
 
     def __init__(self, /, **fields: Any) -> None:
+        for name, following in itertools.pairwise(fields):
+            if following.isdigit() and fields[following] is None:  # as `{a: 0,5}` is read
+                raise self.error(
+                    f"{self.prefix}{name}={fields[name]},{following} is not allowed: write a "
+                    "number with a decimal point, and no comma."
+                )
         fields = {name: self._admit(name, value) for name, value in fields.items()}
         try:
             super().__init__(**fields)
@@ -63,6 +88,10 @@ class Settings(BaseModel):
             super().__setattr__(name, value)
         except ValidationError as error:
             raise self._explain(error, {name: value}) from None
+
+    def __copy__(self) -> Self:
+        """Two configs never share a section or a list."""
+        return self.__deepcopy__()
 
     def _check(self) -> None:
         """Compare the fields with each other. Not on assignment, so that its order is free."""
@@ -97,7 +126,8 @@ class Settings(BaseModel):
 
 
 def check(settings: Settings) -> None:
-    settings._check()
+    """At setup. The fields are validated again, since a list may have been edited in place."""
+    type(settings)(**dict(settings))._check()
 
 
 def changed(settings: Settings) -> dict[str, Any]:

@@ -13,6 +13,12 @@ from lightning_rtx._config.elasticity import ElasticityConfig
 from lightning_rtx._config.files import read_mapping, write_mapping
 from lightning_rtx._config.model import Settings
 from lightning_rtx._config.sections import AmpConfig, GradientMergeConfig, RingConfig
+from lightning_rtx._config.transforms import (
+    QatConfig,
+    RecomputeConfig,
+    ShardingConfig,
+    TuningConfig,
+)
 from lightning_rtx._errors import ConfigError
 
 _PATH_VARIABLE = "LIGHTNING_RTX_CONFIG"
@@ -25,6 +31,10 @@ class RTXConfig(Settings):
     amp: AmpConfig = Field(default_factory=AmpConfig)
     elasticity: ElasticityConfig = Field(default_factory=ElasticityConfig)
     gradient_merge: GradientMergeConfig = Field(default_factory=GradientMergeConfig)
+    recompute: RecomputeConfig = Field(default_factory=RecomputeConfig)
+    sharding: ShardingConfig = Field(default_factory=ShardingConfig)
+    qat: QatConfig = Field(default_factory=QatConfig)
+    tuning: TuningConfig = Field(default_factory=TuningConfig)
 
     def __init__(self, /, **sections: Any) -> None:
         super().__init__(**sections)
@@ -63,7 +73,7 @@ class RTXConfig(Settings):
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, as plain nested dictionaries."""
-        return self.model_dump()
+        return self.model_dump(exclude=None if self.ring.bucket_mb else {"ring": {"bucket_mb"}})
 
 
 ConfigSource: TypeAlias = RTXConfig | Mapping[str, Any] | str | os.PathLike[str] | None

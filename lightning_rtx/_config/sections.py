@@ -4,10 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from lightning_rtx._config.model import Count, Positive, Settings, changed, lower_case
+from lightning_rtx._config.model import Count, Names, Positive, Settings, changed, lower_case
 from lightning_rtx._errors import ConfigError
 
 _YEAR_SECONDS = 365 * 24 * 3600
+_HALF_TYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+
+
+def _half_type(value: object) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    return _HALF_TYPES.get(name, name)
 
 
 class RingConfig(Settings):
@@ -31,6 +37,8 @@ class RingConfig(Settings):
     """Carries rounding error into the next step. It needs twice the gradients' memory."""
     timeout: Annotated[Positive, Field(le=_YEAR_SECONDS)] = 1800.0
     """Seconds to wait for a peer. A process group that the package starts gets it too."""
+    bucket_mb: Positive | None = None
+    """The size of a bucket of gradients, in MiB. Null chooses, and is left out of files."""
 
 
 class AmpConfig(Settings):
@@ -40,8 +48,10 @@ class AmpConfig(Settings):
 
     enable: bool = False
     """Turns half precision on, on CPU too. The front end's own precision flag does as well."""
-    dtype: Annotated[Literal["float16", "bfloat16"], BeforeValidator(lower_case)] = "float16"
-    """The half type: `float16` or `bfloat16`. Only the first needs a loss scale."""
+    dtype: Annotated[Literal["float16", "bfloat16"], BeforeValidator(_half_type)] = "float16"
+    """The half type: `float16` (`fp16`) or `bfloat16` (`bf16`). The first needs a loss scale."""
+    level: Annotated[Literal["o1", "o2", "o3"], BeforeValidator(lower_case)] = "o1"
+    """`o1` casts each op, `o2` keeps half weights with fp32 masters, and `o3` has no masters."""
     init_loss_scaling: Positive = 32768.0
     """The scale at the start."""
     use_dynamic_loss_scaling: bool = True
@@ -60,8 +70,20 @@ class AmpConfig(Settings):
     """The scale's upper bound."""
     max_consecutive_skips: Count = 50
     """This many skips in a row that no lower scale can cure raise `DivergenceError`."""
+    custom_white_list: Names = Field(default_factory=list)
+    """Ops that run in half, such as `softmax`."""
+    custom_black_list: Names = Field(default_factory=list)
+    """Ops that run in fp32, such as `matmul`."""
+    custom_black_varnames: Names = Field(default_factory=list)
+    """Parameters or modules that stay fp32, as names or globs."""
+    use_fp16_guard: bool = False
+    """With float16: only code inside `amp_guard()` runs in half."""
+    use_bf16_guard: bool = False
+    """The same with bfloat16."""
 
     def _check(self) -> None:
+        if both := sorted({*self.custom_white_list} & {*self.custom_black_list}):
+            raise refuse_both_lists(both[0])
         low, high, start = self.min_loss_scaling, self.max_loss_scaling, self.init_loss_scaling
         if low > high:
             raise ConfigError(
@@ -73,6 +95,19 @@ class AmpConfig(Settings):
                 f"amp.init_loss_scaling={start:g} is not allowed: it must lie between "
                 f"amp.min_loss_scaling ({low:g}) and amp.max_loss_scaling ({high:g})."
             )
+
+
+CASTING_FIELDS = (
+    *("level", "custom_white_list", "custom_black_list", "custom_black_varnames"),
+    *("use_fp16_guard", "use_bf16_guard"),
+)
+"""The fields of `amp` that say what runs in half. The others are about the loss scale."""
+
+
+def refuse_both_lists(op: str) -> ConfigError:
+    return ConfigError(
+        f"The op '{op}' is in both amp.custom_white_list and amp.custom_black_list. Keep it in one."
+    )
 
 
 class GradientMergeConfig(Settings):

@@ -10,6 +10,8 @@ from lightning_rtx._config import AmpConfig
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._step import mode
 from lightning_rtx._step.scaler import LossScaler
+from lightning_rtx._transforms.amp import Amp
+from lightning_rtx._transforms.run import transforms_of
 
 if TYPE_CHECKING:
     from lightning.fabric.plugins import Precision as _Base
@@ -32,6 +34,9 @@ class Casting(_Base):
         self.scaler = LossScaler()
         """Fixed at 1 outside fp16."""
         self._transaction, self._backward = self.scaler._transaction, self.scaler._backward
+        self._transforms = transforms_of(self.scaler)
+        self._has_strategy = False
+        """Whether ours runs it, which links it to the ranks and gathers a checkpoint's weights."""
         self._flag, self._given, self._device_type = precision, mode.Given(_NAME, amp_fields), "cpu"
         self._configure(AmpConfig())
 
@@ -56,7 +61,8 @@ class Casting(_Base):
         return ours
 
     def _configure(self, config: AmpConfig, device_type: str | None = None) -> None:
-        name = mode.configure(self.scaler, self._flag, config, self._given)
+        name, amp = mode.configure(self.scaler, self._flag, config, self._given)
+        self._transforms.amp = Amp(amp, name)
         self.precision = name  # type: ignore[assignment]
         self._cast_on(device_type or self._device_type)
 
@@ -71,7 +77,9 @@ class Casting(_Base):
             self._stock = plugins.DoublePrecision() if name == _DOUBLE else plugins.Precision()
 
     def convert_module(self, module: Module) -> Module:
-        return self._stock.convert_module(module)
+        module = self._stock.convert_module(module)
+        self._transforms.convert(module)
+        return module
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         return self._stock.tensor_init_context()
@@ -80,7 +88,7 @@ class Casting(_Base):
         return self._stock.module_init_context()
 
     def forward_context(self) -> AbstractContextManager[Any]:
-        return self._stock.forward_context()
+        return self._transforms.casting(self._stock.forward_context(), self._device_type)
 
     def convert_input(self, data: Any) -> Any:
         return self._stock.convert_input(data)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,9 +19,12 @@ from lightning_rtx._lightning.casting import Casting
 from lightning_rtx._lightning.ranks import Ranks
 from lightning_rtx._loop.driver import Driver
 from lightning_rtx._ring.ring import Ring
-from lightning_rtx._step import start
+from lightning_rtx._step import gradients, start
 from lightning_rtx._step.gradients import parameters_of
 from lightning_rtx._step.weights import Reduction
+from lightning_rtx._transforms import qat
+from lightning_rtx._transforms.stand_ins import whole_state
+from lightning_rtx._tuning import deferred
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies import DDPStrategy as _Base
@@ -38,6 +42,10 @@ class FabricPrecision(Casting):
         self._driver = Driver(self.scaler)
 
     def convert_module(self, module: nn.Module) -> nn.Module:
+        if not self._has_strategy and (level := self._transforms.amp.level) != "o1":
+            raise ConfigError(
+                f"With Fabric, amp.level={level!r} needs strategy='rtx', which saves the masters."
+            )
         module = super().convert_module(module)
         self._driver.add_model(module, module)
         return module
@@ -120,7 +128,7 @@ class FabricStrategy(Ranks, _Base):
                 "gradient_merge cannot be used with Fabric, where your loop decides when to step. "
                 "Accumulate there, and turn the section off."
             )
-        self._driver.start(self.config, self.global_rank, self.world_size)
+        self._driver.start(self.config, self.global_rank, self._world())
         self._driver.on_first_backward = self._announce
 
     def _setup_distributed(self) -> None:
@@ -135,14 +143,35 @@ class FabricStrategy(Ranks, _Base):
         precision = self.precision.precision
         start.require_same_run(self.config, module, self.root_device, precision=precision)
         self._choose_ddp_kwargs(module)
-        wrapper = super().setup_module(module)
+        driver, given = self._driver, self._user_ddp_kwargs
+        wrapper: nn.Module
+        if deferred.needs_handle(driver):
+            wrapper = deferred.wrap(driver, module, module, given, self._accumulation, Path())
+        else:
+            driver.distribute(module, wrapper := super().setup_module(module), given)
         self._driver.add_model(module, wrapper)
         return wrapper
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self._driver.transaction.expect([optimizer])
+        self._driver.add_optimizer(optimizer)
         self._has_optimizer = True
         return optimizer
+
+    def _accumulation(self) -> int:
+        return self.plan.accumulation_steps if self.plan else 1
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return self._driver.transforms.weights.state_dict(_unwrapped(module))
+
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        is_sharded = self._precision is not None and self._driver.transforms.stage
+        return whole_state(optimizer) if is_sharded else super().get_optimizer_state(optimizer)
+
+    def clip_gradients_value(
+        self, module: nn.Module, optimizer: Optimizer, clip_val: float
+    ) -> None:
+        self._driver.transaction.settle(optimizer)
+        gradients.clip_by_value(parameters_of(optimizer), clip_val)
 
     def process_dataloader(self, dataloader: Any) -> Any:
         driver = self._driver
@@ -172,27 +201,36 @@ class FabricStrategy(Ranks, _Base):
         content = self._convert_stateful_objects_in_state(state, filter=filter or {})
         if any(isinstance(value, Optimizer) for value in state.values()):
             content[_KEY] = self._driver.state()
-        for name, value in state.items():
-            if self._driver.run and isinstance(value, nn.Module) and name in content:
-                inner = (
-                    value.module
-                    if isinstance(value, nn.parallel.DistributedDataParallel)
-                    else value
-                )
-                self._driver.transaction.statistics.rewind(inner, content[name])
+        for name, model in _models_in(state).items():
+            if self._driver.run and name in content:
+                self._driver.transaction.statistics.rewind(model, content[name])
+            if ranges := qat.ranges_of(model):
+                content.setdefault(qat.CHECKPOINT_KEY, {})[name] = ranges
         if self.is_global_zero:
             saving.save(self.checkpoint_io, content, path, storage_options)
 
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Our state travels with the optimizer's: loading only weights starts a new run."""
         rest = super().load_checkpoint(path, state, *args, **kwargs)
-        ours = rest.pop(_KEY, None)
+        ours, ranges = rest.pop(_KEY, None), rest.pop(qat.CHECKPOINT_KEY, {})
+        for name, model in _models_in(state if isinstance(state, dict) else {}).items():
+            if name in ranges:
+                self._driver.transforms.quantize(model)
+            qat.load_ranges(model, ranges.get(name, {}))
         values = state.values() if isinstance(state, dict) else ()
         if any(isinstance(v, Optimizer) for v in values) or (
             not state and self._has_optimizer and ours
         ):
             self._driver.load(ours)
         return rest
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
+
+
+def _models_in(state: dict[str, Any]) -> dict[str, nn.Module]:
+    return {name: _unwrapped(each) for name, each in state.items() if isinstance(each, nn.Module)}
 
 
 class _Loader:

@@ -18,7 +18,7 @@ from lightning_rtx._lightning.casting import Casting
 from lightning_rtx._lightning.imports import framework_of
 from lightning_rtx._lightning.training_step import WeighedStep
 from lightning_rtx._ring.ring import Ring, link_residuals
-from lightning_rtx._step import residual_state, stepping
+from lightning_rtx._step import gradients, residual_state, stepping
 from lightning_rtx._step.backward import tally_of
 from lightning_rtx._step.metrics import StepMetrics
 from lightning_rtx._step.refusals import refuse_lbfgs
@@ -47,8 +47,7 @@ class TrainerPrecision(Casting, _Base):
         self._forget_fit()
 
     def _forget_fit(self) -> None:
-        # The strategy and the elasticity callback set these three, before `connect`.
-        self._ring: Ring | None = None
+        # The strategy and the elasticity callback set these two, before `connect`.
         self._averages = True
         self._samples: Callable[[], int | None] | None = None
         self._fitting: Any = None
@@ -74,19 +73,34 @@ class TrainerPrecision(Casting, _Base):
             return model, optimizers, lr_schedulers
         transaction.forget_run()
         transaction.watch(module)
-        if not (trainer.global_step and self._ring):
+        if not (trainer.global_step and self._has_strategy):
             transaction.residuals.clear()
-        if self._ring:
-            link_residuals(self._ring, transaction.residuals)
         transaction.expect(optimizers)
-        transaction.find_peers = (
-            partial(find_peers, self._ring, ddp.process_group) if ddp else alone
-        )
+        if not self._has_strategy:
+            self._link(None, ddp.process_group if ddp else None)
+            self._transforms.distribute(module, model, None, {})
         for optimizer in optimizers:
             refuse_lbfgs(optimizer, transaction.scale.is_active, trainer.accumulate_grad_batches)
-        self._fitting, self._metrics = module, StepMetrics(self.scaler, self._ring)
-        self._weighed = WeighedStep(module, self._backward)
+            self._transforms.add_optimizer(optimizer)
+        self._fitting, self._weighed = module, WeighedStep(module, self._backward)
         return model, optimizers, lr_schedulers
+
+    def _link(self, ring: Ring | None, group: Any) -> None:
+        """Say with whom the steps are agreed. No group stands for one device."""
+        if ring:
+            link_residuals(ring, self._transaction.residuals)
+        self._transaction.find_peers = partial(find_peers, ring, group) if group else alone
+        self._metrics = StepMetrics(self.scaler, ring)
+
+    def convert_module(self, module: Module) -> Module:
+        if not self._has_strategy:  # which has done so before a checkpoint was loaded
+            self._transforms.release()
+        return super().convert_module(module)
+
+    @contextlib.contextmanager
+    def val_step_context(self) -> Iterator[None]:
+        with self.forward_context(), self._transforms.calling(self._fitting):
+            yield
 
     @contextlib.contextmanager
     def train_step_context(self) -> Iterator[None]:
@@ -103,7 +117,8 @@ class TrainerPrecision(Casting, _Base):
             return
         accumulation = module.trainer.accumulate_grad_batches
         transaction.reduction = Reduction("mean" if self._averages else "sum", accumulation)
-        with self.forward_context(), self._weighed.installed(self._sample_count()):
+        weighed = self._weighed.installed(self._sample_count())
+        with self.forward_context(), self._transforms.calling(module), weighed:
             yield
 
     def pre_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:  # type: ignore[override]
@@ -161,11 +176,14 @@ class TrainerPrecision(Casting, _Base):
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         self._transaction.settle(self._unwrap(optimizer))
-        super().clip_grad_by_value(optimizer, clip_val)
+        gradients.clip_by_value(gradients.parameters_of(optimizer), clip_val)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning files a subclass's state under that class's name.
         checkpoint[_KEY] = self.state_dict() | residual_state.gathered(self._transaction)
+        if not self._has_strategy and self._transforms.amp.level == "o2":
+            for model in self._transforms.models:
+                checkpoint["state_dict"] = self._transforms.weights.state_dict(model)
         if self.scaler.is_enabled():
             checkpoint[_STOCK_KEY] = self.state_dict()
 
@@ -176,6 +194,7 @@ class TrainerPrecision(Casting, _Base):
                 return
 
     def teardown(self) -> None:
+        self._transforms.finish(orderly=False)  # a strategy that shards has done so already
         self._forget_fit()
 
     def _end_batch(self, trainer: pl.Trainer, global_step: int) -> None:

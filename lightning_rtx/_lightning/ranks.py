@@ -13,6 +13,7 @@ from lightning_rtx._errors import ConfigError
 from lightning_rtx._lightning import ddp_arguments
 from lightning_rtx._lightning.casting import Casting
 from lightning_rtx._step import start
+from lightning_rtx._transforms.run import World
 
 _START_METHODS = {"rtx": "popen", "rtx_spawn": "spawn", "rtx_notebook": "fork"}
 
@@ -83,6 +84,7 @@ class Ranks:
 
     def _configure(self, plugin: Casting) -> None:
         device = self.parallel_devices[0].type if self.parallel_devices else None
+        plugin._has_strategy = True
         plugin._configure(self.config.amp, device)
 
     def _start_group(self, stock_start: Callable[[], None]) -> None:
@@ -94,7 +96,9 @@ class Ranks:
             stock_start()
 
     def _choose_ddp_kwargs(self, module: Module) -> None:
-        self._ddp_kwargs = self._user_ddp_kwargs
         if self.config.ring.enable:
             ddp_arguments.refuse_other_hooks(self._given)
-            self._ddp_kwargs = start.ddp_arguments(self._user_ddp_kwargs, module)
+        self._ddp_kwargs = start.ddp_arguments(self.config, self._user_ddp_kwargs, module)
+
+    def _world(self: Any) -> World:
+        return World(self.world_size, self.num_processes, self.root_device)

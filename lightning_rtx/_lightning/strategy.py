@@ -3,11 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
-from torch.nn.parallel import DistributedDataParallel
+import torch.distributed as dist
+from torch.optim import Optimizer
 
 from lightning_rtx._config import ConfigSource, accumulation_for
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._lightning import saving, termination
+from lightning_rtx._lightning import saving, spawning, termination, tuning
+from lightning_rtx._lightning.casting import Casting
 from lightning_rtx._lightning.elasticity import ElasticityCallback
 from lightning_rtx._lightning.imports import framework_of
 from lightning_rtx._lightning.lockstep import Lockstep
@@ -17,6 +19,9 @@ from lightning_rtx._lightning.training_step import NoBatch
 from lightning_rtx._ring.peers import Peers
 from lightning_rtx._ring.ring import Ring, close_after, peers_of
 from lightning_rtx._step import start
+from lightning_rtx._transforms import qat
+from lightning_rtx._transforms.run import Transforms
+from lightning_rtx._transforms.stand_ins import whole_state
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Base
@@ -36,7 +41,7 @@ class TrainerStrategy(Ranks, _Base):
         self._merged: tuple[int, int] | None = None
         """The Trainer's accumulation before and after the config changed it."""
         self._overrides = Overrides()
-        self._has_started = False
+        self._has_started = self._has_failed = self._will_tune = False
 
     @property
     def precision_plugin(self) -> Any:
@@ -51,13 +56,32 @@ class TrainerStrategy(Ranks, _Base):
         assert self.lightning_module is not None
         return self.lightning_module.trainer
 
+    @property
+    def _transforms(self) -> Transforms:
+        return self.precision_plugin._transforms
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self._trainer.state.fn == "fit"
+
     def setup_environment(self) -> None:
         super().setup_environment()
+        self._transforms.release()
         self._configure(self.precision_plugin)
-        if self._trainer.state.fn == "fit":
+        self._transforms.start(self.config, self._world())
+        self._has_failed = False
+        self._will_tune = self._is_fitting and self.config.tuning.enable
+        if self._will_tune:
+            tuning.check(self.lightning_module)
+        if self._is_fitting:
             self._merge_gradients()
             self._elasticity()
             self._has_started = False
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if self._start_method != "popen":
+            self._launcher = spawning.launcher_for(self)
 
     def setup_distributed(self) -> None:
         self._start_group(super().setup_distributed)
@@ -88,12 +112,20 @@ class TrainerStrategy(Ranks, _Base):
 
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
-        if isinstance(self.model, DistributedDataParallel):
+        if self._is_fitting:
             termination.install(trainer, self.precision_plugin._transaction, self._overrides)
             if self.world_size > 1:
-                group, timeout = self.model.process_group, self.config.ring.timeout
+                group, timeout = self._group, self.config.ring.timeout
                 peers = peers_of(self.ring) if self.ring else Peers(group, timeout)
                 Lockstep(trainer, peers, self._overrides)
+
+    @property
+    def _group(self) -> Any:
+        return self._user_ddp_kwargs.get("process_group") or dist.group.WORLD
+
+    def model_to_device(self) -> None:
+        if not (self._is_fitting and self._transforms.replaces_ddp) or self._will_tune:
+            super().model_to_device()
 
     def configure_ddp(self) -> None:
         start.require_same_run(
@@ -104,18 +136,32 @@ class TrainerStrategy(Ranks, _Base):
             accumulate_grad_batches=self._trainer.accumulate_grad_batches,
         )
         self.ring = None
-        self._choose_ddp_kwargs(self._trainer.lightning_module)
-        super().configure_ddp()
+        if self._will_tune:
+            start.share_state(self._trainer.lightning_module, self.world_size)
+        else:
+            self._distribute()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._will_tune:
+            self._will_tune = False
+            tuning.tune(self._trainer, self._user_ddp_kwargs, batch, batch_idx)
+            self._distribute()
+
+    def _distribute(self) -> None:
+        module, given = self._trainer.lightning_module, self._user_ddp_kwargs
+        self._choose_ddp_kwargs(module)
+        if not self._transforms.replaces_ddp:
+            super().configure_ddp()
+        if self.config.ring.enable:  # not in `__init__`: a spawning launcher pickles the strategy
+            self.ring = start.ring_for(self.config, given.get("process_group"))
+        self.precision_plugin._link(self.ring, self._group)
+        self._transforms.distribute(
+            module, module if self.model is None else self.model, self.ring, given
+        )
 
     def _register_ddp_hooks(self) -> None:
         if not self.config.ring.enable:
             super()._register_ddp_hooks()
-            return
-        assert isinstance(self.model, DistributedDataParallel)
-        # Made here and not in `__init__`, because a spawning launcher pickles the strategy.
-        self.ring = Ring(self._ddp_kwargs.get("process_group"), **self.config.ring.model_dump())
-        self.ring.attach(self.model)
-        self.precision_plugin._ring = self.ring
 
     def process_dataloader(self, dataloader: object) -> object:
         """With the training loader, the accumulation and the plan are final."""
@@ -135,19 +181,39 @@ class TrainerStrategy(Ranks, _Base):
             return NoBatch()
         return batch
 
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self._transforms.weights.state_dict(self._trainer.lightning_module)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._transforms.stage:
+            return whole_state(optimizer, wanted=self.is_global_zero)
+        return super().optimizer_state(optimizer)
+
+    def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
+        super().load_model_state_dict(checkpoint, strict)
+        self._transforms.quantize(module := self._trainer.lightning_module)
+        qat.load_ranges(module, checkpoint.get(qat.CHECKPOINT_KEY, {}))
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
         if self.is_global_zero:
+            if self.lightning_module and (ranges := qat.ranges_of(self.lightning_module)):
+                checkpoint = checkpoint | {qat.CHECKPOINT_KEY: ranges}
             saving.save(self.checkpoint_io, checkpoint, filepath, storage_options)
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
+        self._has_failed = True
         if self.ring is not None:
             close_after(self.ring, exception)
 
     def teardown(self) -> None:
         self._overrides.clear()
+        if isinstance(self.precision_plugin, Casting):
+            self._transforms.finish(orderly=not self._has_failed)
+            if self._start_method != "popen" and not self._has_failed:
+                self._transforms.release()  # the main process gets only the `state_dict`
         if self.ring is not None:
             self.ring.close()
         super().teardown()

@@ -19,14 +19,17 @@ from lightning_rtx._elastic.planner import BatchPlan
 from lightning_rtx._elastic.run import ElasticRun, refuse_summing
 from lightning_rtx._errors import ElasticityConfigError, RTXError
 from lightning_rtx._loop.bypass import BypassCheck
+from lightning_rtx._loop.handle import Handle
 from lightning_rtx._ring.peers import Alone
 from lightning_rtx._ring.ring import Ring, link_residuals, loose_calls
-from lightning_rtx._step import residual_state, stepping
+from lightning_rtx._step import gradients, residual_state, start, stepping
 from lightning_rtx._step.backward import tally_of
 from lightning_rtx._step.gradients import parameters_of
 from lightning_rtx._step.metrics import StepMetrics
 from lightning_rtx._step.scaler import LossScaler, alone, find_peers, guard_forward
 from lightning_rtx._step.weights import Reduction
+from lightning_rtx._transforms import qat
+from lightning_rtx._transforms.run import World, transforms_of
 
 _FORMAT = 1
 
@@ -36,6 +39,7 @@ class Driver:
 
     def __init__(self, scaler: LossScaler) -> None:
         self.scaler, self.transaction = scaler, scaler._transaction
+        self.transforms = transforms_of(scaler)
         self.config = RTXConfig(ring={"enable": False})
         self.ring: Ring | None = None
         self.run: ElasticRun | None = None
@@ -65,23 +69,24 @@ class Driver:
     def plan(self) -> BatchPlan | None:
         return self.run.plan if self.run else None
 
-    def start(self, config: RTXConfig, rank: int, world_size: int, seed: int | None = None) -> None:
+    def start(self, config: RTXConfig, rank: int, world: World, seed: int | None = None) -> None:
         """Begin a run, and let go of the last. A world size that does not fit is refused here."""
-        self.config, self._size = config, world_size
+        self.config, self._size = config, world.size
+        self.transforms.start(config, world)
         self.transaction.forget_run()
         self.run, self.cursor, self.has_loader = None, None, False
-        if world_size == 1:
+        if world.size == 1:
             self.transaction.find_peers = alone
         if config.elasticity.enabled:
             refuse_summing(config)
             seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
-            self.run = ElasticRun(config.elasticity, rank, world_size, seed)
+            self.run = ElasticRun(config.elasticity, rank, world.size, seed)
 
     def open_ring(self, group: dist.ProcessGroup | None = None) -> Ring | None:
         """All ranks make the first call together."""
         if self.ring is None and self.config.ring.enable:
             where: Any = group if dist.is_initialized() else Alone()
-            self.ring = Ring(where, **self.config.ring.model_dump())
+            self.ring = start.ring_for(self.config, where)
             self._meter = StepMetrics(self.scaler, self.ring)
             link_residuals(self.ring, self.transaction.residuals)
             if self._size > 1:
@@ -92,12 +97,40 @@ class Driver:
         if self.ring is not None:
             self.ring.close()
 
+    def drop_ring(self) -> None:
+        """Its settings have changed, before any model was joined to it."""
+        self.close()
+        self.ring = None
+        if self._size > 1:
+            self.transaction.find_peers = partial(find_peers, None)
+
+    def distribute(
+        self, model: nn.Module, wrapper: nn.Module, ddp_kwargs: Mapping[str, Any]
+    ) -> None:
+        """Join a converted model to the ring. A `Handle` gets its DDP here, if it needs one."""
+        if isinstance(handle := wrapper, Handle):
+            wrapper = model
+            if self._size > 1 and not self.transforms.replaces_ddp:
+                device = self.transforms.world.device
+                keywords = start.ddp_arguments(self.config, ddp_kwargs, model)
+                cards = None if device.type == "cpu" else [device]
+                wrapper = DistributedDataParallel(handle.module, cards, **keywords)
+                handle.route(wrapper)
+        if isinstance(wrapper, DistributedDataParallel):
+            self.open_ring(
+                None if wrapper.process_group is dist.group.WORLD else wrapper.process_group
+            )
+        elif self.transforms.replaces_ddp:
+            self.open_ring()
+        self.transforms.distribute(model, wrapper, self.ring, ddp_kwargs)
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self.transaction.expect([optimizer])
+        self.transforms.add_optimizer(optimizer)
+
     def add_model(self, model: nn.Module, wrapper: nn.Module) -> None:
         """`wrapper` is what the user will call: DDP around the model, or the model."""
         if isinstance(wrapper, DistributedDataParallel):
-            group = None if wrapper.process_group is dist.group.WORLD else wrapper.process_group
-            if ring := self.open_ring(group):
-                ring.attach(wrapper)
             self._bypass.watch(wrapper)
         if wrapper is not model or model not in self._models:
             guard_forward(self.transaction, wrapper, model)
@@ -153,7 +186,7 @@ class Driver:
         norm_type: float,
     ) -> Tensor:
         """Clip the true gradients of `parameters`, and give their norm."""
-        chosen = [parameter for parameter in parameters if parameter.requires_grad]
+        chosen = self.current(parameters)
         owners = self.owners(optimizers, chosen)
         if len(owners) == 1 and norm_type == 2 and not self.transaction.is_settled(owners[0]):
             whole = {p for p in parameters_of(owners[0]) if p.requires_grad}
@@ -164,7 +197,13 @@ class Driver:
                 return torch.full((), norm, dtype=torch.float32, device=chosen[0].device)
         for optimizer in owners:
             self.transaction.settle(optimizer)
-        return nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
+        return gradients.clip_by_norm(chosen, max_norm, float(norm_type), self.transforms.shards)
+
+    def current(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """The trained ones, of a list that the script may have made before they were sharded."""
+        replaced = self.transforms.weights.replaced
+        found = (replaced.get(parameter, parameter) for parameter in parameters)
+        return [parameter for parameter in found if parameter.requires_grad]
 
     def owners(self, optimizers: list[Optimizer], parameters: Iterable[Tensor]) -> list[Optimizer]:
         chosen = set(parameters)
@@ -180,7 +219,8 @@ class Driver:
             )
 
         def check() -> None:
-            if self._size > 1 and not (self.ring and loose_calls(self.ring)):
+            is_averaged = self.transforms.shards > 1 or (self.ring and loose_calls(self.ring))
+            if self._size > 1 and not is_averaged:
                 self._bypass.at_step(optimizer)
 
         run = partial(optimizer.step, **kwargs)
@@ -196,7 +236,8 @@ class Driver:
 
     def state(self) -> dict[str, Any]:
         """All ranks call this together."""
-        return {
+        ranges = [qat.ranges_of(model) for model in self.transforms.models]
+        return ({"ranges": ranges} if any(ranges) else {}) | {
             "format": _FORMAT,
             "world_size": self._size,
             "steps": self.steps,
@@ -219,3 +260,5 @@ class Driver:
             self.run.load(state["elasticity"])
         self.scaler.load_state_dict(state["scaler"])
         self.steps = state["steps"]
+        for model, ranges in zip(self.transforms.models, state.get("ranges", ()), strict=False):
+            qat.load_ranges(model, ranges)

@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,7 @@ class Engine:
         self.world_size = self.peers.size
         self._routes: dict[torch.device, Route] = {}
         self._meters = [Meter()]  # the first counts what goes through the backend
+        self._branches: dict[object, Engine] = {}
         self._warned_of_sparse = False
         self.residuals: Residuals | None = None
         """Set by the scaler that is linked to the ring."""
@@ -69,11 +70,29 @@ class Engine:
 
     @property
     def stats(self) -> RingStats:
+        meters = [m for engine in (self, *self._branches.values()) for m in engine._meters]
         return RingStats(
-            sum(meter.bytes_sent for meter in self._meters),
-            sum(meter.bytes_uncompressed for meter in self._meters),
-            sum(meter.wait_seconds for meter in self._meters),
+            sum(meter.bytes_sent for meter in meters),
+            sum(meter.bytes_uncompressed for meter in meters),
+            sum(meter.wait_seconds for meter in meters),
         )
+
+    def branch(
+        self, teams: Sequence[Sequence[int]], role: str = "", backend: str | None = None
+    ) -> "Engine":
+        """The ring of this rank's team, on a group of its own for each `role`.
+
+        All ranks call this together. It is counted and closed with this ring.
+        """
+        key = tuple(map(tuple, teams)), role
+        if len(teams) == 1 and not role:
+            return self
+        if key not in self._branches:
+            lists, timeout = [list(team) for team in teams], duration(self.config.timeout)
+            group, _ = dist.new_subgroups_by_enumeration(lists, timeout, backend)
+            self._branches[key] = Engine(group, self.config)
+            self._branches[key]._owns_group = True
+        return self._branches[key]
 
     def kind_for(self, dtype: torch.dtype) -> Kind:
         """Whoever trains in float64 wants the digits, and a half type saves nothing on another."""
@@ -135,6 +154,8 @@ class Engine:
         peers, self._peers = self._peers, None
         if peers is None:
             return
+        for branch in self._branches.values():
+            branch.close(orderly=orderly)
         # The user may have destroyed all groups already.
         ends_group = self._owns_group and peers.group in dist.distributed_c10d._world.pg_map
         orderly = orderly and all(route.executor.is_idle for route in self._routes.values())

@@ -3,7 +3,8 @@
 DDP inspects the hook's annotations, so this file must not postpone them.
 """
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,16 +13,26 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._ring import tiling
+from lightning_rtx._ring import teams, tiling
 from lightning_rtx._ring.engine import Engine
 from lightning_rtx._ring.plan import Plan
+from lightning_rtx._ring.relay import Relay
 from lightning_rtx._ring.side_stream import new_future
 from lightning_rtx._ring.tensors import as_real, describe
 
 _Job = tuple[Plan, Tensor, Tensor | None]
 
 
-def attach(engine: Engine, model: DistributedDataParallel, number: int) -> None:
+class Tiers(NamedTuple):
+    """Reduce inside each machine first."""
+
+    machine_size: int
+    in_flight: int
+
+
+def attach(
+    engine: Engine, model: DistributedDataParallel, number: int, tiers: Tiers | None = None
+) -> None:
     """`number` tells the ring's models apart."""
     if not isinstance(model, DistributedDataParallel):
         raise ConfigError(
@@ -36,7 +47,8 @@ def attach(engine: Engine, model: DistributedDataParallel, number: int) -> None:
     engine.require_same({**settings, **parameter_facts(model.module)}, model.device)
     if engine.config.enable:
         _refuse_bypasses(engine, model)
-        model.register_comm_hook(_Hook(engine, model, number), ring_hook)
+        hook = _TieredHook(engine, model, tiers) if tiers else _Hook(engine, model, number)
+        model.register_comm_hook(hook, ring_hook)
 
 
 def parameter_facts(module: nn.Module) -> dict[str, Any]:
@@ -76,12 +88,21 @@ def _refuse_bypasses(engine: Engine, model: DistributedDataParallel) -> None:
             )
 
 
+def _layout(engine: Engine, parameter: Tensor) -> tiling.Layout:
+    # A bucket holds a gradient in the memory order of its parameter, such as channels last.
+    real = as_real(parameter.detach())
+    by_stride = sorted(zip(real.stride(), real.shape, strict=True), reverse=True)
+    shape = [side for _, side in by_stride]
+    is_dense = real.as_strided(shape, [stride for stride, _ in by_stride]).is_contiguous()
+    return tiling.parameter_layout(shape if is_dense else real.shape, engine.kind_for(real.dtype))
+
+
 class _Hook:
     def __init__(self, engine: Engine, model: DistributedDataParallel, number: int) -> None:
         self._engine = engine
         self._device = model.device
         parameters = [p for p in model._module_parameters if p.requires_grad]
-        layouts = tiling.balance(map(self._layout, parameters), engine.world_size)
+        layouts = tiling.balance((_layout(engine, p) for p in parameters), engine.world_size)
         # The model's reducer keeps these parameters alive for as long as it calls the hook.
         self._layouts = dict(zip(map(id, parameters), layouts, strict=True))
         self._names = {id(p): f"{number}.{name}" for name, p in model.module.named_parameters()}
@@ -89,15 +110,6 @@ class _Hook:
         self._held: list[tuple[_Job, Future[Tensor]]] = []
         if engine.world_size > 1:
             engine.route(self._device)  # compile and self-check now, not in the first step
-
-    def _layout(self, parameter: Tensor) -> tiling.Layout:
-        # A bucket holds a gradient in the memory order of its parameter, such as channels last.
-        real = as_real(parameter.detach())
-        by_stride = sorted(zip(real.stride(), real.shape, strict=True), reverse=True)
-        shape = [side for _, side in by_stride]
-        is_dense = real.as_strided(shape, [stride for stride, _ in by_stride]).is_contiguous()
-        kind = self._engine.kind_for(real.dtype)
-        return tiling.parameter_layout(shape if is_dense else real.shape, kind)
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         engine, buffer = self._engine, bucket.buffer()
@@ -150,5 +162,46 @@ class _Hook:
         return plan, flat, residue
 
 
-def ring_hook(state: _Hook, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+class _TieredHook:
+    """A machine's ranks share out its sum, and each takes only its part to the other machines."""
+
+    def __init__(self, engine: Engine, model: DistributedDataParallel, tiers: Tiers) -> None:
+        legs = teams.legs_to_all(engine.world_size, tiers.machine_size)
+        self._engine = engine
+        self._relay = Relay(engine, legs, tiers.machine_size, model.device, tiers.in_flight)
+        self._plans: dict[int, tuple[list[int], list[Plan]]] = {}
+        self._held: list[tuple[list[Plan], Tensor, Any]] = []
+
+    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        buffer = bucket.buffer()
+        if bucket.index() == 0:
+            self._held.clear()  # left by a backward that raised
+        if buffer.is_sparse:
+            future = self._engine.backend_mean(buffer)
+        else:
+            future, flat = new_future(buffer.device), as_real(buffer).view(-1)
+            done = partial(future.set_result, buffer)
+            self._held.append((self._plans_for(bucket, flat.dtype), flat, done))
+        while self._held and (self._engine.config.overlap or bucket.is_last()):
+            self._relay.submit(*self._held.pop(0))
+        if bucket.is_last():
+            self._relay.drain()
+        return future
+
+    def _plans_for(self, bucket: dist.GradBucket, dtype: torch.dtype) -> list[Plan]:
+        contents = list(map(id, bucket.parameters()))
+        known = self._plans.get(bucket.index())
+        if known is None or known[0] != contents:
+            pieces = []
+            for parameter in bucket.parameters():
+                whole = _layout(self._engine, parameter)
+                rows = whole.numel // (1 if whole.numel % whole.width else whole.width)
+                pieces += self._relay.pieces(whole, rows)
+            known = self._plans[bucket.index()] = contents, self._relay.plans(pieces, dtype)
+        return known[1]
+
+
+def ring_hook(
+    state: _Hook | _TieredHook, bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
     return state.reduce(bucket)

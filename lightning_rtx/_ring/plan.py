@@ -9,7 +9,7 @@ import torch
 from lightning_rtx._ring import tiling
 from lightning_rtx._ring.codecs.format import Kind, Message
 from lightning_rtx._ring.codecs.interface import Codec, Kernel
-from lightning_rtx._ring.schedule import Hop, schedule
+from lightning_rtx._ring.schedule import Hop, Part, schedule
 
 # Elements in a message when the user does not choose. Below the least, the fixed cost of a hop
 # dominates. Above the most, the first encode and the last decode keep the link idle for too long.
@@ -43,10 +43,12 @@ class Planner:
     serial: int
     """Tells apart the rings that share a group."""
 
-    def plan(self, layouts: Sequence[tiling.Layout], dtype: torch.dtype) -> Plan:
+    def plan(
+        self, layouts: Sequence[tiling.Layout], dtype: torch.dtype, part: Part = Part.BOTH
+    ) -> Plan:
         """The exchange of tensors that lie end to end in one buffer."""
         numel = sum(layout.numel for layout in layouts)
-        limit = self._message_limit(layouts, numel, dtype)
+        limit = self._message_limit([layout for layout in layouts if layout.is_sent], dtype)
         lanes = [
             tiling.cut_messages(lane, limit, dtype.itemsize)
             for lane in tiling.lanes(layouts, self.world_size, dtype.itemsize)
@@ -54,7 +56,7 @@ class Planner:
         messages = [message for lane in lanes for message in lane]
         largest = max((message.nbytes for message in messages), default=0)
         return Plan(
-            hops=schedule(lanes, self.rank, self.streams),
+            hops=schedule(lanes, self.rank, self.streams, part),
             kernels={m: self.codec.bind(m, dtype, self.device) for m in messages},
             numel=numel,
             is_lossy=any(message.kind is not Kind.EXACT for message in messages),
@@ -63,9 +65,7 @@ class Planner:
             tag=zlib.crc32(repr((self.serial, tuple(layouts), dtype)).encode()) >> 2 | 1 << 30,
         )
 
-    def _message_limit(
-        self, layouts: Sequence[tiling.Layout], numel: int, dtype: torch.dtype
-    ) -> int:
+    def _message_limit(self, layouts: Sequence[tiling.Layout], dtype: torch.dtype) -> int:
         kind = max((layout.kind for layout in layouts), default=Kind.EXACT)
         compresses = kind is not Kind.EXACT
         if self.buffer_size is not None:
@@ -74,4 +74,5 @@ class Planner:
         shrinks = min(4, 2 * dtype.itemsize // kind.row_bytes(2)) if compresses else 1
         parts = self.streams * max(self.world_size, 4 // shrinks)
         least, most = _LEAST_ELEMENTS[self.device.type], _MOST_ELEMENTS[self.device.type]
+        numel = sum(layout.numel for layout in layouts)
         return tiling.whole_tiles(min(max(numel // parts + 1, least), most))

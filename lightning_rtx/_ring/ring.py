@@ -28,7 +28,13 @@ class Ring:
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None, **ring_fields: Any) -> None:
-        self._engine = Engine(group, RingConfig(**ring_fields))
+        config = RingConfig(**ring_fields)
+        if config.bucket_mb is not None:
+            raise ConfigError(
+                f"bucket_mb={config.bucket_mb:g} is not allowed here, since you make DDP and its "
+                "buckets. Give DistributedDataParallel bucket_cap_mb."
+            )
+        self._engine = Engine(group, config)
         self._reducer = TensorReducer(self._engine)
         self._models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._attached = 0
@@ -51,7 +57,10 @@ class Ring:
 
     def attach(self, ddp_model: DistributedDataParallel) -> None:
         """Send the model's gradients through this ring. Call it before the first backward."""
-        hook.attach(self._engine, ddp_model, self._attached)
+        self._attach(ddp_model, None)
+
+    def _attach(self, ddp_model: DistributedDataParallel, tiers: hook.Tiers | None) -> None:
+        hook.attach(self._engine, ddp_model, self._attached, tiers)
         self._attached += 1
         self._models.add(ddp_model)
         for follower in self._followers:

@@ -10,6 +10,7 @@ receives. So the schedule needs no tags, and cannot deadlock where a send waits 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from itertools import zip_longest
 
 from lightning_rtx._ring.codecs.format import Message, Mix, Op
@@ -32,18 +33,30 @@ class Hop:
     """The received bytes are sent on unchanged in the stream's next hop."""
 
 
-def schedule(lanes: Sequence[Sequence[Message]], rank: int, streams: int) -> list[Hop]:
+class Part(Enum):
+    """Which hops are run."""
+
+    BOTH = "all-reduce"
+    SCATTER = "reduce-scatter"
+    GATHER = "all-gather"
+    """By itself only for exact tiles, since the owner does not decode what it sends."""
+
+
+def schedule(
+    lanes: Sequence[Sequence[Message]], rank: int, streams: int, part: Part = Part.BOTH
+) -> list[Hop]:
     size = len(lanes)
+    steps = range((size - 1) * (part is Part.GATHER), (size - 1) * (2 - (part is Part.SCATTER)))
     rounds = list(zip_longest(*lanes))
     hops = []
     for first in range(0, len(rounds), streams):
-        for step in range(2 * (size - 1)):
+        for step in steps:
             op = Op.ACCUMULATE if step < size - 2 else Op.FINISH if step == size - 2 else Op.DECODE
             for stream, messages in enumerate(rounds[first : first + streams]):
                 hop = Hop(
                     stream,
                     send=messages[(rank - step) % size],
-                    opens=step == 0,
+                    opens=step == steps[0],
                     receive=messages[(rank - step - 1) % size],
                     op=op,
                     mix=Mix() if op is Op.DECODE else _mix(step + 2, size),

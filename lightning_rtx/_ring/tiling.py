@@ -21,6 +21,10 @@ class Layout:
     width: int
     kind: Kind
     first_rank: int = 0
+    is_dealt: bool = True
+    """False starts all its tiles at `first_rank`, so that one rank ends up with its whole sum."""
+    is_sent: bool = True
+    """False only takes up room in the buffer."""
 
 
 def tensor_layout(shape: Sequence[int], kind: Kind) -> Layout:
@@ -49,12 +53,17 @@ def balance(layouts: Iterable[Layout], world_size: int) -> list[Layout]:
     return dealt
 
 
+def ending_at(layout: Layout, rank: int) -> Layout:
+    """A sum ends at the rank before the one that starts it."""
+    return Layout(layout.numel, layout.width, layout.kind, rank + 1, is_dealt=False)
+
+
 def lanes(layouts: Iterable[Layout], world_size: int, itemsize: int) -> list[list[Tile]]:
     """The tiles of tensors that lie end to end in one buffer, by the rank that starts them."""
     found: list[list[Tile]] = [[] for _ in range(world_size)]
     offset = 0
     for layout in layouts:
-        for rank, tile in _deal(layout, offset, world_size):
+        for rank, tile in _deal(layout, offset, world_size) if layout.is_sent else ():
             # On a sliver the scales would cost more than compression saves.
             pays = tile.nbytes(itemsize) < tile.elements * itemsize
             found[rank].append(tile if pays else tile._replace(kind=Kind.EXACT))
@@ -85,7 +94,7 @@ def _deal(layout: Layout, offset: int, world_size: int) -> Iterator[tuple[int, T
     done = 0
     for tile in _tiles(layout, offset):
         yield (layout.first_rank + done * world_size // layout.numel) % world_size, tile
-        done += tile.elements
+        done += tile.elements * layout.is_dealt
 
 
 def _tiles(layout: Layout, offset: int) -> Iterator[Tile]:

@@ -90,15 +90,21 @@ def read_report(row: Sequence[float]) -> Report:
     return Report._make([*row[:split], Tally._make(row[split:])])
 
 
-def judge(reports: Sequence[Report], ranks: Sequence[int], reduction: Reduction) -> Verdict:
-    """Pure, so the same reports give the same verdict everywhere."""
+def judge(
+    reports: Sequence[Report], ranks: Sequence[int], reduction: Reduction, shards: int = 1
+) -> Verdict:
+    """Pure, so the same reports give the same verdict everywhere.
+
+    Each run of `shards` ranks holds one copy of the gradients between them.
+    """
     _require_one_scale(reports, ranks)
     total, size = Tally.total(report.tally for report in reports), len(reports)
     factor = reduction.factor(total, size, reports[0].reference)
     bad_losses = [i for i, r in enumerate(reports) if not math.isfinite(r.loss)]
+    copies = [sum(r.squares for r in reports[i : i + shards]) for i in range(0, size, shards)]
     overflows = [
         i for i, r in enumerate(reports) if r.overflowed or not r.squares * factor**2 <= _FP32_MAX
-    ]
+    ] or [i for i in range(size) if not copies[i // shards] * factor**2 <= _FP32_MAX]
     outcome = Outcome.CLEAN
     if bad_losses:
         outcome = Outcome.BAD_LOSS
@@ -111,7 +117,7 @@ def judge(reports: Sequence[Report], ranks: Sequence[int], reduction: Reduction)
         outcome,
         total,
         factor,
-        norm=math.sqrt(max(report.squares for report in reports)) * factor,
+        norm=math.sqrt(max(copies)) * factor,
         loss=mean_loss * reduction.multiple(total, size),
         culprits=tuple(ranks[i] for i in bad_losses or overflows),
         worst=int(reports[overflows[0] if overflows else 0].worst),

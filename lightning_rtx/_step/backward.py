@@ -34,7 +34,7 @@ class Backward:
 
     def stand_in(self, losses: list[Tensor], *, touch_all: bool = False) -> Tensor:
         """The loss of a micro-batch that weighs nothing. Its forward is taken back."""
-        self._transaction.statistics.end_micro_batch(keep=False)
+        self._transaction.end_micro_batch(keep=False)
         roots = [loss for loss in losses if loss.requires_grad]
         return self._weightless.loss(roots, self._transaction.models, touch_all=touch_all)
 
@@ -46,14 +46,19 @@ class Backward:
         """
         transaction = self._transaction
         self._weightless.reset()
-        transaction.statistics.end_micro_batch(keep=True)
+        transaction.end_micro_batch(keep=True)
+        keeper = transaction.keeper
+        keeper.meet()
+        if not keeper.can_weigh_late:
+            tally = self._weigh_early(tally, loss.device)
         entry = transaction.entry_for(loss, tally)
         transaction.before_backward()
         transaction.record(entry)
         ratio = tally.weight / transaction.reference if tally.weight else 1.0
         with contextlib.ExitStack() as stack:
             stack.enter_context(no_steps())
-            if tally.weight and transaction.is_strained(tally.weight):
+            stack.enter_context(keeper.backward(is_weightless=not tally.weight))
+            if tally.weight and keeper.can_weigh_late and transaction.is_strained(tally.weight):
                 # The ratio would eat the range of fp16, so it waits for the fp32 gradients.
                 def weigh(gradient: Tensor | None, by: float = ratio) -> Tensor | None:
                     return None if gradient is None else gradient * by
@@ -69,11 +74,11 @@ class Backward:
         """For a user who runs the backward. The pass is entered if and when it starts."""
         transaction = self._transaction
         self._weightless.reset()
-        self._share_reference(tally, losses[0].device)
+        transaction.keeper.meet()
+        tally = self._weigh_early(tally, losses[0].device)
         if tally.weight:
-            transaction.statistics.end_micro_batch(keep=True)
+            transaction.end_micro_batch(keep=True)
             ratio = tally.weight / transaction.reference
-            tally = tally._replace(strained=ratio > 1 and transaction.is_strained(tally.weight))
             results = [_times(loss, transaction.scale.value * ratio) for loss in losses]
             whole = losses[0] if len(losses) == 1 else sum(_times(x, 1).sum() for x in losses)
         else:
@@ -110,6 +115,13 @@ class Backward:
                 "autograd functions. Call backward on each by itself."
             )
 
+    def _weigh_early(self, tally: Tally, device: torch.device) -> Tally:
+        """For a pass whose weight goes into its loss, where it may make fp16 overflow."""
+        transaction = self._transaction
+        self._share_reference(tally, device)
+        is_heavy = tally.weight > transaction.reference
+        return tally._replace(strained=is_heavy and transaction.is_strained(tally.weight))
+
     def _share_reference(self, tally: Tally, device: torch.device) -> None:
         """Before the first step nothing has been agreed, and fp16 cannot wait for that."""
         transaction = self._transaction
@@ -124,4 +136,5 @@ class Backward:
 
 
 def _times(loss: Tensor, factor: float) -> Tensor:
-    return (loss.float() if loss.itemsize < 4 and not loss.dim() else loss) * factor
+    with torch._C._DisableAutocast():  # or amp's white list could make this product half
+        return (loss.float() if loss.itemsize < 4 and not loss.dim() else loss) * factor

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -13,12 +14,19 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return list(found.values())
 
 
+def own_part(tensor: Tensor) -> Tensor:
+    """This rank's rows of a `DTensor`, whose module is slow to import. Any other is whole."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def _groups(parameters: Iterable[Tensor]) -> list[dict[int, Tensor]]:
     """Each gradient's real values under its parameter's index, grouped for the foreach kernels."""
     groups: dict[object, dict[int, Tensor]] = defaultdict(dict)
     for index, parameter in enumerate(parameters):
         if (values := parameter.grad) is None:
             continue
+        if type(values) is not Tensor:
+            values = own_part(values)
         dtype = values.dtype
         if values.is_sparse:
             parameter.grad = values.coalesce()
@@ -77,11 +85,39 @@ def _squares(tensors: list[Tensor], factor: float) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).square()
 
 
-def clip_by_norm(parameters: Sequence[Tensor], max_norm: float) -> None:
+@torch.no_grad()
+def norm(parameters: Sequence[Tensor], order: float = 2, shards: int = 1) -> Tensor:
+    """Of all their gradients. If those are in `shards`, all ranks call this together."""
+    device = parameters[0].device if parameters else torch.device("cpu")
+    norms = [torch.zeros((), dtype=torch.float32, device=device)]
+    for group in _groups(parameters):
+        tensors = list(group.values())
+        wide = torch.promote_types(tensors[0].dtype, torch.float32)
+        norms += [each.to(device) for each in torch._foreach_norm(tensors, order, dtype=wide)]
+    found = torch.linalg.vector_norm(torch.stack(norms), order)
+    if shards == 1:
+        return found
+    ranks = found.new_zeros(dist.get_world_size())
+    ranks[dist.get_rank()] = found
+    dist.all_reduce(ranks)
+    return torch.linalg.vector_norm(ranks[:shards], order)
+
+
+@torch.no_grad()
+def clip_by_norm(
+    parameters: Sequence[Tensor], max_norm: float, order: float = 2, shards: int = 1
+) -> Tensor:
     """As torch's, which fails on sparse gradients and rounds the norm of half ones."""
-    norm = squares(parameters, parameters[0].device).sum().sqrt()
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0).float()
-    with torch.no_grad():
-        for group in _groups(parameters):
-            tensors = list(group.values())
-            torch._foreach_mul_(tensors, factor.to(tensors[0].device))
+    found = norm(parameters, order, shards)
+    factor = (max_norm / (found + 1e-6)).clamp(max=1.0).float()
+    for group in _groups(parameters):
+        tensors = list(group.values())
+        torch._foreach_mul_(tensors, factor.to(tensors[0].device))
+    return found
+
+
+@torch.no_grad()
+def clip_by_value(parameters: Iterable[Tensor], limit: float) -> None:
+    for group in _groups(parameters):
+        torch._foreach_clamp_min_(tensors := list(group.values()), -limit)
+        torch._foreach_clamp_max_(tensors, limit)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_rtx._config import AmpConfig, changed, check, merge, precision_for
+from lightning_rtx._config import CASTING_FIELDS, AmpConfig, changed, check, merge, precision_for
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._step.rule import Scale
 from lightning_rtx._step.scaler import LossScaler
@@ -38,8 +38,10 @@ def refuse_precision(precision: object) -> ConfigError:
     )
 
 
-def configure(scaler: LossScaler, flag: str, config: AmpConfig, given: Given) -> str:
-    """Set the scaler up for a front end's precision `flag`. Gives the precision to run in.
+def configure(
+    scaler: LossScaler, flag: str, config: AmpConfig, given: Given
+) -> tuple[str, AmpConfig]:
+    """Set the scaler up for a front end's `flag`. Gives the precision, and all of its settings.
 
     A scaler whose settings stay the same keeps its state.
     """
@@ -48,12 +50,13 @@ def configure(scaler: LossScaler, flag: str, config: AmpConfig, given: Given) ->
     if "enable" in given.fields and not amp.enable and flag != "32-true":
         raise ConfigError(f"amp.enable=False conflicts with the precision {flag!r} of {given.to}.")
     precision = precision_for(flag, amp)
-    amp.enable = precision == "16-mixed"
     check(amp)
+    rule = AmpConfig(**amp.model_dump(exclude={*CASTING_FIELDS}))
+    rule.enable = precision == "16-mixed"
     transaction = scaler._transaction
-    if dict(amp) != dict(transaction.scale.rule):
-        transaction.scale = Scale.start(amp)
-    return precision
+    if dict(rule) != dict(transaction.scale.rule):
+        transaction.scale = Scale.start(rule)
+    return precision, amp
 
 
 def like_stock(to: str, arguments: Mapping[str, Any]) -> Given:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_rtx._config import AmpConfig
+from lightning_rtx._config import CASTING_FIELDS, AmpConfig, changed
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._ring.peers import Peers
 from lightning_rtx._ring.ring import Ring, follow_models, link_residuals, peers_of
@@ -44,6 +44,11 @@ class LossScaler:
         if ring and group and peers_of(ring).members != dist.get_process_group_ranks(group):
             raise ConfigError("ring and group join different ranks. Give one of them.")
         amp = AmpConfig(**{"enable": True, **amp_fields})
+        if casting := [name for name in changed(amp) if name in CASTING_FIELDS]:
+            raise ConfigError(
+                f"amp.{casting[0]} is not allowed in a LossScaler, which casts nothing. Give it to "
+                "RTXPrecision, RTXStrategy or RTXAccelerator."
+            )
         self._transaction = Transaction(amp, partial(find_peers, ring, group))
         self._backward = Backward(self._transaction)
         if ring is not None:

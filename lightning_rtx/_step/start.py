@@ -16,11 +16,13 @@ from lightning_rtx._errors import ConfigError
 from lightning_rtx._ring.codecs.select import codec_for
 from lightning_rtx._ring.hook import parameter_facts
 from lightning_rtx._ring.peers import Peers, duration
+from lightning_rtx._ring.ring import Ring
 
 # Starting the other ranks may take longer than a short timeout meant for training.
 _START_SECONDS = 300.0
 # Nothing overlaps the last bucket, and each bucket has a fixed cost. torch.compile needs the least.
 _BUCKETS, _LEAST_BUCKET_MB, _MOST_BUCKET_MB = 4, 1, 8
+_BUCKET_MB, _BUCKET_NUMEL = "ring.bucket_mb", "sharding.grad_bucket_size_numel"
 
 
 @contextlib.contextmanager
@@ -51,16 +53,47 @@ def require_same_run(
     peers.require_same({**flatten(config), **facts, **parameter_facts(module)}, device)
 
 
-def ddp_arguments(given: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
-    """DDP's keywords for use with the ring. The user's own win."""
-    defaults: dict[str, Any] = {"gradient_as_bucket_view": True}
-    if not given.get("bucket_cap_mb_list"):
-        trained = (
-            p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)
-        )
-        share = round(sum(p.numel() * p.itemsize for p in trained) / 2**20 / _BUCKETS)
-        defaults["bucket_cap_mb"] = min(max(share, _LEAST_BUCKET_MB), _MOST_BUCKET_MB)
-    return defaults | dict(given)
+def share_state(module: nn.Module, world_size: int) -> None:
+    """Give all ranks the first one's weights, where DDP will do that only later."""
+    for tensor in (*module.parameters(), *module.buffers()) if world_size > 1 else ():
+        dist.broadcast(values := tensor.detach().contiguous(), 0)
+        tensor.data.copy_(values)
+
+
+def ring_for(config: RTXConfig, group: Any) -> Ring:
+    fields = config.ring.model_dump(exclude={"bucket_mb"})
+    if config.sharding.enable and config.sharding.stage == 1:  # whose transfers are the ring's own
+        fields["streams"] = max(fields["streams"], config.sharding.grad_comm_stream_num)
+    return Ring(group, **fields)
+
+
+def set_buckets(config: RTXConfig, ddp_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that size the gradients' buckets, and are given."""
+    sharding = config.sharding
+    numel = sharding.grad_bucket_size_numel if sharding.enable else 1
+    found = {name: ddp_kwargs.get(name) for name in ("bucket_cap_mb", "bucket_cap_mb_list")}
+    found |= {_BUCKET_MB: config.ring.bucket_mb, _BUCKET_NUMEL: numel > 1 and numel}
+    return {name: value for name, value in found.items() if value}
+
+
+def ddp_arguments(config: RTXConfig, given: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
+    """DDP's keywords, with the user's own `given`."""
+    sizes = set_buckets(config, given)
+    trained = [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    nbytes, numel = sum(p.numel() * p.itemsize for p in trained), sum(p.numel() for p in trained)
+    values = list(sizes.values())
+    if sizes.keys() & {_BUCKET_MB, _BUCKET_NUMEL} and values.count(values[0]) < len(values):
+        settings = " conflicts with ".join(f"{name}={value}" for name, value in sizes.items())
+        raise ConfigError(f"{settings}. Set the bucket size in one place.")
+    ours: dict[str, Any] = {"gradient_as_bucket_view": True} if config.ring.enable else {}
+    if _BUCKET_NUMEL in sizes:
+        ours["bucket_cap_mb"] = sizes[_BUCKET_NUMEL] * nbytes / max(numel, 1) / 2**20
+    elif _BUCKET_MB in sizes:
+        ours["bucket_cap_mb"] = sizes[_BUCKET_MB]
+    elif config.ring.enable and not sizes:
+        share = round(nbytes / 2**20 / _BUCKETS)
+        ours["bucket_cap_mb"] = min(max(share, _LEAST_BUCKET_MB), _MOST_BUCKET_MB)
+    return ours | dict(given)
 
 
 def refuse_other_hook(name: str) -> ConfigError:
@@ -89,4 +122,6 @@ def start_line(
     else:
         ring = f"{codec} ring on {codec_for(device).name} kernels"
     line = f"{size} rank{'s' * (size > 1)} on {device.type}, {ring}, precision {precision}"
+    if config.sharding.enable and min(config.sharding.degree, size) > 1:
+        line += f", sharding stage {config.sharding.stage}"
     return f"lightning-rtx: {line}" + (f", {plan}" if plan else "")

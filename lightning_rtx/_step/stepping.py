@@ -32,7 +32,8 @@ def clip(
     """
     if transaction.is_settled(optimizer) and not in_step:
         transaction.settle(optimizer)
-        gradients.clip_by_norm(gradients.parameters_of(optimizer), max_norm)
+        parameters = gradients.parameters_of(optimizer)
+        gradients.clip_by_norm(parameters, max_norm, shards=transaction.keeper.shards)
         return
     verdict = transaction.agree(optimizer)
     if verdict.is_clean:
@@ -69,8 +70,10 @@ def step(
     result = evaluate()
     if transaction.agree(optimizer).is_clean:
         with _paying(transaction, optimizer):
-            if closure is None or transaction.scale.is_active or _is_plain_fused(optimizer):
-                returned = run()
+            keeper = transaction.keeper
+            is_final = transaction.scale.is_active or keeper.stands_in
+            if closure is None or is_final or _is_plain_fused(optimizer):
+                returned = keeper.step(optimizer, run)
                 result = result if returned is None else returned
             else:
                 result = _step_with_closure(transaction, optimizer, run, evaluate, result)

@@ -16,6 +16,7 @@ from lightning_rtx._ring.residuals import Residuals
 from lightning_rtx._step import agreement, gradients
 from lightning_rtx._step.agreement import Outcome, Verdict
 from lightning_rtx._step.graph import reach_of
+from lightning_rtx._step.keeper import Keeper
 from lightning_rtx._step.ledger import Entry, Ledger, loss_of
 from lightning_rtx._step.refusals import refuse_step_in_backward
 from lightning_rtx._step.rule import Scale
@@ -61,6 +62,7 @@ class Transaction:
         self.skips = Skips()
         self.residuals = Residuals()
         self.find_peers = find_peers
+        self.keeper = Keeper()
         self.reduction = Reduction()
         self.wants_stop = False
         """Set on any rank, it makes `must_stop` true on all at the next agreement."""
@@ -106,6 +108,11 @@ class Transaction:
         value = loss.detach().sum(dtype=torch.float64) * tally.weight if tally.weight else None
         return Entry(tally, value, holders)
 
+    def end_micro_batch(self, *, keep: bool) -> None:
+        """Keep what its forward did to the model, or take that back."""
+        self.statistics.end_micro_batch(keep=keep)
+        self.keeper.end_micro_batch(keep=keep)
+
     def before_backward(self) -> None:
         """Once for each run of autograd, before it writes a gradient."""
         is_known = bool(self.models or self._optimizers)
@@ -118,6 +125,7 @@ class Transaction:
             if entry.holders is None or not entry.holders.isdisjoint(settled.parameters):
                 # Clipped too early. The gradients go back to the units of the pass that is coming.
                 gradients.multiply(settled.multiplied, 1 / settled.factor)
+                self.keeper.narrow(settled.parameters)
                 batch.final.difference_update(settled.multiplied)
                 for earlier in settled.entries:
                     earlier.overflowed |= settled.verdict.outcome is Outcome.OVERFLOW
@@ -162,6 +170,7 @@ class Transaction:
         parameters = gradients.parameters_of(optimizer)
         entries = self._ledger.held_by(index, parameters)
         fresh = [p for p in parameters if p not in batch.final] if batch.final else parameters
+        self.keeper.widen(parameters)
         verdict = self._vote(parameters, fresh, entries)
         factor = verdict.factor / self.scale.value
         batch.settled[index] = _Settled(verdict, parameters, fresh, factor, entries)
@@ -188,7 +197,8 @@ class Transaction:
         known = *flags, self.scale.value, self.reference, *Tally.total(e.tally for e in held)
         rows = agreement.share(peers, torch.stack(measured), known)
         reports = [agreement.read_report(row) for row in rows]
-        verdict = agreement.judge(reports, peers.members if peers else [0], self.reduction)
+        ranks = peers.members if peers else [0]
+        verdict = agreement.judge(reports, ranks, self.reduction, self.keeper.shards)
         if inverse != 1 and not verdict.total.passes and any(p.grad is not None for p in fresh):
             warnings.warn(
                 "An optimizer's gradients were divided by the loss scale, but no loss was "
@@ -201,7 +211,9 @@ class Transaction:
     def reopen(self, optimizer: Optimizer) -> None:
         """The optimizer has read its gradients, and will have them computed again."""
         index = self._index(optimizer)
-        self._ledger.release(index, self._batch.settled.pop(index).parameters)
+        parameters = self._batch.settled.pop(index).parameters
+        self._ledger.release(index, parameters)
+        self.keeper.narrow(parameters)
 
     def conclude(self, optimizer: Optimizer) -> None:
         """After the optimizer has stepped, or in place of that if the verdict is not clean."""
@@ -214,6 +226,7 @@ class Transaction:
         others = (p for i, o in self._known() if i != index for p in gradients.parameters_of(o))
         poisoned = verdict.outcome is Outcome.BAD_LOSS
         self.statistics.end_step(parameters, others, keep=verdict.is_clean, poisoned=poisoned)
+        self.keeper.end_step(keep=verdict.is_clean)
         curable = self.scale.can_shrink or bool(verdict.total.strained)
         self.skips.count(index, verdict, curable=curable and verdict.outcome is Outcome.OVERFLOW)
         if not verdict.is_clean:
@@ -231,6 +244,7 @@ class Transaction:
         for index, settled in batch.settled.items():
             self._ledger.release(index, settled.parameters)
             self.residuals.end_step(settled.parameters, None)
+            self.keeper.narrow(settled.parameters)
         self._ledger.tidy()
         self._knows_optimizers, self._has_leftovers = True, bool(self._ledger)
         overflows = [v for v in verdicts if v.outcome is Outcome.OVERFLOW]

@@ -22,7 +22,7 @@ class _Touch(torch.autograd.Function):
     ) -> Tensor:
         ctx.begin = begin
         ctx.gradients = [_empty(tensor) if tensor in sparse else None for tensor in inputs]
-        return inputs[0].new_zeros((), dtype=torch.float32)
+        return torch.zeros((), dtype=torch.float32, device=inputs[0].device)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
@@ -48,7 +48,8 @@ class Weightless:
     ) -> Tensor:
         """Stand in for `roots`. Inside DDP's forward, `touch_all` parameters of the `models`."""
         modules = [module for model in models for module in model.modules()]
-        known = {p for m in modules for p in m.parameters(recurse=False) if p.requires_grad}
+        held = (p for module in modules for p in module.parameters(recurse=False))
+        known = {p for p in held if p.requires_grad and p.is_leaf}
         sparse: set[Tensor] = {
             m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
         }

@@ -14,7 +14,8 @@ def page():
         lines += ["", f"## {name}", "", type(section).__doc__, ""]
         lines += ["| Field | Default | Meaning |", "| --- | --- | --- |"]
         for key, field in type(section).model_fields.items():
-            lines.append(f"| `{key}` | `{json.dumps(field.default)}` | {field.description} |")
+            default = json.dumps(getattr(section, key))
+            lines.append(f"| `{key}` | `{default}` | {field.description} |")
     return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 

@@ -1,0 +1,101 @@
+"""The sections that change how the model is held and run, and the tuner's."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from lightning_rtx._config.model import Count, Names, Positive, Settings, listed, lower_case
+from lightning_rtx._errors import ConfigError
+
+_Stage = Annotated[Count, Field(le=3)]
+_Bits = Annotated[Count, Field(ge=2, le=16)]
+SKIP_QUANT = "skip_quant"
+
+
+class RecomputeConfig(Settings):
+    """Trade compute for the memory of activations."""
+
+    prefix = "recompute."
+
+    enable: bool = False
+    """Turns the section on."""
+    checkpoints: Names = Field(default_factory=list)
+    """Modules to recompute, as names, globs or class names. Empty picks the repeated blocks."""
+
+
+class ShardingConfig(Settings):
+    """Spread the training state over the ranks."""
+
+    prefix = "sharding."
+
+    enable: bool = False
+    """Turns the section on."""
+    stage: _Stage = 1
+    """1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too."""
+    degree: Count = 8
+    """Ranks that share one copy. It is capped at the world size, and must then divide it."""
+    partition_algor: Annotated[Literal["greedy_even", "use_order"], BeforeValidator(lower_case)] = (
+        "greedy_even"
+    )
+    """Stage 1: `greedy_even` gives each parameter to the lightest rank, `use_order` deals runs."""
+    enable_overlap: bool = False
+    """Gathers parameters during compute: in stage 1 the optimizer's, later the model's."""
+    param_comm_stream_num: Count = 1
+    """Gathers of parameters in flight."""
+    grad_comm_stream_num: Count = 1
+    """Transfers of gradients in flight."""
+    param_bucket_size_numel: Count = 1
+    """Least elements of parameters that are gathered together. 1 chooses."""
+    grad_bucket_size_numel: Count = 1
+    """Least elements of gradients that are reduced together. 1 chooses."""
+    segment_broadcast_MB: Positive = 32.0
+    """Most megabytes that a rank sends in one transfer of parameters."""
+    enable_hierarchical_comm: bool = False
+    """Reduces inside each machine first, and then between machines."""
+    enable_tuning: bool = False
+    """Lets the tuner choose the stage. It needs `tuning.enable`."""
+    tuning_range: Annotated[list[_Stage], BeforeValidator(listed)] = Field(default_factory=list)
+    """The stages to try. Empty tries all three."""
+
+
+class QatConfig(Settings):
+    """Quantisation-aware training of linear and convolution layers."""
+
+    prefix = "qat."
+
+    enable: bool = False
+    """Turns the section on."""
+    weight_bits: _Bits = 8
+    """Bits of a weight, from 2 to 16."""
+    activation_bits: _Bits = 8
+    """Bits of a layer's input, from 2 to 16."""
+    channel_wise_abs_max: bool = True
+    """True gives each output channel a scale, and false the whole weight."""
+    not_quant_pattern: Names = Field(default_factory=lambda: [SKIP_QUANT])
+    """Modules to leave alone, as parts of names, globs or class names."""
+    algo: Annotated[Literal["abs_max"] | None, BeforeValidator(lower_case)] = None
+    """How a weight's scale is found. Null is `abs_max`, the only way."""
+
+
+class TuningConfig(Settings):
+    """Time the speed settings on the real model, at the first batch."""
+
+    prefix = "tuning."
+
+    enable: bool = False
+    """Turns the section on. The tuner turns it off when it writes the winner."""
+    profile_start_step: Count = 1
+    """The first step of a trial that is timed, after the warm-up."""
+    profile_end_step: Count = 1
+    """The last."""
+    run_after_tuning: bool = True
+    """False saves the winner and stops, where true trains with it."""
+    debug: bool = False
+    """Saves each trial's record."""
+
+    def _check(self) -> None:
+        if self.profile_start_step > self.profile_end_step:
+            raise ConfigError(
+                f"tuning.profile_start_step={self.profile_start_step} is not allowed: it must be "
+                f"at most tuning.profile_end_step, which is {self.profile_end_step}."
+            )

@@ -1,0 +1,35 @@
+"""Bring qat's ranges back from spawned ranks, since they are not in the `state_dict`."""
+
+from typing import Any
+
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
+from pytorch_lightning.strategies.launchers import multiprocessing as older
+
+from lightning_rtx._transforms import qat
+
+
+class _WithRanges:
+    def get_extra_results(self, trainer: Any) -> dict[str, Any]:
+        extra = super().get_extra_results(trainer)  # type: ignore[misc]
+        return extra | {qat.CHECKPOINT_KEY: qat.ranges_of(trainer.lightning_module)}
+
+    def update_main_process_results(self, trainer: Any, extra: dict[str, Any]) -> None:
+        super().update_main_process_results(trainer, extra)  # type: ignore[misc]
+        if ranges := extra[qat.CHECKPOINT_KEY]:
+            if (config := trainer.strategy.config.qat).enable:
+                qat.apply(trainer.lightning_module, config)
+            qat.load_ranges(trainer.lightning_module, ranges)
+
+
+class _Launcher(_WithRanges, _MultiProcessingLauncher):
+    pass
+
+
+class _OlderLauncher(_WithRanges, older._MultiProcessingLauncher):
+    pass
+
+
+def launcher_for(strategy: Any) -> Any:
+    """In place of the stock one that the strategy has."""
+    kind = _Launcher if isinstance(strategy.launcher, _MultiProcessingLauncher) else _OlderLauncher
+    return kind(strategy, start_method=strategy._start_method)

@@ -1,0 +1,1 @@
+"""Change how a model is held and run: amp levels, recompute, sharding and quantisation."""

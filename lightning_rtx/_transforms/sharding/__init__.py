@@ -1,0 +1,1 @@
+"""Spread the optimizer's state, the gradients and the parameters over the ranks."""

@@ -1,0 +1,113 @@
+"""Stages 2 and 3: a module has its whole parameters for as long as it is being called."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rtx._transforms import names, scopes
+from lightning_rtx._transforms.sharding import saved
+from lightning_rtx._transforms.sharding.rows import Sharded
+from lightning_rtx._transforms.sharding.traffic import Traffic
+
+_Unit = tuple[Sharded, ...]
+"""A block's parameters, or all that lie outside the blocks or in several."""
+_BUNDLES, _MOST_FUSED = 8, 1 << 20
+
+
+class _Whole(torch.autograd.Function):
+    """Its backward runs right after the unit's own, and hands the gradients to the ring."""
+
+    @staticmethod
+    def forward(ctx: Any, traffic: Traffic, unit: _Unit, *shards: Tensor) -> tuple[Tensor, ...]:
+        ctx.traffic, ctx.unit = traffic, unit
+        ctx.set_materialize_grads(False)
+        wholes = tuple(whole.detach() for whole in traffic.fetch(unit))
+        pairs = zip(wholes, shards, strict=True)
+        ctx.mark_non_differentiable(*(whole for whole, shard in pairs if not shard.requires_grad))
+        return wholes
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        ctx.traffic.add_gradients(ctx.unit, gradients)
+        return (None,) * (2 + len(gradients))
+
+
+class Calls:
+    def __init__(self, traffic: Traffic, least_gathered: int) -> None:
+        self._traffic, self._least = traffic, least_gathered
+        self._needs: dict[nn.Module, list[_Unit]] = {}
+        self._roots: list[_Unit] = []
+        self._open: set[int] = set()
+        self._depth = 0
+
+    def add(self, model: nn.Module, sharded: Sequence[Sharded]) -> ExitStack:
+        """Gives what undoes it."""
+        by_parameter = {each.parameter: each for each in sharded}
+        blocks = names.repeated_blocks(model, layers=True)
+        inside = {module for block in blocks for module in block.modules()}
+        units: list[_Unit] = []
+        unit_of: dict[Sharded, _Unit] = {}
+        for block in blocks:
+            places = {id(module._parameters) for module in block.modules()}
+            members = (by_parameter[parameter] for parameter in block.parameters())
+            unit = tuple(
+                m
+                for m in members
+                if m not in unit_of and all(id(owner) in places for owner, _ in m.slots)
+            )
+            units += [unit] if unit else []
+            unit_of |= dict.fromkeys(unit, unit)
+        if root := tuple(each for each in sharded if each not in unit_of):
+            unit_of |= dict.fromkeys(root, root)
+            self._roots.append(root)
+            self._traffic.add_bundle(root, lasting=True)
+        self._bundle(units)
+        undo = ExitStack()
+        for module in model.modules():
+            found = (unit_of[by_parameter[parameter]] for parameter in module.parameters())
+            needs = {id(unit): unit for unit in found if module in inside or unit is root}
+            if needs or module is model:
+                self._needs[module] = list(needs.values())
+                undo.enter_context(scopes.around(module, self.calling))
+        return undo
+
+    def _bundle(self, units: Sequence[_Unit]) -> None:
+        total = sum(each.shape.numel() for unit in units for each in unit)
+        least = self._least if self._least > 1 else min(total // _BUNDLES, _MOST_FUSED)
+        bundle: list[Sharded] = []
+        for unit in units:
+            bundle += unit
+            if unit is units[-1] or sum(each.shape.numel() for each in bundle) >= least:
+                self._traffic.add_bundle(bundle, lasting=False)
+                bundle = []
+
+    @contextlib.contextmanager
+    def calling(self, module: nn.Module) -> Iterator[None]:
+        if not self._depth and not scopes.is_in_backward():
+            self._traffic.wholes.drop_if_edited()
+        self._depth += 1
+        try:
+            with ExitStack() as stack:
+                for unit in self._needs.get(module, ()):
+                    if id(unit) not in self._open:
+                        self._open_unit(unit, stack)
+                yield
+        finally:
+            self._depth -= 1
+
+    def _open_unit(self, unit: _Unit, stack: ExitStack) -> None:
+        traffic = self._traffic
+        outputs = _Whole.apply(traffic, unit, *(each.parameter for each in unit))
+        wholes = dict(zip(unit, outputs, strict=True))
+        slots = [slot for each in unit for slot in each.slots]
+        stack.enter_context(
+            scopes.holding(slots, [wholes[each] for each in unit for _ in each.slots])
+        )
+        self._open.add(id(unit))
+        stack.callback(self._open.remove, id(unit))
+        if traffic.frees and torch.is_grad_enabled() and not any(unit is r for r in self._roots):
+            stack.enter_context(saved.forgetting(wholes, lambda each: traffic.fetch([each])[0]))

@@ -1,0 +1,87 @@
+"""Stage 1: each parameter has one owner in a group, who steps it and sends it to the others."""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import accumulate, zip_longest
+from typing import Any
+
+from torch import Tensor
+
+from lightning_rtx._config import ShardingConfig
+from lightning_rtx._ring.peers import Peers
+from lightning_rtx._transforms.partition import Partition, Step
+from lightning_rtx._transforms.sharding.transfer import Transfer
+
+_USUAL_BUCKET = 1 << 21
+
+
+def greedy_even(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
+    """From the largest down, each goes to the rank that is lightest so far."""
+    owners, loads = [0] * len(sizes), list(loads)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += sizes[index]
+    return owners
+
+
+def use_order(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
+    """Each goes to the rank in whose even share of the whole its middle lies."""
+    total, ranks = 2 * sum(sizes) + 1, len(loads)
+    ends = accumulate(sizes)
+    return [(2 * end - size) * ranks // total for end, size in zip(ends, sizes, strict=True)]
+
+
+class Owners(Partition):
+    def __init__(self, peers: Peers, config: ShardingConfig) -> None:
+        self.degree = peers.size
+        self._peers, self._config = peers, config
+        self._owners: dict[Tensor, int] = {}
+        self._loads = [0] * peers.size
+
+    def admit(self, parameters: Sequence[Tensor]) -> None:
+        deal = greedy_even if self._config.partition_algor == "greedy_even" else use_order
+        for is_trained in (True, False):  # frozen ones have no state, until they are thawed
+            chosen = [p for p in parameters if p.requires_grad is is_trained]
+            owners = deal([p.numel() for p in chosen], self._loads)
+            for parameter, owner in zip(chosen, owners, strict=True):
+                self._owners[parameter] = owner
+                self._loads[owner] += parameter.numel() * is_trained
+
+    def cut(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
+        return whole if self._owners.get(parameter, self._peers.rank) == self._peers.rank else None
+
+    def step(self, parameters: Sequence[Tensor], run: Step) -> Any:
+        config, peers = self._config, self._peers
+        shared = {
+            p for p in parameters if p in self._owners and (p.requires_grad or p.grad is not None)
+        }
+        rounds = self._rounds([p for p in parameters if p in shared])
+        first = [p for p in parameters if not (config.enable_overlap and p in shared)]
+        result = run(first) if first else None
+        flying: deque[Transfer] = deque()
+        for shares in rounds:
+            mine = shares[peers.rank]
+            if config.enable_overlap:
+                result = run(mine)
+            if len(flying) == config.param_comm_stream_num:
+                flying.popleft().finish()
+            device = parameters[0].device
+            flying.append(Transfer(peers, mine, shares, device, config.segment_broadcast_MB))
+        while flying:
+            flying.popleft().finish()
+        return result
+
+    def _rounds(self, parameters: Sequence[Tensor]) -> list[tuple[list[Tensor], ...]]:
+        """In each, every rank sends a bucket. Like sizes meet, so that few bytes are padding."""
+        least = self._config.param_bucket_size_numel
+        least = _USUAL_BUCKET if least == 1 else least
+        buckets: list[list[list[Tensor]]] = [[] for _ in range(self.degree)]
+        filled = [least] * self.degree
+        for parameter in sorted(parameters, key=lambda p: -p.numel()):
+            owner = self._owners[parameter]
+            if filled[owner] >= least:
+                buckets[owner].append([])
+                filled[owner] = 0
+            buckets[owner][-1].append(parameter)
+            filled[owner] += parameter.numel()
+        return list(zip_longest(*buckets, fillvalue=[]))

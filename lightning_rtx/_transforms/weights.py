@@ -1,0 +1,106 @@
+"""A model's weights as a checkpoint holds them: whole, and the masters where there are any."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_rtx._ring.peers import Peers
+from lightning_rtx._step.gradients import own_part
+from lightning_rtx._transforms.amp import retype
+from lightning_rtx._transforms.partition import join
+from lightning_rtx._transforms.stand_ins import StandIns, reconciled
+
+if TYPE_CHECKING:
+    from lightning_rtx._transforms.sharding.rows import Rows, Sharded
+
+
+class Weights:
+    def __init__(self) -> None:
+        self.stand_ins = StandIns()
+        self.rows: Rows | None = None
+        self.replaced: dict[Tensor, Tensor] = {}
+        """The sharded parameter that has taken each original's place."""
+        self._halved: list[Tensor] = []
+
+    def add_halves(self, before: dict[Tensor, Tensor], level: str, *, in_fp32: bool) -> None:
+        self._halved += before
+        self.stand_ins.halves.update(before if in_fp32 else ())
+        if level == "o2":
+            masters = {p: values.float() for p, values in before.items() if p.requires_grad}
+            self.stand_ins.masters = (self.stand_ins.masters or {}) | masters
+
+    def share_masters(self, model: nn.Module, peers: Peers) -> None:
+        """All ranks start from the first one's. DDP does that only for the half weights."""
+        masters = self.stand_ins.masters or {}
+        for parameter in (p for p in model.parameters() if p in masters):
+            master = masters[parameter].to(peers.carrier(parameter.device)).contiguous()
+            dist.broadcast(master, peers.members[0], peers.group)
+            masters[parameter].copy_(master)
+
+    def add_shards(self, rows: "Rows", sharded: "list[Sharded]") -> None:
+        self.rows, stand_ins = rows, self.stand_ins
+        for each in sharded:
+            self.replaced[each.original] = each.parameter
+            if each.original in stand_ins.halves:
+                stand_ins.halves.add(each.parameter)
+            if stand_ins.masters and each.original in stand_ins.masters:
+                stand_ins.load_master(each.parameter, stand_ins.masters.pop(each.original))
+
+    def state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """With sharding, all ranks call this together."""
+        if self.rows is None and self.stand_ins.masters is None:
+            return model.state_dict()
+        state = model.state_dict(keep_vars=True)
+        tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
+        wholes = {key: self._whole(tensor) for key, tensor in tensors.items()}  # ties stay ties
+        state.update({name: wholes.get(id(value), value) for name, value in state.items()})
+        return state
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        stand_ins, held = self.stand_ins, self.replaced.get(tensor, tensor)
+        is_sharded = self.rows is not None and tensor in self.rows.sharded
+        values = self.rows.whole(tensor) if self.rows and is_sharded else tensor.detach()
+        if stand_ins.masters is None or held not in stand_ins.halves:
+            return values
+        mine = {0: stand_ins.masters[held]} if held in stand_ins.masters else None
+        parts = join(mine, values.shape, stand_ins.partition.degree)
+        return reconciled(parts[0], values.cpu()) if parts else values
+
+    def watch_loads(self, model: nn.Module) -> Any:
+        """Let `load_state_dict` take whole fp32 weights. Gives the hook's handle."""
+        return model._register_load_state_dict_pre_hook(_OnLoad(self._take), with_module=True)
+
+    def _take(self, model: nn.Module, state: dict[str, Any], prefix: str) -> None:
+        for name, parameter in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
+            sharded = self.rows.sharded.get(parameter) if self.rows else None
+            value, shape = state.get(name), sharded.shape if sharded else parameter.shape
+            if (
+                not isinstance(value, Tensor)
+                or own_part(value) is not value
+                or value.shape != shape
+            ):
+                continue  # torch loads it, or says what is wrong
+            if value.dtype != parameter.dtype:
+                self.stand_ins.load_master(parameter, value)
+            if self.rows and sharded:
+                state[name] = self.rows.spread(value.to(parameter.dtype))
+
+    def make_fp32(self) -> None:
+        """After a run. With sharding, all ranks call this together."""
+        for parameter in self._halved:
+            retype(parameter, self._whole(parameter).to(parameter.device, torch.float32))
+
+
+class _OnLoad:
+    def __init__(self, take: Callable[..., None] | None) -> None:
+        self._take = take
+
+    def __call__(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        if self._take:
+            self._take(model, state, prefix)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (None,)  # a copy of the model is outside the run

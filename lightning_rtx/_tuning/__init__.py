@@ -1,0 +1,1 @@
+"""Time the speed settings on the user's model, and adopt the fastest."""

@@ -1,0 +1,140 @@
+"""Try one setting after another, each beside the best so far, and write the winner down."""
+
+import contextlib
+import copy
+import gc
+import json
+import random
+import statistics
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from lightning_rtx._config import RTXConfig
+from lightning_rtx._durable import replacing
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._step import start
+from lightning_rtx._tuning.trial import Subject, time_steps
+
+WINNER_FILE, RECORD_FILE = "rtx_tuned.yaml", "rtx_tuning.json"
+_BUCKETS_MB, _STREAMS = (1.0, 4.0, 25.0), (1, 2, 4)
+_BUFFER_SIZES = {"cpu": (None, 1 << 17, 1 << 21), "cuda": (None, 1 << 20, 1 << 24)}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    stage: int
+    bucket_mb: float | None
+    buffer_size: int | None
+    streams: int
+
+    def write_to(self, config: RTXConfig) -> None:
+        ring, config.sharding.stage = config.ring, self.stage
+        ring.bucket_mb, ring.buffer_size, ring.streams = (
+            self.bucket_mb,
+            self.buffer_size,
+            self.streams,
+        )
+        config.tuning.enable = config.sharding.enable_tuning = False
+
+
+def tune(subject: Subject, config: RTXConfig, folder: Path) -> None:
+    """All ranks call this together, and write the same winner into `config`."""
+    ring = config.ring
+    best = Candidate(config.sharding.stage, ring.bucket_mb, ring.buffer_size, ring.streams)
+    steps: dict[Candidate, list[float]] = {}
+    refusals: dict[Candidate, str] = {}
+
+    def seconds(candidate: Candidate) -> float:
+        return statistics.median(steps[candidate][config.tuning.profile_start_step - 1 :])
+
+    for name, values in _choices(subject, config).items() if subject.world.size > 1 else ():
+        for candidate in (replace(best, **{name: value}) for value in values):
+            if candidate not in steps:
+                try:
+                    steps[candidate] = _try(subject, config, candidate)
+                except ConfigError as error:  # on all ranks alike
+                    refusals[candidate] = str(error)
+        if not steps:
+            raise ConfigError(next(iter(refusals.values())))
+        best = min(steps, key=seconds)
+    best.write_to(config)
+    if subject.world.size == 1 or dist.get_rank() == 0:
+        _show({each: seconds(each) for each in steps}, refusals, best, config)
+        if config.tuning.debug:
+            record = [asdict(each) | {"step_seconds": taken} for each, taken in steps.items()]
+            record += [asdict(each) | {"refused": reason} for each, reason in refusals.items()]
+            with replacing(folder / RECORD_FILE) as file:
+                file.write(json.dumps(record, indent=2).encode())
+        if config.tuning.debug or not config.tuning.run_after_tuning:
+            config.save(folder / WINNER_FILE)
+            print(f"lightning-rtx: the tuned config is in {folder / WINNER_FILE}", flush=True)
+    if subject.world.size > 1:
+        dist.barrier()  # the files are there when any rank goes on
+
+
+def _choices(subject: Subject, config: RTXConfig) -> dict[str, tuple[Any, ...]]:
+    """The codec is not among them, so no candidate is lossier than the user's own."""
+    sharding = config.sharding
+    stages = (sharding.tuning_range or (1, 2, 3)) if sharding.enable_tuning else (sharding.stage,)
+    is_bucket_free = start.set_buckets(config, subject.ddp_kwargs).keys() <= {"ring.bucket_mb"}
+    return {
+        "stage": tuple(stages),
+        "bucket_mb": _BUCKETS_MB if is_bucket_free else (),
+        "buffer_size": _BUFFER_SIZES[subject.world.device.type],
+        "streams": _STREAMS,
+    }
+
+
+def _try(subject: Subject, config: RTXConfig, candidate: Candidate) -> list[float]:
+    candidate.write_to(config := copy.copy(config))
+    config.elasticity.enabled = False
+    try:
+        with (
+            _keeping_random_state(subject.world.device),
+            torch.autocast(subject.world.device.type, enabled=False),
+        ):
+            return time_steps(subject, config)
+    except torch.OutOfMemoryError as error:
+        error.add_note(f"The tuner was trying {candidate}. Leave that stage out of tuning_range.")
+        raise
+    finally:
+        gc.collect()  # the copy, before the next is made
+
+
+@contextlib.contextmanager
+def _keeping_random_state(device: torch.device) -> Iterator[None]:
+    pythons, numpys = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(pythons)
+        numpy.random.set_state(numpys)
+
+
+def _show(
+    seconds: dict[Candidate, float],
+    refusals: dict[Candidate, str],
+    best: Candidate,
+    config: RTXConfig,
+) -> None:
+    if not seconds:
+        print("lightning-rtx: one rank sends nothing, so there is nothing to tune", flush=True)
+        return
+    table = Table("stage", "bucket_mb", "buffer_size", "streams", "step ms", "", box=box.MARKDOWN)
+    for each, taken in seconds.items():
+        values = (each.bucket_mb or "auto", each.buffer_size or "auto", each.streams)
+        stage = each.stage if config.sharding.enable else "off"
+        table.add_row(*map(str, (stage, *values)), f"{taken * 1e3:.1f}", "winner" * (each == best))
+    Console().print("lightning-rtx: tuning", table, highlight=False)
+    for reason in dict.fromkeys(refusals.values()):
+        print(f"Left out: {reason}", flush=True)

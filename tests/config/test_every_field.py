@@ -1,0 +1,153 @@
+import copy
+
+import pytest
+import yaml
+
+import lightning_rtx as rtx
+
+UNUSUAL = {
+    "ring": {"compression": "int4", "buffer_size": 512, "timeout": 1e-5, "bucket_mb": 0.5},
+    "amp": {
+        "dtype": "bfloat16",
+        "level": "o3",
+        "max_loss_scaling": 1e20,
+        "custom_white_list": ["softmax"],
+        "custom_black_list": ["exp"],
+        "custom_black_varnames": ["*.norm", "1e4", "no", "010", "ü"],
+    },
+    "elasticity": {
+        "global_batch_size": 8,
+        "max_train_batch_size": 9,
+        "micro_batch_sizes": [1, 2],
+        "version": 0.1,
+        "model_parallel_size": 1,
+    },
+    "recompute": {"checkpoints": ["blocks.*", "0"]},
+    "sharding": {"partition_algor": "use_order", "tuning_range": [3, 1]},
+    "qat": {"not_quant_pattern": [], "algo": "abs_max"},
+}
+
+
+def unusual():
+    """Every field that can differ from its default does."""
+    config = rtx.RTXConfig(**UNUSUAL)
+    for name, section in config:
+        for field, value in section:
+            if field not in UNUSUAL.get(name, {}):
+                other = value + 1 if isinstance(value, int) else value * 0.75 or 1
+                setattr(section, field, not value if isinstance(value, bool) else other)
+    return config
+
+
+@pytest.mark.parametrize("name", ["rtx.yaml", "rtx.json"])
+def test_every_field_comes_back_from_a_file(tmp_path, name):
+    unusual().save(tmp_path / name)
+    assert rtx.RTXConfig.load(tmp_path / name) == unusual() == rtx.RTXConfig(**unusual().to_dict())
+
+
+def test_two_configs_never_share_a_list():
+    given = ["softmax"]
+    first = rtx.RTXConfig(amp={"custom_white_list": given})
+    others = [copy.copy(first), first.model_copy(), rtx.RTXConfig(amp=first.amp), rtx.RTXConfig()]
+    as_dict = first.to_dict()
+    first.amp.custom_white_list.append("exp")
+    first.qat.not_quant_pattern.append("head")
+    assert given == as_dict["amp"]["custom_white_list"] == ["softmax"]
+    assert [other.amp.custom_white_list for other in others] == [given] * 3 + [[]]
+    assert all(other.qat.not_quant_pattern == ["skip_quant"] for other in others)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("amp: {level: O2, dtype: BF16}", {"amp": {"level": "o2", "dtype": "bfloat16"}}),
+        ("amp: {dtype: fp16, incr_every_n_steps: 1e4}", {"amp": {"incr_every_n_steps": 10_000}}),
+        ("sharding:\nqat: {weight_bits: '4'}", {"qat": {"weight_bits": 4}}),
+        ("sharding: {degree: 010, stage: '2'}", {"sharding": {"degree": 10, "stage": 2}}),
+        ("recompute:\n  checkpoints:\n", {}),
+        ("recompute: {checkpoints: Block}", {"recompute": {"checkpoints": ["Block"]}}),
+        ("recompute: {checkpoints: [0, 1]}", {"recompute": {"checkpoints": ["0", "1"]}}),
+    ],
+)
+def test_the_ways_in_which_people_write_values(tmp_path, text, expected):
+    (tmp_path / "rtx.yaml").write_text(text)
+    assert rtx.RTXConfig.load(tmp_path / "rtx.yaml") == rtx.RTXConfig(**expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("amp:\n  decr_ratio: 0,5", "amp.decr_ratio='0,5'"),
+        ('{"amp": {"decr_ratio": 0,5}}', "amp.decr_ratio=0,5"),
+        ("ring: {timeout: 1:30}", "ring.timeout='1:30'"),
+        ("sharding: {stage: 4}", "sharding.stage=4"),
+        ("sharding: {tuning_range: [1, 7]}", r"sharding.tuning_range=\[1, 7\]"),
+        ("sharding: {segment_broadcast_mb: 4}", "mean 'sharding.segment_broadcast_MB'"),
+        ("qat: {weight_bits: 1}", "qat.weight_bits=1"),
+        ("qat: {algo: KL}", "qat.algo='KL'"),
+    ],
+)
+def test_a_bad_value_is_named_with_its_file(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(rtx.ConfigError, match=rf"bad\.yaml: .*{message}"):
+        rtx.RTXConfig.load(tmp_path / "bad.yaml")
+
+
+def test_hydra_makes_the_strategy():
+    from hydra.utils import instantiate
+    from omegaconf import OmegaConf
+
+    for config in (
+        unusual().to_dict(),
+        {"_target_": "lightning_rtx.RTXConfig"} | unusual().to_dict(),
+    ):
+        node = {"_target_": "lightning_rtx.RTXStrategy", "config": config, "static_graph": True}
+        assert instantiate(OmegaConf.create(node)).config == unusual()
+
+
+@pytest.mark.parametrize("is_inline", [True, False])
+def test_lightning_cli_makes_the_strategy_and_saves_it(tmp_path, monkeypatch, is_inline):
+    from lightning.pytorch.cli import LightningCLI
+
+    from tests.trainer.kit import Regressor
+
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    config = rtx.RTXConfig(sharding={"stage": 3}, recompute={"checkpoints": ["net.*"]})
+    config.save(tmp_path / "rtx.yaml")
+    given = config.to_dict() if is_inline else str(tmp_path / "rtx.yaml")
+    strategy = {
+        "class_path": "lightning_rtx.RTXStrategy",
+        "init_args": {
+            "config": given,
+            "find_unused_parameters": True,
+            "process_group_backend": "gloo",
+        },
+    }
+    callback = {
+        "class_path": "lightning_rtx.ElasticityCallback",
+        "dict_kwargs": {"global_batch_size": 8},
+    }
+    plugin = {
+        "class_path": "lightning_rtx.RTXPrecision",
+        "init_args": {"precision": "bf16-mixed"},
+        "dict_kwargs": {"level": "o2"},
+    }
+    trainer = {
+        "accelerator": "cpu",
+        "strategy": strategy,
+        "callbacks": [callback],
+        "plugins": [plugin],
+    }
+    text = yaml.safe_dump({"trainer": trainer})
+    for _ in range(2):
+        (tmp_path / "run.yaml").write_text(text)
+        cli = LightningCLI(
+            Regressor,
+            run=False,
+            args=["-c", str(tmp_path / "run.yaml")],
+            seed_everything_default=False,
+        )
+        assert cli.trainer.strategy.config == config
+        assert cli.trainer.strategy._ddp_kwargs == {"find_unused_parameters": True}
+        assert cli.trainer.precision_plugin._transforms.amp.level == "o2"
+        text = cli.parser.dump(cli.config)

@@ -1,0 +1,338 @@
+import os
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import lightning_rtx as rtx
+from lightning_rtx._transforms.sharding.owners import greedy_even, use_order
+from tests.compare import assert_same_on_all_ranks, error, gathered
+from tests.trainer.kit import as_loader, make_trainer
+from tests.transforms import kit
+from tests.transforms.kit import FRONT_ENDS, Job, assert_close, one_process, plain_loss, sharded
+
+stages = pytest.mark.parametrize("stage", [1, 2, 3])
+front_ends = pytest.mark.parametrize("run", FRONT_ENDS)
+SGD = partial(torch.optim.SGD, lr=0.3, momentum=0.9)
+TRANSFERS = {
+    "enable_overlap": True,
+    "param_comm_stream_num": 2,
+    "grad_comm_stream_num": 3,
+    "param_bucket_size_numel": 2,
+    "grad_bucket_size_numel": 3000,
+    "segment_broadcast_MB": 0.004,
+}
+
+
+def local(tensor):
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+@pytest.mark.ranks(2)
+@stages
+@front_ends
+def test_a_stage_follows_one_process_and_holds_its_share(device, run, stage):
+    def watch(net, optimizer):
+        moments = sum(each["exp_avg"].numel() for each in optimizer.state.values())
+        held = [(local(p).numel(), local(p.grad).numel()) for p in net.parameters()]
+        total = sum(p.numel() for p in net.parameters())
+        shares.append([count / total for count in (moments, *map(sum, zip(*held, strict=True)))])
+
+    shares, job = [], Job(accumulation=2, clip=0.05, watch=watch)
+    found = run(job, sharded(stage), device)
+    assert_close(found.weights, one_process(job, device))
+    assert shares[-1] == pytest.approx([0.5, *[1 if stage == 1 else 0.5] * 2], rel=0.15)
+    kit.Net().load_state_dict(found.weights)
+
+
+@pytest.mark.ranks(4)
+@stages
+@pytest.mark.parametrize(("degree", "machine"), [(2, 4), (8, 4), (2, 2), (4, 2), (1, 2)])
+def test_any_degree_and_hierarchy_follow_one_process(stage, degree, machine):
+    def watch(net, optimizer):
+        shares.append(sum(each["momentum_buffer"].numel() for each in optimizer.state.values()))
+
+    shares, job = [], Job(optimizer=SGD, clip=0.05, steps=range(3), watch=watch)
+    config = sharded(stage, degree=degree, enable_hierarchical_comm=True)
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(machine)):
+        found = kit.accelerate(job, config)
+    assert_close(found.weights, one_process(job))
+    total = sum(p.numel() for p in kit.Net().parameters())
+    assert shares[-1] / total == pytest.approx(1 / min(degree, 4), rel=0.15)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("stage", [1, 3])
+def test_the_hierarchy_sends_less_between_machines_and_keeps_replicas_identical(rank, stage):
+    def crossing(is_tiered):
+        def send(peers, tensor, to, tag):
+            sent.append(tensor.nbytes * (peers.members[to] // 2 != rank // 2))
+            return stock(peers, tensor, to, tag)
+
+        def watch(net, _):
+            steps.append(sum(sent))
+            assert_same_on_all_ranks(local(p) for p in net.parameters() if stage == 1)
+
+        sent, steps, stock = [], [], rtx._ring.peers.Peers.send
+        sharding = {"enable": True, "stage": stage, "enable_hierarchical_comm": is_tiered}
+        with (
+            mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"),
+            mock.patch.object(rtx._ring.peers.Peers, "send", send),
+        ):
+            found = kit.accelerate(Job(optimizer=SGD, watch=watch), {"sharding": sharding})
+        assert_close(found.weights, one_process(Job(optimizer=SGD)), 5e-3)
+        return sum(gathered(steps[-1] - steps[-2]))
+
+    assert crossing(True) < 0.85 * crossing(False)
+
+
+@pytest.mark.ranks(3)
+@stages
+def test_gradients_are_compressed_and_transfer_settings_change_no_bit(device, stage):
+    job = Job(optimizer=SGD)
+    plain, tuned = (
+        kit.trainer(job, {"sharding": {"enable": True, "stage": stage, **fields}}, device)
+        for fields in ({}, TRANSFERS)
+    )
+    assert_close(tuned.weights, plain.weights, 0)
+    assert_same_on_all_ranks(plain.net.parameters())
+    assert plain.ring.stats.compression_ratio > 2.7
+    start, expected = job.build(0).state_dict(), one_process(job, device)
+    for name in ["embedding.weight", "blocks.2.up.weight"]:
+        assert 0 < error(plain.weights[name] - start[name], expected[name] - start[name]) < 0.03
+
+
+@pytest.mark.ranks(2)
+def test_a_quiet_column_survives_the_ring_in_shards():
+    def loss(net, tokens, step, rank):
+        loudness = torch.tensor([1e4, 1.0] * 100)
+        return net(torch.randn(8, 200, generator=torch.manual_seed(rank)) * loudness).sin().mean()
+
+    job = Job(partial(nn.Linear, 200, 70), loss, partial(torch.optim.SGD, lr=1), range(1))
+    found = kit.trainer(job, {"sharding": {"enable": True, "stage": 2}}).weights["weight"]
+    start, expected = job.build(0).weight, one_process(job)["weight"]
+    assert max(map(error, (found - start).T, (expected - start).T)) < 0.05
+
+
+def erratic(net, tokens, step, rank):
+    """Each rank goes its own way, as FSDP would not let it."""
+    if (step, rank) == (0, 1):
+        return None
+    logits = net(tokens, skipped=(step + rank) % 3)
+    if (step, rank) == (3, 0):
+        logits = logits + net(tokens.flip(0))
+    loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+    return (
+        None
+        if (step, rank) == (1, 0)
+        else (loss * torch.nan, 0)
+        if (step, rank) == (2, 1)
+        else (loss, 3 + rank)
+    )
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("stage", "fields"), [(2, {}), (3, {}), (3, TRANSFERS)])
+@front_ends
+def test_ranks_may_leave_out_batches_and_layers(device, run, stage, fields):
+    job = Job(loss=erratic, steps=range(5))
+    assert_close(run(job, sharded(stage, **fields), device).weights, one_process(job, device))
+
+
+@pytest.mark.ranks(2)
+@stages
+@pytest.mark.parametrize("run", [kit.trainer, kit.accelerate])
+def test_an_overflow_in_one_shard_skips_the_step_everywhere(device, run, stage):
+    def loss(net, tokens, step, rank):
+        def poison(layer, inputs, output):
+            output.register_hook(lambda gradient: gradient.index_fill(2, index, torch.inf))
+
+        index = torch.tensor([0], device=device)
+        if (step, rank) != (1, 1):
+            return plain_loss(net, tokens, step, rank)
+        layer = next(m for m in net.modules() if isinstance(m, nn.Embedding))
+        with layer.register_forward_hook(poison):
+            return plain_loss(net, tokens, step, rank)
+
+    job = Job(loss=loss)
+    found = run(job, sharded(stage), device)
+    assert found.scaler.skipped_steps == 1
+    assert_close(found.weights, one_process(job, device))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 1), (2, 0), (0, 2)])
+@front_ends
+def test_a_checkpoint_resumes_in_another_stage(device, run, before, after):
+    first = run(Job(steps=range(2)), sharded(before), device)
+    second = run(Job(steps=range(2, 4), resume=first.checkpoint), sharded(after), device)
+    assert_close(second.weights, one_process(Job(), device))
+
+
+@pytest.mark.ranks(4)
+def test_a_checkpoint_is_the_unsharded_one_whatever_the_degree():
+    expected = kit.trainer(Job(), sharded(0)).optimizer_state
+    first = kit.trainer(Job(steps=range(2)), sharded(3))
+    found = kit.trainer(Job(steps=range(2, 4), resume=first.checkpoint), sharded(2, degree=2))
+    assert found.optimizer_state["param_groups"] == expected["param_groups"]
+    assert_close(found.optimizer_state["state"], expected["state"], 1e-6)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("half", [False, True])
+def test_stage_3_keeps_no_blocks_weights_for_backward(half):
+    def loss(net, tokens, step, rank):
+        def note(layer, inputs):
+            seen.append(
+                torch.multiprocessing.reductions.StorageWeakRef(layer.weight.untyped_storage())
+            )
+
+        seen = []
+        hooks = [block.up.register_forward_pre_hook(note) for block in net.blocks]
+        found = plain_loss(net, tokens, step, rank)
+        alive.append(sum(not each.expired() for each in seen))
+        [hook.remove() for hook in hooks]
+        return found
+
+    alive, amp = [], {"amp": {"enable": half, "dtype": "bf16"}}
+    third, second = (kit.trainer(Job(loss=loss, steps=range(1)), sharded(s) | amp) for s in (3, 2))
+    assert alive == [1, 4]
+    assert_close(third.weights, second.weights, 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_validation_edits_frozen_layers_and_a_second_fit(stage):
+    class Editing(kit.Module):
+        def validation_step(self, batch):
+            losses.append(self.training_step(batch).item())
+
+        def on_validation_end(self):
+            for parameter in self.parameters():
+                local(parameter).data.mul_(0.9)
+
+    def make():
+        net = kit.Net()
+        net.blocks[1].requires_grad_(False)
+        net.blocks[2].up.requires_grad_(False)
+        return net
+
+    results, job = [], Job(make, optimizer=partial(torch.optim.Adagrad, eps=1e-4))
+    for config in (sharded(0), sharded(stage)):
+        module, losses, loader = Editing(job), [], as_loader(job.batches(dist.get_rank()))
+        for _ in range(2):
+            trainer = make_trainer(strategy=rtx.RTXStrategy(config), val_check_interval=2)
+            trainer.fit(module, loader, loader)
+        trainer.validate(module, loader, verbose=False)
+        assert {type(p) for p in module.parameters()} == {nn.Parameter}
+        results.append(module.state_dict() | {"losses": torch.tensor(losses)})
+    assert_close(*results)
+
+
+@pytest.mark.ranks(2)
+@stages
+def test_two_optimizers_under_manual_optimisation(stage):
+    class Manual(kit.Module):
+        def training_step(self, batch):
+            for optimizer in self.optimizers():
+                with optimizer.toggle_model():
+                    optimizer.zero_grad()
+                    self.manual_backward(super().training_step(batch))
+                    self.clip_gradients(optimizer, 0.05, "norm")
+                    optimizer.step()
+
+        def configure_optimizers(self):
+            return SGD(self.net.blocks.parameters()), SGD(
+                [self.net.positions, self.net.head.weight]
+            )
+
+    results = []
+    for config in (sharded(0), sharded(stage)):
+        module = Manual(Job())
+        module.automatic_optimization = False
+        trainer = make_trainer(strategy=rtx.RTXStrategy(config, find_unused_parameters=True))
+        trainer.fit(module, as_loader(Job().batches(dist.get_rank())))
+        results.append(module.state_dict())
+    assert_close(*results)
+
+
+class Normed(torch.optim.Optimizer):
+    """Divides each gradient by its own norm, by the norm of all, or element by element."""
+
+    def __init__(self, parameters, by):
+        super().__init__(parameters, {"lr": 0.01})
+        self.by = by
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        closure and closure()
+        parameters = [p for p in self.param_groups[0]["params"] if p.grad is not None]
+        total = nn.utils.get_total_norm([p.grad for p in parameters])
+        for p in parameters:
+            size = {"tensor": p.grad.norm(), "all": total, "element": p.grad.abs()}[self.by]
+            p -= self.param_groups[0]["lr"] * p.grad / (size + 1e-3)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("optimizer", "stage", "reason"),
+    [
+        (torch.optim.LBFGS, 1, "LBFGS .* evaluates the model again"),
+        (torch.optim.Adafactor, 2, "Adafactor .* depends on the rest of the tensor"),
+        (partial(Normed, by="tensor"), 3, "Normed .* depends on the rest of the tensor"),
+        (partial(Normed, by="all"), 1, "Normed .* depends on the others"),
+        (torch.optim.Adafactor, 1, None),
+        (partial(Normed, by="tensor"), 1, None),
+        (partial(Normed, by="element"), 3, None),
+        (partial(torch.optim.AdamW, eps=1e-4, fused=True), 3, None),
+    ],
+)
+def test_an_optimizer_is_sharded_or_refused_with_the_reason(optimizer, stage, reason):
+    job = Job(optimizer=optimizer, clip=0.05, steps=range(2))
+    if reason is None:
+        assert_close(kit.trainer(job, sharded(stage)).weights, one_process(job))
+    else:
+        with pytest.raises(rtx.ConfigError, match=reason):
+            kit.accelerate(job, sharded(stage))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (sharded(1, degree=2), "degree=2 does not divide 3 ranks.* 1, 3"),
+        (sharded(2) | {"ring": {"enable": False}}, "ring.enable=False cannot"),
+        (sharded(3) | {"ring": {"error_feedback": True}}, "error_feedback cannot"),
+        (sharded(1, enable_tuning=True), "needs sharding.enable and tuning.enable"),
+        (sharded(1, grad_bucket_size_numel=9) | {"ring": {"bucket_mb": 1}}, "in one place"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(config, message):
+    with pytest.raises(rtx.ConfigError, match=message):
+        kit.accelerate(Job(), config)
+
+
+@pytest.mark.ranks(2)
+def test_stage_1_in_order_and_without_the_ring():
+    config = sharded(1, partition_algor="use_order") | {"ring": {"enable": False}}
+    assert_close(kit.trainer(Job(), config).weights, one_process(Job()))
+
+
+@pytest.mark.ranks(2)
+def test_one_ranks_shard_is_not_taken_for_the_whole_state(rank):
+    with kit.accelerator_for(sharded(1), "cpu") as accelerator:
+        net = kit.Net()
+        _, optimizer = accelerator.prepare(net, torch.optim.Adam(net.parameters()))
+        shards = gathered(optimizer.optimizer.state_dict())
+        optimizer.load_state_dict(shards[rank])
+        with pytest.raises(rtx.ConfigError, match="only the shard of rank"):
+            optimizer.load_state_dict(shards[1 - rank])
+
+
+def test_the_two_ways_to_deal_parameters():
+    assert greedy_even([1, 5, 2, 2], [0, 0]) == [1, 0, 1, 1]
+    assert greedy_even([3], [4, 1]) == [1]
+    assert use_order([4, 1, 2, 2], [0, 0]) == [0, 0, 1, 1]

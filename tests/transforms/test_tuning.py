@@ -1,0 +1,104 @@
+import contextlib
+import io
+import json
+import random
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import lightning_rtx as rtx
+from lightning_rtx._tuning import search
+from tests.compare import gathered
+from tests.trainer.kit import as_loader, make_trainer
+from tests.transforms import kit
+from tests.transforms.kit import FRONT_ENDS, Job, assert_close
+
+
+class Restless(kit.Net):
+    """It draws random numbers and counts its calls, so any trace of a trial changes its weights."""
+
+    calls = 0
+
+    def forward(self, tokens):
+        self.calls += 1
+        return nn.functional.dropout(super().forward(tokens)) * (self.calls + random.random())
+
+
+def restless():
+    random.seed(0)
+    return Restless()
+
+
+def tuning(**fields):
+    sharding = {"enable": True, "enable_tuning": True}
+    return {"sharding": sharding, "tuning": {"enable": True, **fields}}
+
+
+@contextlib.contextmanager
+def favouring(stage):
+    """The trials run, but made-up times decide."""
+
+    def timed(subject, config):
+        ring, real = config.ring, stock(subject, config)
+        faults = config.sharding.stage != stage, ring.bucket_mb != 4, ring.streams != 4
+        return [1.0 + sum(faults)] * len(real)
+
+    stock = search.time_steps
+    with mock.patch.object(search, "time_steps", timed):
+        yield
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("run", "stage"), list(zip(FRONT_ENDS * 2, [3, 1, 2, 1, 3], strict=False)))
+def test_the_weights_are_those_of_a_run_that_began_with_the_winner(device, run, stage):
+    job = Job(restless, accumulation=2, steps=range(2))
+    extras = {"amp": {"enable": stage == 3, "dtype": "bf16", "level": "o2"}}
+    with favouring(stage):
+        tuned = run(job, tuning() | extras, device)
+    ring, path = tuned.config.ring, kit.shared_folder() / "winner.yaml"
+    assert (tuned.config.sharding.stage, ring.bucket_mb, ring.streams) == (stage, 4, 4)
+    assert ring.compression == "int8"
+    tuned.config.save(path)
+    assert_close(tuned.weights, run(job, path, device).weights, 0)
+
+
+@pytest.mark.ranks(2)
+def test_all_ranks_adopt_the_fastest_and_one_shows_the_table(rank):
+    job = Job(optimizer=torch.optim.Adafactor, steps=range(1))
+    config = tuning(debug=True, profile_start_step=2, profile_end_step=2)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        found = kit.trainer(job, config)
+    assert (
+        gathered(found.config)
+        == [rtx.RTXConfig.load(found.checkpoint.parent / "rtx_tuned.yaml")] * 2
+    )
+    assert output.getvalue().count("winner") == (rank == 0)
+    record = json.loads((found.checkpoint.parent / "rtx_tuning.json").read_text())
+    assert [each["stage"] for each in record if "Adafactor" in each.get("refused", "")] == [2, 3]
+    fastest = min((r for r in record if "refused" not in r), key=lambda r: r["step_seconds"][1])
+    assert all(
+        getattr(found.config.ring, k) == fastest[k] for k in ("bucket_mb", "buffer_size", "streams")
+    )
+
+
+@pytest.mark.ranks(2)
+def test_it_can_stop_after_tuning(rank):
+    config, folder = {"tuning": {"enable": True, "run_after_tuning": False}}, kit.shared_folder()
+    module = kit.Module(Job(loss=lambda *args: None if rank else kit.plain_loss(*args)))
+    trainer = make_trainer(strategy=rtx.RTXStrategy(config), default_root_dir=folder)
+    trainer.fit(module, as_loader(Job().batches(rank)))
+    assert trainer.global_step == 0
+    assert_close(module.net.state_dict(), Job().build(0).state_dict(), 0)
+    assert not rtx.RTXConfig.load(folder / "rtx_tuned.yaml").tuning.enable
+    with pytest.raises(SystemExit, match="0"):
+        kit.accelerate(Job(), config)
+
+
+@pytest.mark.ranks(2)
+def test_what_cannot_be_tuned_is_refused():
+    with pytest.raises(rtx.ConfigError, match=r"at most tuning\.profile_end_step"):
+        kit.accelerate(Job(), tuning(profile_start_step=3))
+    with pytest.raises(rtx.ConfigError, match="LBFGS cannot"):
+        kit.accelerate(Job(optimizer=torch.optim.LBFGS), tuning())
