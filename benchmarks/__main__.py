@@ -13,6 +13,7 @@ SUITES = [
     "transaction",
     "front_ends",
     "memory",
+    "options",
     "shapes",
     "quality",
 ]

@@ -42,15 +42,18 @@ class Transformer(L.LightningModule):
         )
 
 
-def loader():
+def loader(batch_size=1):
     text = torch.tensor(list("".join(topics.values()).encode()))
-    return DataLoader(text.unfold(0, TOKENS + 1, TOKENS))
+    return DataLoader(text.unfold(0, TOKENS + 1, TOKENS), batch_size, drop_last=True)
 
 
 class Training(L.Callback):
     """A `Trainer.fit` that runs one step for each call, so that several can take turns."""
 
-    def __init__(self, make_strategy, options, make_module=Transformer, **trainer_kwargs):
+    def __init__(
+        self, make_strategy, options, make_module=Transformer, batch_size=1, **trainer_kwargs
+    ):
+        self._batch_size = batch_size
         self._make_strategy, self._device = make_strategy, options.device
         self._make_module, self._trainer_kwargs = make_module, trainer_kwargs
         self._fit = greenlet(self._run)
@@ -80,7 +83,7 @@ class Training(L.Callback):
             enable_model_summary=False,
             **trainer_shape() | self._trainer_kwargs,
         )
-        self.trainer.fit(self._make_module(), loader())
+        self.trainer.fit(self._make_module(), loader(self._batch_size))
 
 
 def race(trainings, options):

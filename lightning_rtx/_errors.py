@@ -31,3 +31,7 @@ class ElasticityConfigError(ElasticityError, ConfigError):
 
 class ElasticityIncompatibleWorldSize(ElasticityError):
     """The global batch cannot be split over this number of ranks."""
+
+
+AGREED_ERRORS = AgreedRingError | DivergenceError
+"""Every rank raises these, at the same point."""

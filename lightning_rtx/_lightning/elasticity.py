@@ -33,8 +33,9 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
 
     __module__ = "lightning_rtx"
 
-    def __init__(self, **elasticity_fields: Any) -> None:
-        if not ElasticityConfig(**elasticity_fields).enabled and "enabled" in elasticity_fields:
+    def __init__(self, *, enabled: bool = True, **elasticity_fields: Any) -> None:
+        # LightningCLI finds the fields by this call, and passes every one with its default.
+        if not ElasticityConfig(enabled=enabled, **elasticity_fields).enabled:
             raise ElasticityConfigError(
                 "elasticity.enabled=False is not allowed in the callback, which enables it. "
                 "Leave the callback out."

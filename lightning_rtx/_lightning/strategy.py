@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from lightning_rtx._config import ConfigSource, accumulation_for
-from lightning_rtx._errors import ConfigError
+from lightning_rtx._errors import AGREED_ERRORS, ConfigError
 from lightning_rtx._lightning import saving, spawning, termination, tuning
 from lightning_rtx._lightning.casting import Casting
 from lightning_rtx._lightning.elasticity import ElasticityCallback
@@ -69,14 +69,13 @@ class TrainerStrategy(Ranks, _Base):
         self._transforms.release()
         self._configure(self.precision_plugin)
         self._transforms.start(self.config, self._world())
-        self._has_failed = False
+        self._has_failed = self._has_started = False
         self._will_tune = self._is_fitting and self.config.tuning.enable
         if self._will_tune:
             tuning.check(self.lightning_module)
         if self._is_fitting:
             self._merge_gradients()
             self._elasticity()
-            self._has_started = False
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
@@ -204,7 +203,8 @@ class TrainerStrategy(Ranks, _Base):
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        self._has_failed = True
+        is_at_setup = isinstance(exception, ConfigError) and not self._has_started
+        self._has_failed = not (is_at_setup or isinstance(exception, AGREED_ERRORS))
         if self.ring is not None:
             close_after(self.ring, exception)
 

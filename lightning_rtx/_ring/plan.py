@@ -13,8 +13,9 @@ from lightning_rtx._ring.schedule import Hop, Part, schedule
 
 # Elements in a message when the user does not choose. Below the least, the fixed cost of a hop
 # dominates. Above the most, the first encode and the last decode keep the link idle for too long.
-_LEAST_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 20}
-_MOST_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 23}
+# A card encodes a million elements in a fiftieth of the time that its host needs for one hop.
+_LEAST_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 23}
+_MOST_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 24}
 _SLOT_ALIGNMENT = 256
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._config import RingConfig
-from lightning_rtx._errors import AgreedRingError, ConfigError, DivergenceError
+from lightning_rtx._errors import AGREED_ERRORS, ConfigError
 from lightning_rtx._ring import hook
 from lightning_rtx._ring.engine import Engine
 from lightning_rtx._ring.peers import Peers
@@ -102,8 +102,7 @@ def close_after(ring: Ring, error: BaseException | None) -> None:
 
     After one that all have agreed on, hanging up could fail a rank that has yet to read it.
     """
-    is_agreed = isinstance(error, AgreedRingError | DivergenceError | SystemExit)
-    ring._engine.close(orderly=error is None or is_agreed)
+    ring._engine.close(orderly=error is None or isinstance(error, AGREED_ERRORS | SystemExit))
 
 
 def loose_calls(ring: Ring) -> int:

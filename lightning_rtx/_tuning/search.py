@@ -26,7 +26,7 @@ from lightning_rtx._tuning.trial import Subject, time_steps
 
 WINNER_FILE, RECORD_FILE = "rtx_tuned.yaml", "rtx_tuning.json"
 _BUCKETS_MB, _STREAMS = (1.0, 4.0, 25.0), (1, 2, 4)
-_BUFFER_SIZES = {"cpu": (None, 1 << 17, 1 << 21), "cuda": (None, 1 << 20, 1 << 24)}
+_BUFFER_SIZES = {"cpu": (None, 1 << 17, 1 << 21), "cuda": (None, 1 << 19, 1 << 21)}
 
 
 @dataclass(frozen=True)

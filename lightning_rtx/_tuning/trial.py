@@ -74,6 +74,9 @@ def time_steps(subject: Subject, config: RTXConfig) -> list[float]:
     finish = torch.cuda.synchronize if world.device.type == "cuda" else lambda _: None
     seconds = []
     with contextlib.ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        for parameter in subject.model.parameters():
+            if parameter.requires_grad:
+                stack.enter_context(parameter.register_hook(_refuse_original))
         transforms.convert(model, others=[subject.model])
         stack.enter_context(driver.open_ring() or contextlib.nullcontext())
         driver.distribute(model, handle, subject.ddp_kwargs)
@@ -89,7 +92,6 @@ def time_steps(subject: Subject, config: RTXConfig) -> list[float]:
                 with transforms.casting(autocast, world.device.type), transforms.calling(model):
                     loss = handle(*args, **kwargs)
                 driver.backward(loss, None, None, Reduction(), lambda scaled: scaled.backward())
-            _require_isolated(subject)
             for optimizer in stepped:
                 driver.step(optimizer)
             model.zero_grad()
@@ -122,9 +124,8 @@ def _copy(subject: Subject) -> tuple[nn.Module, list[Optimizer]]:
     return model, [each for each in clones if any(group["params"] for group in each.param_groups)]
 
 
-def _require_isolated(subject: Subject) -> None:
-    if any(p.grad is not None and p.grad.any() for p in subject.model.parameters()):
-        raise ConfigError(
-            "tuning runs on a copy of the model, but the copy still calls the original, through a "
-            "closure or torch.compile. Tune without that, and train with the saved config."
-        )
+def _refuse_original(_: Tensor) -> None:
+    raise ConfigError(
+        "tuning runs on a copy of the model, but the copy still calls the original, through a "
+        "closure or torch.compile. Tune without that, and train with the saved config."
+    )

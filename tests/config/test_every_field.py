@@ -125,7 +125,7 @@ def test_lightning_cli_makes_the_strategy_and_saves_it(tmp_path, monkeypatch, is
     }
     callback = {
         "class_path": "lightning_rtx.ElasticityCallback",
-        "dict_kwargs": {"global_batch_size": 8},
+        "init_args": {"global_batch_size": 8},
     }
     plugin = {
         "class_path": "lightning_rtx.RTXPrecision",

@@ -22,6 +22,27 @@ if __name__ == "__main__":
         print(name, float(trainer.callback_metrics["rtx/compression_ratio"]))
 """
 
+SPAWNED_WITH_OPTIONS = """
+import lightning as L
+import torch
+from torch.utils.data import DataLoader
+import lightning_rtx as rtx
+from tests.trainer.kit import WIDTH, Regressor
+
+if __name__ == "__main__":
+    config = {"amp": {"enable": True, "level": "o2"}, "qat": {"enable": True}}
+    config["sharding"] = {"enable": True, "stage": 3}
+    module, data = Regressor(), torch.randn(64, WIDTH)
+    before = module.loss(data).item()
+    strategy = rtx.RTXStrategy(config, start_method="spawn")
+    trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=2)
+    trainer.fit(module, DataLoader(data, 8), DataLoader(data, 8))
+    assert module.loss(data) < before
+    assert not module.net[0].weight.equal(module.net[0].weight.half().float())
+    assert all(layer["input_scale"] > 0 for layer in rtx.export_quantized(module).values())
+    trainer.test(module, DataLoader(data, 8), ckpt_path="best")
+"""
+
 NO_CACHE = """
 from unittest import mock
 from numba.core import caching
@@ -37,6 +58,26 @@ def test_the_quickstart_learns_and_saves_bytes(tmp_path):
     assert float(re.search(r"Accuracy: ([\d.]+)%", output)[1]) > 95
     assert float(re.search(r"([\d.]+) times fewer", output)[1]) > 3.5
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_quickstart_keeps_its_accuracy_at_8_bits(tmp_path):
+    (tmp_path / "qat.yaml").write_text("qat: {enable: true}")
+    plain, rounded = (
+        float(re.search(r"Accuracy: ([\d.]+)%", output)[1])
+        for output in (
+            run_python(ROOT / "examples/quickstart.py", folder=tmp_path, LIGHTNING_RTX_CONFIG=name)
+            for name in ("", "qat.yaml")
+        )
+    )
+    assert rounded > plain - 1
+
+
+@pytest.mark.slow
+def test_spawned_ranks_bring_back_whole_masters_and_ranges(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWNED_WITH_OPTIONS)
+    output = run_python("train.py", folder=tmp_path, PYTHONPATH=str(ROOT))
+    assert "sharding stage 3" in output
 
 
 @pytest.mark.slow

@@ -93,11 +93,11 @@ class Ones(nn.Module):
         super().__init__()
         self.weights = nn.ParameterList([torch.ones(4, 3) + torch.rand(()) * 1e-4 for _ in "ab"])
 
-    def forward(self):
+    def forward(self, _):
         return sum(weight.float().sum() for weight in self.weights)
 
 
-TINY = Job(Ones, lambda net, *_: net() * 1e-8, partial(torch.optim.SGD, lr=1e3), clip=1.0)
+TINY = Job(Ones, lambda net, x, *_: net(x) * 1e-8, partial(torch.optim.SGD, lr=1e3), clip=1.0)
 
 
 @pytest.mark.ranks(2)
@@ -170,7 +170,7 @@ def test_the_plugin_keeps_masters_under_stock_ddp_and_for_a_second_fit(rank):
     trainer.save_checkpoint(path := kit.shared_folder() / "saved.ckpt")
     found = torch.load(path, weights_only=True)["state_dict"]["net.weights.0"]
     torch.testing.assert_close(found, one_process(TINY)["weights.0"], atol=2e-7, rtol=0)
-    assert copy.deepcopy(module.net)() == 24
+    assert copy.deepcopy(module.net)(None) == 24
 
 
 @pytest.mark.ranks(2)

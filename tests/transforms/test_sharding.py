@@ -299,6 +299,21 @@ def test_an_optimizer_is_sharded_or_refused_with_the_reason(optimizer, stage, re
             kit.accelerate(job, sharded(stage))
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("job", "fault"),
+    [
+        (Job(optimizer=torch.optim.LBFGS), rtx.ConfigError),
+        (Job(loss=lambda *args: plain_loss(*args) * torch.nan), rtx.DivergenceError),
+    ],
+)
+def test_the_model_is_whole_after_an_error_that_all_ranks_raise(rank, job, fault):
+    module, config = kit.Module(job), sharded(3) | {"amp": {"max_consecutive_skips": 2}}
+    with pytest.raises(fault):
+        make_trainer(strategy=rtx.RTXStrategy(config)).fit(module, as_loader(job.batches(rank)))
+    assert_close(module.net.state_dict(), job.build(0).state_dict(), 0)
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize(
     ("config", "message"),

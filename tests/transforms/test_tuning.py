@@ -100,5 +100,9 @@ def test_it_can_stop_after_tuning(rank):
 def test_what_cannot_be_tuned_is_refused():
     with pytest.raises(rtx.ConfigError, match=r"at most tuning\.profile_end_step"):
         kit.accelerate(Job(), tuning(profile_start_step=3))
+    net = kit.Net()
+    net.forward = lambda tokens: kit.Net.forward(net, tokens)
+    with pytest.raises(rtx.ConfigError, match="still calls the original"):
+        kit.accelerate(Job(lambda: net), {"tuning": {"enable": True}})
     with pytest.raises(rtx.ConfigError, match="LBFGS cannot"):
         kit.accelerate(Job(optimizer=torch.optim.LBFGS), tuning())

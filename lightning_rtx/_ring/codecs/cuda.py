@@ -42,5 +42,5 @@ def _run(
 ) -> None:
     if data.dtype == torch.bfloat16:
         data = data.view(torch.int16)
-    launch = cuda_kernels.run[(len(table),)]
-    launch(table, data, source, target, *mix, limit, int(op), int(kind), **cuda_kernels.OPTIONS)
+    launch, options = cuda_kernels.run[(len(table),)], cuda_kernels.OPTIONS[op]
+    launch(table, data, source, target, *mix, limit, int(op), int(kind), **options)

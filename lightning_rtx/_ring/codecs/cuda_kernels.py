@@ -11,7 +11,13 @@ import triton.language as tl
 
 from lightning_rtx._ring.codecs import format as fmt
 
-OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+# With 128 registers, two tiles share a multiprocessor, and one loads while the other computes. The
+# passes that hold two tiles' values would lose more to spills, on ragged tiles, than that gains.
+OPTIONS = {
+    op: {"num_warps": 8, "enable_fp_fusion": False}
+    | ({"maxnreg": 128} if op in (fmt.Op.ENCODE, fmt.Op.DECODE) else {})
+    for op in fmt.Op
+}
 
 _ENCODE, _ACCUMULATE, _FINISH, _DECODE, _RESIDUE = (tl.constexpr(int(op)) for op in fmt.Op)
 _EXACT, _INT8, _INT4, _FP16, _BF16 = (tl.constexpr(int(kind)) for kind in fmt.Kind)
