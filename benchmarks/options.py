@@ -15,7 +15,8 @@ from benchmarks import workload
 from benchmarks.harness import show
 from benchmarks.step import Peer
 
-SIZES = {"cpu": (6, 384, 4), "cuda": (12, 768, 32)}  # layers, width, sequences a rank
+# Layers, width and sequences a rank: in fp32, and in bf16, which most CPUs only emulate.
+SIZES = {"cpu": [(6, 384, 4), (4, 192, 1)], "cuda": [(8, 768, 32), (8, 768, 32)]}
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
@@ -34,35 +35,41 @@ class FullySharded(workload.Transformer):
     forward = workload.Transformer.loss
 
 
-def contenders(options):
-    layers, width, batch_size = SIZES[options.device]
+def contenders(options, size, *, half):
+    layers, width, batch_size = size
     plain = partial(workload.Transformer, layers, width)
 
     def training(make_strategy, make_module=plain, **kwargs):
         return partial(workload.Training, make_strategy, options, make_module, batch_size, **kwargs)
 
     def fsdp(**keywords):
-        strategy = partial(ModelParallelStrategy, options.ranks, 1)
-        return training(strategy, partial(FullySharded, layers, width, **keywords))
+        policy = MixedPrecisionPolicy(torch.bfloat16 if half else None, torch.bfloat16)
+        module = partial(FullySharded, layers, width, mp_policy=policy, **keywords)
+        return training(partial(ModelParallelStrategy, options.ranks, 1), module)
 
     def ours(**sections):
         config = {name: {"enable": True, **fields} for name, fields in sections.items()}
         return training(partial(rtx.RTXStrategy, config))
 
-    halved = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16)
-    o2, third = {"dtype": "bf16", "level": "o2"}, {"stage": 3, "enable_overlap": True}
-    return {
-        "DDP": training(partial(Peer, 4)),
-        "DDP, bf16-mixed": training(partial(Peer, 4), precision="bf16-mixed"),
-        "FSDP2 as stage 2, bf16 gradients": fsdp(reshard_after_forward=False, mp_policy=halved),
-        "FSDP2 as stage 3, bf16 gradients": fsdp(mp_policy=halved),
+    o2, overlap = {"dtype": "bf16", "level": "o2"}, {"enable_overlap": True}
+    peers = {
+        "DDP": training(partial(Peer, 4), precision="bf16-mixed" if half else "32-true"),
+        "FSDP2 as stage 2": fsdp(reshard_after_forward=False),
+        "FSDP2 as stage 3": fsdp(),
+    }
+    if half:
+        return peers | {
+            **{f"rtx, {level}": ours(amp=o2 | {"level": level}) for level in ("o1", "o2", "o3")},
+            "rtx, o2, stage 2": ours(amp=o2, sharding=overlap | {"stage": 2}),
+            "rtx, o2, stage 3": ours(amp=o2, sharding=overlap | {"stage": 3}),
+            "the same, recompute": ours(amp=o2, sharding=overlap | {"stage": 3}, recompute={}),
+        }
+    return peers | {
         "rtx": ours(),
-        **{f"rtx, bf16 {x}": ours(amp={"dtype": "bf16", "level": x}) for x in ("o1", "o2", "o3")},
         "rtx, recompute": ours(recompute={}),
-        **{f"rtx, stage {n}": ours(sharding={"stage": n}) for n in (1, 2, 3)},
-        **{f"rtx, stage {n}, overlap": ours(sharding=third | {"stage": n}) for n in (1, 2, 3)},
-        "rtx, stage 3, overlap, o2, recompute": ours(sharding=third, amp=o2, recompute={}),
         "rtx, qat": ours(qat={}),
+        **{f"rtx, stage {n}": ours(sharding={"stage": n}) for n in (1, 2, 3)},
+        **{f"rtx, stage {n}, overlap": ours(sharding=overlap | {"stage": n}) for n in (1, 2, 3)},
     }
 
 
@@ -80,17 +87,21 @@ def memory(device, *, restart_peak=False):
 
 
 def run(options):
-    makers = {
-        n: make for n, make in contenders(options).items() if re.search(options.only or "", n)
-    }
+    for half in (True, False):
+        compare(options, SIZES[options.device][half], half=half)
+
+
+def compare(options, size, *, half):
+    makers = contenders(options, size, half=half)
+    makers = {name: make for name, make in makers.items() if re.search(options.only or "", name)}
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, 1 << 16)  # so that a freed tensor leaves the process
     trainings, peaks = {}, {}
-    for name, make in makers.items():
-        if options.device == "cpu":  # what a contender imports and compiles is not its memory
+    if options.device == "cpu":  # what is imported and compiled on the way is nobody's memory
+        for make in contenders(options, (2, 48, 1), half=half).values():
             (first := make())()
             first.finish()
-            del first
+    for name, make in makers.items():
         gc.collect()
         before, _ = memory(options.device, restart_peak=True)
         (training := make())()
@@ -101,10 +112,11 @@ def run(options):
     libc.mallopt(M_MMAP_THRESHOLD, 1 << 25)
     libc.mallopt(M_TRIM_THRESHOLD, 1 << 26)
     times = workload.race(trainings, options)
-    layers, width, batch_size = SIZES[options.device]
+    layers, width, batch_size = size
     base_peak, base_time = peaks.get("DDP", torch.nan), times.get("DDP", torch.nan)
     show(
-        f"Options: {layers} layers, {width} wide, {batch_size * workload.TOKENS} tokens a rank",
+        f"{'bf16' if half else 'fp32'}: {layers} layers, {width} wide, "
+        f"{batch_size * workload.TOKENS} tokens a rank",
         ["", "peak MiB", "of DDP's", "ms", "times DDP's speed"],
         [(n, peaks[n], peaks[n] / base_peak, t * 1e3, base_time / t) for n, t in times.items()],
     )

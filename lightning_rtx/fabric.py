@@ -1,7 +1,7 @@
 """The adapters for Lightning Fabric. `Fabric(strategy="rtx")` needs only `import lightning_rtx`."""
 
-from types import ModuleType
-from typing import ClassVar
+from types import ModuleType as _ModuleType
+from typing import ClassVar as _ClassVar
 
 import lightning.fabric as _fabric
 import lightning_fabric as _older
@@ -20,7 +20,7 @@ class RTXPrecision(_FabricPrecision, _fabric.plugins.Precision, _older.plugins.P
         **amp_fields: The fields of the config's `amp` section.
     """
 
-    _plugins: ClassVar[ModuleType] = _fabric.plugins
+    _plugins: _ClassVar[_ModuleType] = _fabric.plugins
 
 
 class RTXStrategy(_FabricStrategy, _fabric.strategies.DDPStrategy):
@@ -36,7 +36,7 @@ class RTXStrategy(_FabricStrategy, _fabric.strategies.DDPStrategy):
 
 
 class _OlderPrecision(_FabricPrecision, _older.plugins.Precision):
-    _plugins: ClassVar[ModuleType] = _older.plugins
+    _plugins: _ClassVar[_ModuleType] = _older.plugins
 
 
 class _OlderStrategy(_FabricStrategy, _older.strategies.DDPStrategy):  # type: ignore[misc]

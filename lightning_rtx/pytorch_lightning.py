@@ -1,7 +1,7 @@
 """The adapters for the older import, `pytorch_lightning`."""
 
-from types import ModuleType
-from typing import ClassVar
+from types import ModuleType as _ModuleType
+from typing import ClassVar as _ClassVar
 
 import pytorch_lightning as _pl
 
@@ -15,7 +15,7 @@ __all__ = ["ElasticityCallback", "RTXPrecision", "RTXStrategy"]
 class RTXPrecision(_TrainerPrecision, _pl.plugins.Precision):  # type: ignore[misc]
     """As `lightning_rtx.RTXPrecision`."""
 
-    _plugins: ClassVar[ModuleType] = _pl.plugins
+    _plugins: _ClassVar[_ModuleType] = _pl.plugins
 
 
 class RTXStrategy(_TrainerStrategy, _pl.strategies.DDPStrategy):  # type: ignore[misc]

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator
-from accelerate.utils import AutocastKwargs, InitProcessGroupKwargs
+from accelerate.utils import InitProcessGroupKwargs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_rtx._accelerate import arguments, loader, state
+from lightning_rtx._accelerate import arguments, loader
+from lightning_rtx._accelerate.checkpoints import Checkpoints
 from lightning_rtx._accelerate.optimizer import GuardedOptimizer, SchedulerStart
+from lightning_rtx._accelerate.window import Window
 from lightning_rtx._config import ConfigSource, RTXConfig, accumulation_for, resolve_config
 from lightning_rtx._elastic import loaders
 from lightning_rtx._elastic.planner import BatchPlan
@@ -31,7 +32,7 @@ from lightning_rtx._tuning import deferred
 _FLAG = "gradient_accumulation_steps"
 
 
-class RTXAccelerator(Accelerator):  # type: ignore[misc]
+class RTXAccelerator(Checkpoints):
     """An `Accelerator` with the ring, guarded steps and elasticity.
 
     Args:
@@ -67,9 +68,9 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         self._driver = Driver(self.scaler)
         self._driver.transforms.amp = Amp(amp, self._precision)
         if self._driver.transforms.amp.is_guarded:
-            self.autocast_handler = AutocastKwargs(enabled=False)
+            self.native_amp = False  # the guard alone turns autocast on
         self._coming: list[nn.Module] = []
-        self._driver.on_first_backward, self._driver.on_step = self._announce, self._after_step
+        self._driver.on_step, self._driver.will_announce = self._after_step, True
         self._seed: int | None = None
         self._evaluated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._start()
@@ -82,11 +83,9 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         size = self.num_processes
         world = World(size, int(os.getenv("LOCAL_WORLD_SIZE") or size), self.device)
         self._driver.start(self._config, self.process_index, world, self._seed)
-        self._scheduler_starts: list[SchedulerStart] = []
+        self._scheduler_starts, self._has_loaded = [], False
         self._training_loader: object = None
-        self._micro_batches = 0
-        """How often `accumulate` was entered in this step."""
-        self._has_advanced = self._is_skipping = self._has_loaded = self._uses_accumulate = False
+        self._window = Window()
 
     def _accumulate(self, steps: int) -> None:
         start.refuse_static_accumulation(vars(self.ddp_handler) if self.ddp_handler else {}, steps)
@@ -163,12 +162,6 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         with self._driver.transforms.casting(stock, self.device.type):
             yield
 
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """Whole weights, and the masters under o2. With sharding, all ranks call it together."""
-        return self._driver.transforms.weights.state_dict(
-            self.unwrap_model(model) if unwrap else model
-        )
-
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
         if not getattr(optimizer, "_is_accelerate_prepared", False):
             placement = self.device_placement if device_placement is None else device_placement
@@ -208,29 +201,15 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         return super().prepare_data_loader(shard)
 
     def _do_sync(self) -> None:
-        self._micro_batches = 1 + self._micro_batches * (not self.sync_gradients)
-        self._has_advanced, self._uses_accumulate = False, True
-        if not self._follow_cursor():
+        if not self._window.enter_accumulate(self._driver.cursor):
             super()._do_sync()
-
-    def _follow_cursor(self) -> bool:
-        """Under elasticity, the place in the data says when to step."""
-        cursor = self._driver.cursor
-        if cursor and not self._has_advanced:
-            self._has_advanced, self._is_skipping = True, loader.advance_if_skipping()
-        if cursor is None or cursor.index is None:
-            return False
-        self.gradient_state._set_sync_gradients(cursor.closes_step)
-        self._micro_batches = len(cursor.window)
-        return True
 
     def backward(self, loss: Tensor | None, num_items: Any = None, **kwargs: Any) -> None:
         """With `num_items`, the loss is a mean over that many items. 0, or None, weighs nothing."""
-        is_elastic = self._follow_cursor()
-        self._has_advanced &= self._uses_accumulate  # without which each backward is a batch
+        is_elastic = self._window.enter_backward(self._driver.cursor)
         steps, merge = getattr(self, _FLAG), self._config.gradient_merge
         kind: Any = "sum" if merge.enable and not merge.avg else "stock"
-        counted = self._micro_batches if is_elastic or steps > 1 else 1
+        counted = self._window.micro_batches if is_elastic or steps > 1 else 1
         self._driver.backward(
             loss / steps if loss is not None and steps > 1 else loss,
             num_items,
@@ -240,19 +219,13 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
         )
 
     def _after_step(self) -> None:
-        driver, self._has_advanced = self._driver, False
-        if self._is_skipping and driver.cursor and self.gradient_state.end_of_dataloader:
-            driver.cursor.set_epoch(driver.cursor.epoch + 1)
+        driver = self._driver
+        self._window.end_step(driver.cursor)
         for tracker in self.trackers:
             if tracker.name == "wandb":  # whose steps must never go back, so ours joins the user's
                 tracker.log(driver.metrics, commit=False)
             else:
                 tracker.log(driver.metrics, step=driver.steps)
-
-    def _announce(self) -> None:
-        facts = self.num_processes, self.device, self._precision, self.plan
-        if self.is_main_process:
-            print(start.start_line(self._config, *facts), flush=True)
 
     def _inner(self, optimizers: Any = None) -> list[Optimizer]:
         if not isinstance(optimizers, list | tuple):
@@ -297,60 +270,6 @@ class RTXAccelerator(Accelerator):  # type: ignore[misc]
                 "part in every step. Leave even_batches on, or use elasticity."
             )
         return super().join_uneven_inputs(*args, **kwargs)
-
-    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        """The elastic loader is at its place after `load_state`, and does not skip again."""
-        run = self._driver.run
-        if run is None or not isinstance(dataloader, loader.ElasticShard):
-            return super().skip_first_batches(dataloader, num_batches)
-        if not self._has_loaded:
-            run.seek((run.position[0], num_batches // run.plan.accumulation_steps))
-        return dataloader
-
-    @contextlib.contextmanager
-    def _without_scaler(self) -> Iterator[None]:
-        """Accelerate would have every rank write the scaler's file, and fail without one."""
-        scaler, self.scaler = self.scaler, None  # type: ignore[assignment]
-        try:
-            yield
-        finally:
-            self.scaler = scaler
-
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        def add_ours(
-            models: list[nn.Module], weights: list[dict[str, Tensor]], folder: str
-        ) -> None:
-            if self._driver.run:  # a step that is under way will be run again
-                for model, state_dict in zip(models, weights, strict=False):
-                    self._driver.transaction.statistics.rewind(model, state_dict)
-            on_each = self.project_configuration.save_on_each_node
-            writes = self.is_local_main_process if on_each else self.is_main_process
-            state.save(folder, self._driver, writes=writes, accelerator_step=self.step)
-
-        with self._without_scaler(), self.register_save_state_pre_hook(add_ours):
-            folder = super().save_state(*args, **kwargs)
-        self.wait_for_everyone()
-        return folder
-
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
-        found: list[dict[str, Any] | None] = []
-
-        def read_ours(models: list[Any], folder: str) -> None:
-            found.append(state.load(folder, self._driver))
-            if self._driver.transforms.shards > 1:
-                models[:] = map(state.ShardedModel, models)
-
-        if self._driver.transforms.stage:  # the whole state may not fit on a card
-            kwargs.setdefault("map_location", "cpu")
-
-        with self._without_scaler(), self.register_load_state_pre_hook(read_ours):
-            super().load_state(*args, **kwargs)
-        if saved := found[0]:
-            # Accelerate keeps its own count in a file for each rank, which a new rank lacks.
-            self.step: int = saved.get("accelerator_step", 0)
-            self._has_loaded = bool(saved["elasticity"])
-            for scheduler in self._scheduler_starts:
-                scheduler.rescale(saved["world_size"], self.num_processes)
 
     def free_memory(self, *objects: Any) -> Any:
         self._start()

@@ -14,10 +14,9 @@ _MAX_BYTES = 1 << 20
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
-        """YAML 1.1 reads 010 as 8 and 1:30 as 90, which nobody means."""
-        text = node.value.replace("_", "")
-        return text if ":" in text else int(text, 10 if text.lstrip("+-").isdigit() else 0)
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        """YAML 1.1 reads 010 as 8, which nobody means."""
+        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)

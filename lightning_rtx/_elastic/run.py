@@ -1,5 +1,6 @@
 """An elastic run: its plan, its loader, and its place in the data."""
 
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +22,10 @@ _SHARDED = "each rank has a dataset of its own"
 class ElasticRun:
     """Every rank makes the same calls, and all raise or none does."""
 
-    def __init__(self, config: ElasticityConfig, rank: int, world_size: int, seed: int) -> None:
+    def __init__(
+        self, config: ElasticityConfig, rank: int, world_size: int, seed: int | None = None
+    ) -> None:
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self.config, self._rank, self._size = config, rank, world_size
         settings, seeds = zip(*self._gather((flatten(config), seed)), strict=True)
         for name in settings[0]:

@@ -1,7 +1,6 @@
 """The Trainer's elasticity callback: it translates Lightning's loops into an `ElasticRun`."""
 
 import inspect
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -63,8 +62,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         config = getattr(trainer.strategy, "config", None)
         config = config if isinstance(config, RTXConfig) else RTXConfig()
         section = merge(config.elasticity, self._fields, "the ElasticityCallback")
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        run = self._run = ElasticRun(section, trainer.global_rank, trainer.world_size, seed)
+        run = self._run = ElasticRun(section, trainer.global_rank, trainer.world_size)
         refuse_summing(config)
         run.refuse_hand_set(
             "accumulate_grad_batches", self._own(trainer, "accumulate_grad_batches")

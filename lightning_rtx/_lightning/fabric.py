@@ -129,15 +129,10 @@ class FabricStrategy(Ranks, _Base):
                 "Accumulate there, and turn the section off."
             )
         self._driver.start(self.config, self.global_rank, self._world())
-        self._driver.on_first_backward = self._announce
+        self._driver.will_announce = True
 
     def _setup_distributed(self) -> None:
         self._start_group(super()._setup_distributed)
-
-    def _announce(self) -> None:
-        if self.is_global_zero:
-            facts = self.world_size, self.root_device, self.precision.precision, self.plan
-            print(start.start_line(self.config, *facts), flush=True)
 
     def setup_module(self, module: nn.Module) -> Any:
         precision = self.precision.precision

@@ -34,7 +34,16 @@ class TrainerStrategy(Ranks, _Base):
 
     strategy_name = "rtx"
 
-    def __init__(self, config: ConfigSource = None, **ddp_kwargs: Any) -> None:
+    def __init__(
+        self,
+        config: ConfigSource = None,
+        *,
+        gradient_as_bucket_view: bool | None = None,
+        **ddp_kwargs: Any,
+    ) -> None:
+        # Named, since LightningCLI would otherwise pass DDP's default as if the user had set it.
+        if gradient_as_bucket_view is not None:
+            ddp_kwargs["gradient_as_bucket_view"] = gradient_as_bucket_view
         super().__init__(config, **ddp_kwargs)
         self.ring: Ring | None = None
         """The ring of the current or latest `fit`. None before that, or with `ring.enable` off."""

@@ -8,6 +8,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._lightning.imports import framework_of
 from lightning_rtx._lightning.training_step import NoBatch
+from lightning_rtx._lightning.trial_step import training_step_of
 from lightning_rtx._tuning import search
 from lightning_rtx._tuning.trial import Subject
 
@@ -26,20 +27,15 @@ def check(module: Any) -> None:
 def tune(trainer: Any, ddp_kwargs: dict[str, Any], batch: Any, batch_idx: int) -> None:
     strategy, module = trainer.strategy, trainer.lightning_module
     transforms = trainer.precision_plugin._transforms
-    arguments = trainer.fit_loop.epoch_loop._build_kwargs({}, batch, batch_idx)
 
-    def call(twin: Any, *args: Any) -> Any:
-        vars(twin).update(_trainer=trainer, log=_ignore, log_dict=_ignore)
-        output = None if isinstance(batch, NoBatch) else twin.training_step(*args)
+    def call(twin: Any, copied: Any) -> Any:
+        if isinstance(batch, NoBatch):
+            return None
+        output = training_step_of(twin, trainer, copied, batch_idx)
         return output.get("loss") if isinstance(output, dict) else output
 
     facts = trainer.accumulate_grad_batches, ddp_kwargs, transforms.amp, transforms.world
-    given: Any = list(arguments.values()), {}
-    subject = Subject(module, transforms.optimizers, call, given, *facts, shared=[trainer])
+    subject = Subject(module, transforms.optimizers, call, ([batch], {}), *facts, shared=[trainer])
     search.tune(subject, strategy.config, Path(trainer.default_root_dir))
     if not strategy.config.tuning.run_after_tuning:
         raise framework_of(trainer).utilities.exceptions._TunerExitException
-
-
-def _ignore(*_: Any, **__: Any) -> None:
-    """A trial is no part of the run's logs."""

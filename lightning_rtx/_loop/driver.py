@@ -1,7 +1,6 @@
 """The ring, the transaction and elasticity, joined for a loop that the user runs."""
 
 import math
-import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -48,7 +47,8 @@ class Driver:
         self.steps = 0
         self.metrics: dict[str, float] = {}
         """Of the latest step."""
-        self.on_first_backward: Callable[[], None] | None = None
+        self.will_announce = False
+        """The first backward prints the start line, since the plan is final by then."""
         self.on_step: Callable[[], None] | None = None
         self._size = 1
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -79,7 +79,6 @@ class Driver:
             self.transaction.find_peers = alone
         if config.elasticity.enabled:
             refuse_summing(config)
-            seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
             self.run = ElasticRun(config.elasticity, rank, world.size, seed)
 
     def open_ring(self, group: dist.ProcessGroup | None = None) -> Ring | None:
@@ -166,9 +165,10 @@ class Driver:
         reduction: Reduction,
         run: Callable[[Tensor], None],
     ) -> None:
-        if self.on_first_backward:
-            self.on_first_backward()
-            self.on_first_backward = None
+        if self.will_announce and not (dist.is_initialized() and dist.get_rank()):
+            facts = self.transforms.world.device, self.transforms.amp.precision, self.plan
+            print(start.start_line(self.config, self._size, *facts), flush=True)
+        self.will_announce = False
         for model in self._models:  # which a new run may go on with
             self.transaction.watch(model)
         self.transaction.reduction, backward = reduction, self.scaler._backward

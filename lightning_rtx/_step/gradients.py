@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,12 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def own_part(tensor: Tensor) -> Tensor:
     """This rank's rows of a `DTensor`, whose module is slow to import. Any other is whole."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def whole(tensor: Any) -> Tensor:
+    """A copy on the CPU. For a `DTensor`, all ranks call this together."""
+    full = tensor if own_part(tensor) is tensor else tensor.full_tensor()
+    return full.detach().to("cpu", copy=True)
 
 
 def _groups(parameters: Iterable[Tensor]) -> list[dict[int, Tensor]]:

@@ -93,7 +93,7 @@ def ddp_arguments(config: RTXConfig, given: Mapping[str, Any], module: nn.Module
     elif config.ring.enable and not sizes:
         share = round(nbytes / 2**20 / _BUCKETS)
         ours["bucket_cap_mb"] = min(max(share, _LEAST_BUCKET_MB), _MOST_BUCKET_MB)
-    return ours | dict(given)
+    return ours | {name: value for name, value in given.items() if value is not None}
 
 
 def refuse_other_hook(name: str) -> ConfigError:

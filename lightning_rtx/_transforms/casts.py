@@ -21,6 +21,7 @@ _COMPOSITES = (functional.multi_head_attention_forward, Tensor.backward, torch.a
 _KEEP_STATISTICS = ("batch_norm", "instance_norm")  # a cast copy of those would take the update
 _guarded: list["Casts"] = []
 """Global and not of a thread, since autograd recomputes on threads of its own."""
+_open_guards: list[None] = []
 
 
 @contextlib.contextmanager
@@ -29,8 +30,12 @@ def amp_guard() -> Iterator[None]:
 
     Without those, and outside a run, it does nothing. It also works as a decorator.
     """
-    with _guarded[-1].autocast(enabled=True) if _guarded else contextlib.nullcontext():
-        yield
+    _open_guards.append(None)
+    try:
+        with _guarded[-1].autocast(enabled=True) if _guarded else contextlib.nullcontext():
+            yield
+    finally:
+        _open_guards.pop()
 
 
 class Casts(TorchFunctionMode):
@@ -74,7 +79,9 @@ class Casts(TorchFunctionMode):
         self._is_on, self._device_type = True, device_type or self._device_type
         _guarded.extend([self] * self._is_guarded)
         try:
-            with self:
+            # A loop of the user's may put the guard around the call of the model.
+            is_inside = self._is_guarded and device_type and _open_guards
+            with self, self.autocast(enabled=True) if is_inside else contextlib.nullcontext():
                 yield
         finally:
             self._is_on = False

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_rtx._config import SKIP_QUANT, QatConfig
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._ring.peers import Peers
+from lightning_rtx._step.gradients import whole
 from lightning_rtx._transforms import names, scopes
 
 CHECKPOINT_KEY = "lightning_rtx_ranges"
@@ -207,21 +208,16 @@ def export_quantized(module: nn.Module) -> dict[str, dict[str, Any]]:
 def _exported(name: str, layer: nn.Module, quantizer: Quantizer) -> Iterable[tuple[str, Any]]:
     config, known = quantizer.config, layer._buffers.get(_RANGE)
     for key, (owner, own_name) in _weight_slots(layer).items():
-        steps, scale = quantizer.weight_steps(layer, _whole(owner[own_name]))
+        steps, scale = quantizer.weight_steps(layer, whole(owner[own_name]))
         bias = owner.get(own_name.replace("weight", "bias"))
         if own_name in _PROJECTIONS[1:] and owner["in_proj_bias"] is not None:
-            bias = _whole(owner["in_proj_bias"]).chunk(3)[_PROJECTIONS.index(own_name) - 1]
+            bias = whole(owner["in_proj_bias"]).chunk(3)[_PROJECTIONS.index(own_name) - 1]
         fields = {
             "weight": steps.to(torch.int8 if config.weight_bits <= 8 else torch.int16),
             "weight_scale": scale,
-            "bias": None if bias is None else _whole(bias),
+            "bias": None if bias is None else whole(bias),
             "input_scale": _steps(known, known, config.activation_bits)[1].cpu() if known else None,
             "weight_bits": config.weight_bits,
             "activation_bits": config.activation_bits,
         }
         yield ".".join(filter(None, [name, key.removesuffix("weight").rstrip("._")])), fields
-
-
-def _whole(tensor: Any) -> Tensor:
-    is_sharded = type(tensor).__name__ == "DTensor"
-    return (tensor.full_tensor() if is_sharded else tensor).detach().to("cpu", copy=True)

@@ -1,27 +1,23 @@
-"""Train on one card and on several with the same global batches, and compare the losses."""
+"""Train on one card and on several with the same global batches, and explain any difference."""
 
-import logging
-import random
-import warnings
-from collections import defaultdict
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
-import numpy as np
 import torch
-import torch.distributed as dist
-from lightning.fabric.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lightning_rtx._config import ConfigSource, RTXConfig, resolve_config
-from lightning_rtx._errors import ConfigError, RTXError
-from lightning_rtx._lightning.public import RTXStrategy
-from lightning_rtx.testing._cards import trainer_shape
+from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
+from lightning_rtx._errors import ConfigError
+from lightning_rtx.testing import _causes
+from lightning_rtx.testing._probes import probe
 from lightning_rtx.testing._report import ParityReport
-from lightning_rtx.testing._spawn import DEFAULT_TIMEOUT, spawn
+from lightning_rtx.testing._run import Run, Trial, merged, record
+from lightning_rtx.testing._spawn import DEFAULT_TIMEOUT, RankPool, pack
 
+_ACCUMULATION = "accumulate_grad_batches"
 _DECIDED_HERE = ("strategy", "devices", "num_nodes", "max_steps", "use_distributed_sampler")
 _QUIET = {
     "logger": False,
@@ -31,17 +27,6 @@ _QUIET = {
     "limit_val_batches": 0,
     "num_sanity_val_steps": 0,
 }
-
-
-@dataclass(frozen=True)
-class _Trial:
-    make_module: Callable[[], pl.LightningModule]
-    dataset: Dataset[Any]
-    batches: list[list[int]]
-    """The sample indices of each step."""
-    config: RTXConfig
-    find_unused_parameters: bool
-    trainer_kwargs: dict[str, Any]
 
 
 def compare_losses(
@@ -61,9 +46,14 @@ def compare_losses(
 
     Step k takes the dataset's next `global_batch_size` samples, in order, and wraps around at its
     end. `make_module` and `dataset` must be picklable. `timeout` is in seconds, for each run.
+    If the losses diverge, up to four more runs look for the report's `causes`.
     """
     trainer_kwargs = {"accelerator": "cpu", **_QUIET, **trainer_kwargs, "max_epochs": 1}
-    accumulation = trainer_kwargs.get("accumulate_grad_batches", 1)
+    config = resolve_config(config)
+    flag = trainer_kwargs.get(_ACCUMULATION, 1)
+    accumulation = trainer_kwargs[_ACCUMULATION] = accumulation_for(
+        flag, _ACCUMULATION, config.gradient_merge
+    )
     _check(global_batch_size, steps, world_size, accumulation, delta, trainer_kwargs)
     if isinstance(make_module, torch.nn.Module) or not callable(make_module):
         raise ConfigError(
@@ -74,20 +64,58 @@ def compare_losses(
         raise ConfigError("dataset must be a map-style dataset with at least one sample.")
     order = torch.arange(steps * global_batch_size) % len(dataset)  # type: ignore[arg-type]
     batches = order.view(steps, global_batch_size).tolist()
-    trial = _Trial(
+    trial = Trial(
         make_module,
         dataset,
         batches,
-        resolve_config(config),
+        config,
         find_unused_parameters,
         trainer_kwargs,
     )
     backend = "gloo" if trainer_kwargs["accelerator"] == "cpu" else "nccl"
-    single, multi = (
-        _step_means(spawn(_train, size, trial, timeout=timeout, backend=backend), steps)
-        for size in (1, world_size)
-    )
-    return ParityReport(single, multi, world_size, delta)
+    pack(record, (trial,))  # what cannot be pickled is refused before any process starts
+    cuda = backend == "nccl"
+    with RankPool(1, backend, cuda=cuda) as one, RankPool(world_size, backend, cuda=cuda) as many:
+        return _Comparison(one, many, trial, timeout).report(world_size, delta)
+
+
+class _Comparison:
+    """The same processes do every run, since starting them takes longer than most runs."""
+
+    def __init__(self, one: RankPool, many: RankPool, trial: Trial, timeout: float) -> None:
+        self._one, self._many, self._trial, self._timeout = one, many, trial, timeout
+        config = copy.copy(trial.config)
+        self._is_lossy = config.ring.enable and config.ring.compression != "none"
+        config.ring.compression = "none"
+        self._exact = replace(trial, config=config)
+
+    def _call(self, pool: RankPool, function: Callable[..., Any], *args: Any) -> list[Any]:
+        return pool.run(pack(function, args), self._timeout)
+
+    def _run(self, pool: RankPool, trial: Trial) -> Run:
+        return merged(self._call(pool, record, trial), len(trial.batches))
+
+    def report(self, world_size: int, delta: float) -> ParityReport:
+        single, multi = self._run(self._one, self._trial), self._run(self._many, self._trial)
+        report = ParityReport(single.losses, multi.losses, world_size, delta)
+        if (step := report.first_divergent_step) is None:
+            return report
+        causes = []
+        if self._is_lossy and step > 0:  # the first loss comes before any exchange
+            multi = self._run(self._many, self._exact)
+            exact = replace(report, multi=multi.losses)
+            gap, exact_gap = report._gaps[step], exact._gaps[step]
+            if exact_gap <= min(delta, gap / 2) or exact.first_divergent_step is None:
+                codec = self._trial.config.ring.compression
+                causes.append(_causes.compression(codec, step, gap, exact_gap))
+            if (step := exact.first_divergent_step) is None:
+                return replace(report, causes=causes)
+        causes += _causes.recorded(single, multi, world_size, step)
+        causes += self._call(self._one, probe, self._exact, world_size, step)[0]
+        if causes:
+            return replace(report, causes=causes)
+        runs = (self._call(pool, record, self._exact, step)[0] for pool in (self._one, self._many))
+        return replace(report, _difference=_causes.first_difference(*runs))
 
 
 def assert_loss_parity(
@@ -124,61 +152,3 @@ def _check(
             raise ConfigError(
                 f"The comparison sets the Trainer's {name} itself. Use its own arguments."
             )
-
-
-_Record = tuple[int, float, float]
-"""A micro-batch's step, loss and weight."""
-
-
-class _Recorder(pl.Callback):
-    def __init__(self) -> None:
-        self.records: list[_Record] = []
-
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, batch: Any, index: int
-    ) -> None:
-        loss = outputs.get("loss")
-        if loss is None:
-            raise ConfigError("training_step must return its loss, for the losses to be compared.")
-        # Lightning has divided the loss by the accumulation.
-        accumulation = trainer.accumulate_grad_batches
-        weight = outputs.get("num_items")
-        weight = 1.0 if weight is None else float(weight)
-        self.records.append((index // accumulation, float(loss) * accumulation, weight))
-
-
-def _train(rank: int, trial: _Trial) -> list[_Record]:
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    warnings.simplefilter("ignore", PossibleUserWarning)
-    size, kwargs = dist.get_world_size(), trial.trainer_kwargs
-    accumulation = kwargs.get("accumulate_grad_batches", 1)
-    parts = torch.tensor(trial.batches).view(len(trial.batches) * accumulation, size, -1)
-    loader = DataLoader(trial.dataset, batch_sampler=parts[:, rank].tolist())
-
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(0)
-    module = trial.make_module()
-    recorder = _Recorder()
-    callbacks = kwargs.pop("callbacks", None) or []
-    trainer = pl.Trainer(
-        strategy=RTXStrategy(trial.config, find_unused_parameters=trial.find_unused_parameters),
-        use_distributed_sampler=False,
-        callbacks=[*(callbacks if isinstance(callbacks, list) else [callbacks]), recorder],
-        **trainer_shape() | kwargs,
-    )
-    trainer.fit(module, loader)
-    return recorder.records
-
-
-def _step_means(ranks: list[list[_Record]], steps: int) -> list[float]:
-    totals: dict[int, float] = defaultdict(float)
-    weights: dict[int, float] = defaultdict(float)
-    for step, loss, weight in (record for records in ranks for record in records):
-        totals[step] += loss * weight
-        weights[step] += weight
-    if len(weights) != steps:
-        raise RTXError(
-            f"The run on {len(ranks)} rank(s) ended after {len(weights)} of {steps} steps. Remove "
-            "the callback or the Trainer limit that stopped it."
-        )
-    return [totals[step] / weights[step] if weights[step] else 0.0 for step in range(steps)]

@@ -64,6 +64,10 @@ def test_two_configs_never_share_a_list():
         ("amp: {dtype: fp16, incr_every_n_steps: 1e4}", {"amp": {"incr_every_n_steps": 10_000}}),
         ("sharding:\nqat: {weight_bits: '4'}", {"qat": {"weight_bits": 4}}),
         ("sharding: {degree: 010, stage: '2'}", {"sharding": {"degree": 10, "stage": 2}}),
+        (
+            "ring: {timeout: 1:30, buffer_size: 1_000}",
+            {"ring": {"timeout": 90, "buffer_size": 1000}},
+        ),
         ("recompute:\n  checkpoints:\n", {}),
         ("recompute: {checkpoints: Block}", {"recompute": {"checkpoints": ["Block"]}}),
         ("recompute: {checkpoints: [0, 1]}", {"recompute": {"checkpoints": ["0", "1"]}}),
@@ -79,7 +83,6 @@ def test_the_ways_in_which_people_write_values(tmp_path, text, expected):
     [
         ("amp:\n  decr_ratio: 0,5", "amp.decr_ratio='0,5'"),
         ('{"amp": {"decr_ratio": 0,5}}', "amp.decr_ratio=0,5"),
-        ("ring: {timeout: 1:30}", "ring.timeout='1:30'"),
         ("sharding: {stage: 4}", "sharding.stage=4"),
         ("sharding: {tuning_range: [1, 7]}", r"sharding.tuning_range=\[1, 7\]"),
         ("sharding: {segment_broadcast_mb: 4}", "mean 'sharding.segment_broadcast_MB'"),
@@ -148,6 +151,12 @@ def test_lightning_cli_makes_the_strategy_and_saves_it(tmp_path, monkeypatch, is
             seed_everything_default=False,
         )
         assert cli.trainer.strategy.config == config
-        assert cli.trainer.strategy._ddp_kwargs == {"find_unused_parameters": True}
+        cli.trainer.strategy._choose_ddp_kwargs(cli.model)
+        usual = {
+            "find_unused_parameters": True,
+            "bucket_cap_mb": 1,
+            "gradient_as_bucket_view": True,
+        }
+        assert cli.trainer.strategy._ddp_kwargs.items() >= usual.items()
         assert cli.trainer.precision_plugin._transforms.amp.level == "o2"
         text = cli.parser.dump(cli.config)

@@ -73,6 +73,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_a_torchrun_job_grows_loses_a_machine_and_ends_as_the_unbroken_run(tmp_path):
     port, log = free_port(), tmp_path / "log"
 

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -94,6 +95,45 @@ def test_the_kernels_run_where_no_folder_is_writable(tmp_path):
     output = run_python("-c", NO_CACHE, folder=tmp_path, PYTHONPATH=str(ROOT))
     assert "Set NUMBA_CACHE_DIR" in output
     assert abs(float(re.search(r"sum ([\d.]+)", output)[1]) - 4096) < 20
+
+
+@pytest.mark.slow
+def test_the_readmes_code_runs(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (tmp_path / "readme.py").write_text("\n".join(blocks))
+    assert "lightning-rtx: 2 ranks" in run_python("readme.py", folder=tmp_path)
+
+
+@pytest.mark.slow
+def test_the_pytest_example_passes(tmp_path):
+    assert "2 passed" in run_python(
+        "-m", "pytest", ROOT / "examples/test_parity.py", folder=tmp_path
+    )
+
+
+@pytest.mark.slow
+def test_the_gpt2_example_learns(tmp_path):
+    """On a tiny GPT-2 with a token for each byte, so that nothing is downloaded."""
+    import transformers
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    vocabulary = {token: index for index, token in enumerate(sorted(ByteLevel.alphabet()))}
+    transformers.GPT2Tokenizer(vocabulary, []).save_pretrained(tmp_path / "tiny")
+    sizes = {"vocab_size": 257, "n_embd": 64, "n_layer": 2, "n_head": 2}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(
+        tmp_path / "tiny"
+    )
+    script = ROOT / "examples/finetune_gpt2.py"
+    output = torchrun(script, "saved", "--model", "tiny", folder=tmp_path, CUDA_VISIBLE_DEVICES="")
+    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", output).groups())
+    assert after < before - 0.2
+    assert (tmp_path / "saved/checkpoint-20/lightning_rtx.pt").exists()
+
+
+def test_no_example_is_left_out():
+    tested = Path(__file__).read_text()
+    examples = {path.stem for path in (ROOT / "examples").glob("*.py")} - {"digits"}
+    assert [name for name in examples if not re.search(rf'/{name}\.py|, "{name}"', tested)] == []
 
 
 @pytest.mark.slow

@@ -127,6 +127,7 @@ def test_ctrl_c_ends_a_wait_for_a_peer_that_never_comes(rank, where):
     model, ring = DistributedDataParallel(nn.Linear(64, 64)), rtx.Ring()
     ring.attach(model)
     if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt), ring:  # noqa: PT012
             if where == "backward":

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import lightning as L
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
@@ -193,8 +194,8 @@ def fabric(job, config, device="cpu"):
 @contextlib.contextmanager
 def accelerator_for(config, device, **kwargs):
     with mock.patch.dict(os.environ):
-        accelerator = rtx.accelerate.RTXAccelerator(config, cpu=device == "cpu", **kwargs)
         try:
+            accelerator = rtx.accelerate.RTXAccelerator(config, cpu=device == "cpu", **kwargs)
             yield accelerator
             accelerator._driver.close()
         finally:
@@ -230,7 +231,7 @@ def accelerate(job, config, device="cpu"):
     return Result(net, weights, state, folder, *parts)
 
 
-FRONT_ENDS = [trainer, accelerate, fabric]
+FRONT_ENDS = [trainer, accelerate, pytest.param(fabric, marks=pytest.mark.slow)]
 
 
 def exact(**sections):

@@ -88,6 +88,14 @@ def test_lists_names_and_guards_decide_an_ops_dtype(device, run, fields, changes
     assert found.net.second[0].weight.dtype == (FULL if is_wide else HALF)
 
 
+@pytest.mark.ranks(2)
+@front_ends
+def test_the_guard_may_stand_around_the_call_of_the_model(run):
+    guarded = rtx.amp_guard()(ops_loss)
+    found = run(Job(Ops, guarded, steps=range(1)), amp(use_fp16_guard=True))
+    assert found.net.seen["second"] == HALF
+
+
 class Ones(nn.Module):
     def __init__(self):
         super().__init__()

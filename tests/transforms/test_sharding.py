@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -259,6 +260,20 @@ def test_two_optimizers_under_manual_optimisation(stage):
     assert_close(*results)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_forward_may_edit_its_weights(stage):
+    def clamp(layer, _):
+        layer.weight.data.clamp_(-0.05, 0.05)
+
+    def make():
+        net = kit.Net()
+        net.blocks[1].up.register_forward_pre_hook(clamp)
+        return net
+
+    assert_close(kit.accelerate(Job(make), sharded(stage)).weights, one_process(Job(make)))
+
+
 class Normed(torch.optim.Optimizer):
     """Divides each gradient by its own norm, by the norm of all, or element by element."""
 
@@ -300,14 +315,10 @@ def test_an_optimizer_is_sharded_or_refused_with_the_reason(optimizer, stage, re
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    ("job", "fault"),
-    [
-        (Job(optimizer=torch.optim.LBFGS), rtx.ConfigError),
-        (Job(loss=lambda *args: plain_loss(*args) * torch.nan), rtx.DivergenceError),
-    ],
-)
-def test_the_model_is_whole_after_an_error_that_all_ranks_raise(rank, job, fault):
+@pytest.mark.parametrize("fault", [rtx.ConfigError, rtx.DivergenceError])
+def test_the_model_is_whole_after_an_error_that_all_ranks_raise(rank, fault):
+    job = Job(loss=lambda *args: plain_loss(*args) * torch.nan)
+    job = replace(job, optimizer=torch.optim.LBFGS) if fault is rtx.ConfigError else job
     module, config = kit.Module(job), sharded(3) | {"amp": {"max_consecutive_skips": 2}}
     with pytest.raises(fault):
         make_trainer(strategy=rtx.RTXStrategy(config)).fit(module, as_loader(job.batches(rank)))

@@ -13,7 +13,7 @@ from lightning_rtx._tuning import search
 from tests.compare import gathered
 from tests.trainer.kit import as_loader, make_trainer
 from tests.transforms import kit
-from tests.transforms.kit import FRONT_ENDS, Job, assert_close
+from tests.transforms.kit import Job, assert_close
 
 
 class Restless(kit.Net):
@@ -51,7 +51,11 @@ def favouring(stage):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("run", "stage"), list(zip(FRONT_ENDS * 2, [3, 1, 2, 1, 3], strict=False)))
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("run", "stage"),
+    [(kit.trainer, 1), (kit.trainer, 3), (kit.accelerate, 1), (kit.accelerate, 3), (kit.fabric, 2)],
+)
 def test_the_weights_are_those_of_a_run_that_began_with_the_winner(device, run, stage):
     job = Job(restless, accumulation=2, steps=range(2))
     extras = {"amp": {"enable": stage == 3, "dtype": "bf16", "level": "o2"}}

@@ -109,5 +109,6 @@ class Calls:
         )
         self._open.add(id(unit))
         stack.callback(self._open.remove, id(unit))
+        stack.callback(traffic.keep_edits, wholes)
         if traffic.frees and torch.is_grad_enabled() and not any(unit is r for r in self._roots):
             stack.enter_context(saved.forgetting(wholes, lambda each: traffic.fetch([each])[0]))

@@ -6,12 +6,13 @@ serving until all are done. FSDP would hang there, or pair the wrong transfers.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from lightning_rtx._ring.peers import Peers
+from lightning_rtx._step.gradients import own_part
 from lightning_rtx._transforms.scopes import is_in_backward
 from lightning_rtx._transforms.sharding.reducer import Reducer
 from lightning_rtx._transforms.sharding.rows import Sharded
@@ -46,6 +47,12 @@ class Traffic:
         with _plain():
             held = self.wholes.take(bundle)
         return [held[each] for each in members]
+
+    def keep_edits(self, wholes: Mapping[Sharded, Tensor]) -> None:
+        """A forward may have changed its weights, such as by clamping them."""
+        with _plain():
+            for each, whole in wholes.items():
+                own_part(each.parameter).data.copy_(self.wholes.own_rows(whole))
 
     def add_gradients(self, members: Sequence[Sharded], gradients: Sequence[Tensor | None]) -> None:
         if not self._will_end:  # the user has run this backward, without the front end

@@ -59,6 +59,9 @@ class Wholes:
         self._held[bundle] = wholes
         self._flying[bundle] = Transfer(self._peers, sources, targets, rows.device, segment)
 
+    def own_rows(self, whole: Tensor) -> Tensor:
+        return self._rows.runs(whole)[self._peers.rank]
+
     def has(self, bundle: int) -> bool:
         return bundle in self._held
 
@@ -79,7 +82,7 @@ class Wholes:
     def drop_if_edited(self) -> None:
         """By value, since an edit through `data` leaves no other trace."""
         same = [
-            (self._rows.runs(whole)[self._peers.rank] == own_part(each.parameter)).all()
+            (self.own_rows(whole) == own_part(each.parameter)).all()
             for bundle in list(self._held)
             for each, whole in self.take(bundle).items()
         ]
