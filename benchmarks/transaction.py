@@ -15,7 +15,7 @@ class RingAlone(DDPStrategy):
     """The ring under Lightning's own precision plugin."""
 
     def __init__(self):
-        super().__init__(**start.ddp_arguments({}, workload.Transformer()))
+        super().__init__(**start.ddp_arguments(rtx.RTXConfig(), {}, workload.Transformer()))
 
     def _register_ddp_hooks(self):
         rtx.Ring().attach(self.model)

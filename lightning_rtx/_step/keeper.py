@@ -27,7 +27,7 @@ class Keeper:
         """Say whether its forward counts."""
 
     def widen(self, parameters: Sequence[Tensor]) -> None:
-        """Before their gradients are unscaled."""
+        """Before their gradients are unscaled where they lie."""
 
     def narrow(self, parameters: Sequence[Tensor]) -> None:
         """Before backward adds to their gradients again."""
@@ -37,7 +37,8 @@ class Keeper:
         """Whether optimizers step on other tensors than those that they were given."""
         return False
 
-    def step(self, optimizer: Optimizer, run: Callable[[], Any]) -> Any:
+    def step(self, optimizer: Optimizer, run: Callable[[], Any], owed: float) -> Any:
+        """Where it `stands_in`, it also multiplies the gradients by what is `owed`."""
         return run()
 
     def end_step(self, *, keep: bool) -> None:

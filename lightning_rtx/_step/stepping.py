@@ -69,11 +69,12 @@ def step(
 
     result = evaluate()
     if transaction.agree(optimizer).is_clean:
+        keeper = transaction.keeper
+        owed = transaction.take_owed(optimizer) if keeper.stands_in else 1.0
         with _paying(transaction, optimizer):
-            keeper = transaction.keeper
             is_final = transaction.scale.is_active or keeper.stands_in
             if closure is None or is_final or _is_plain_fused(optimizer):
-                returned = keeper.step(optimizer, run)
+                returned = keeper.step(optimizer, run, owed)
                 result = result if returned is None else returned
             else:
                 result = _step_with_closure(transaction, optimizer, run, evaluate, result)

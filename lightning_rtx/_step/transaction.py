@@ -145,7 +145,9 @@ class Transaction:
         """Agree, and make the optimizer's gradients the true ones, or zeros. Idempotent."""
         verdict = self.agree(optimizer)
         settled = self._batch.settled[self._index(optimizer)]
-        gradients.multiply(settled.multiplied, self.take_owed(optimizer))
+        if (owed := self.take_owed(optimizer)) != 1:
+            self.keeper.widen(settled.multiplied)
+            gradients.multiply(settled.multiplied, owed)
         return verdict
 
     def owe(self, optimizer: Optimizer, factor: float) -> None:
@@ -170,26 +172,31 @@ class Transaction:
         parameters = gradients.parameters_of(optimizer)
         entries = self._ledger.held_by(index, parameters)
         fresh = [p for p in parameters if p not in batch.final] if batch.final else parameters
-        self.keeper.widen(parameters)
-        verdict = self._vote(parameters, fresh, entries)
+        # Half gradients stay scaled if they can, so that no fp32 copy of all of them is needed.
+        waits = self.keeper.stands_in and len(fresh) == len(parameters)
+        self.keeper.widen(() if waits else parameters)
+        verdict = self._vote(parameters, fresh, entries, unscales=not waits)
         factor = verdict.factor / self.scale.value
         batch.settled[index] = _Settled(verdict, parameters, fresh, factor, entries)
         if not verdict.is_clean:
             gradients.zero(parameters)
         elif len(fresh) == len(parameters):
-            self.owe(optimizer, verdict.factor)
+            self.owe(optimizer, factor if waits else verdict.factor)
         else:  # the others are shared with an optimizer that came first
             gradients.multiply(fresh, verdict.factor)
         batch.final.update(fresh)
         self.must_stop |= verdict.stop
         return verdict
 
-    def _vote(self, parameters: list[Tensor], fresh: list[Tensor], held: list[Entry]) -> Verdict:
+    def _vote(
+        self, parameters: list[Tensor], fresh: list[Tensor], held: list[Entry], *, unscales: bool
+    ) -> Verdict:
         peers, device, inverse = self.find_peers(), parameters[0].device, 1 / self.scale.value
         if len(fresh) < len(parameters):
             gradients.multiply(fresh, inverse)
             inverse = 1.0
-        squares = gradients.squares(parameters, device, inverse)
+        squares = gradients.squares(parameters, device, inverse if unscales else 1.0)
+        squares = squares if unscales else squares * inverse**2
         loss, nothing = loss_of(held), squares.new_zeros(())
         worst = squares.nan_to_num(torch.inf, torch.inf).argmax()
         measured = [nothing if loss is None else loss.to(device), squares.sum(), worst.double()]

@@ -19,6 +19,12 @@ def is_torchs(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim")
 
 
+def can_step_in_pieces(optimizer: Optimizer) -> bool:
+    """Nobody would notice that one step is several calls, each on some of the parameters."""
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return is_torchs(optimizer) and not any(hooks)
+
+
 def clone(optimizer: Optimizer, parameters: Mapping[Tensor, Tensor]) -> Optimizer:
     """One with the same settings, on other parameters, without hooks or a scheduler."""
     twin = object.__new__(type(optimizer))

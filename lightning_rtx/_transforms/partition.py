@@ -1,13 +1,13 @@
 """Which part of each parameter a rank's optimizer answers for."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-Step = Callable[[Collection[Tensor]], Any]
+Step = Callable[[Sequence[Tensor]], Any]
 """Runs the optimizer on this rank's parts of some parameters."""
 
 

@@ -258,9 +258,9 @@ class Transforms(Keeper):
     def narrow(self, parameters: Sequence[Tensor]) -> None:
         self.weights.stand_ins.narrow(parameters)
 
-    def step(self, optimizer: Optimizer, run: Callable[[], Any]) -> Any:
+    def step(self, optimizer: Optimizer, run: Callable[[], Any], owed: float) -> Any:
         with self.amp.casts.paused() if self.amp.casts else nullcontext():
-            return self.weights.stand_ins.step(optimizer, run) if self.stands_in else run()
+            return self.weights.stand_ins.step(optimizer, run, owed) if self.stands_in else run()
 
     def end_step(self, *, keep: bool) -> None:
         if self.config.qat.enable:

@@ -5,7 +5,7 @@ and holds this rank's parts. Other tensors stand in the groups only while it ste
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,11 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._step.gradients import own_part, parameters_of
+from lightning_rtx._step.gradients import multiply, own_part, parameters_of
+from lightning_rtx._transforms.optimizers import can_step_in_pieces
 from lightning_rtx._transforms.partition import Partition, join
 
+_PIECES, _LEAST_PIECE = 16, 1 << 17
 _PART_OF = "lightning_rtx_shard"
 """In the `state_dict` of a sharded optimizer: the rank and the degree."""
 
@@ -144,23 +146,37 @@ class StandIns:
                 wide = parameter.grad
                 _set_gradient(parameter, None if wide is None else half.copy_(wide))
 
-    def step(self, optimizer: Optimizer, run: Callable[[], Any]) -> Any:
-        def run_on(parameters: Collection[Tensor]) -> Any:
-            with self._standing_in(optimizer, set(parameters)):
-                return run()
+    def step(self, optimizer: Optimizer, run: Callable[[], Any], owed: float) -> Any:
+        """The gradients are still to be multiplied by `owed`, which fp16 could not hold."""
+
+        def run_on(chosen: Sequence[Tensor]) -> Any:
+            result = None
+            for piece in _pieces(chosen) if is_pieced else [chosen]:
+                with self._standing_in(optimizer, piece, owed):
+                    result = run()
+            return result
 
         self.admit(optimizer)
-        return self.partition.step(parameters_of(optimizer), run_on)
+        parameters = parameters_of(optimizer)
+        is_pieced = bool(self.halves) and can_step_in_pieces(optimizer)
+        multiply([p for p in parameters if p not in self.halves], owed)
+        result = self.partition.step(parameters, run_on)
+        multiply([p for p in parameters if p in self.halves], owed)
+        return result
 
     @contextlib.contextmanager
-    def _standing_in(self, optimizer: Optimizer, chosen: set[Tensor]) -> Iterator[None]:
+    def _standing_in(
+        self, optimizer: Optimizer, chosen: Sequence[Tensor], owed: float
+    ) -> Iterator[None]:
         parts = {
             parameter: own
             for parameter in chosen
             if parameter.grad is not None
             and (own := self.partition.own(parameter, parameter.detach())) is not None
         }
-        tensors = {parameter: self._stand_in(parameter, own) for parameter, own in parts.items()}
+        tensors = {
+            parameter: self._stand_in(parameter, own, owed) for parameter, own in parts.items()
+        }
         lists = [list(group["params"]) for group in optimizer.param_groups]
         for group, given in zip(optimizer.param_groups, lists, strict=True):
             group["params"][:] = [tensors[p] for p in given if p in tensors]
@@ -179,17 +195,31 @@ class StandIns:
                     self.masters[parameter] = tensor.data
                 tensor.grad, tensor.data = None, tensor.new_empty(0)
 
-    def _stand_in(self, parameter: Tensor, own: Tensor) -> Tensor:
+    def _stand_in(self, parameter: Tensor, own: Tensor, owed: float) -> Tensor:
         if parameter not in self.halves and not self.partition.splits_tensors:
             return parameter
+        assert parameter.grad is not None
+        gradient: Any = self.partition.own(parameter, parameter.grad)
         if parameter in self.halves:
+            gradient = gradient.to(torch.float32, copy=True).mul_(owed)
             own = reconciled(self.masters.pop(parameter, None) if self.masters else None, own)
         if parameter not in self._tensors:  # always the same one, for an optimizer that keys by it
             self._tensors[parameter] = nn.Parameter(own.new_empty(0))
         tensor = self._tensors[parameter]
-        assert parameter.grad is not None
-        tensor.data, tensor.grad = own, self.partition.own(parameter, parameter.grad)
+        tensor.data, tensor.grad = own, gradient
         return tensor
+
+
+def _pieces(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """So that only a small part of the half gradients has an fp32 copy at a time."""
+    least = max(sum(parameter.numel() for parameter in parameters) // _PIECES, _LEAST_PIECE)
+    piece, size = [], 0
+    for parameter in parameters:
+        piece.append(parameter)
+        size += parameter.numel()
+        if size >= least or parameter is parameters[-1]:
+            yield piece
+            piece, size = [], 0
 
 
 def reconciled(master: Tensor | None, half: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 import copy
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -119,6 +120,15 @@ def test_o2_keeps_updates_and_gradients_that_fp16_cannot_hold(device, run, stage
     first = run(replace(TINY, steps=range(2), watch=watch), config, device)
     second = run(replace(TINY, steps=range(2, 4), resume=first.checkpoint), config, device)
     assert_close(second.weights, one_process(TINY, device), 2e-7)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_stepping_in_pieces_changes_no_bit(stage):
+    job, config = Job(clip=0.05, steps=range(2)), sharded(stage) | amp(level="o2")
+    with mock.patch("lightning_rtx._transforms.stand_ins._LEAST_PIECE", 1):
+        pieced = kit.trainer(job, config)
+    assert_close(pieced.weights, kit.trainer(job, config).weights, 0)
 
 
 @pytest.mark.ranks(2)

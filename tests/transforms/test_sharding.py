@@ -70,7 +70,8 @@ def test_any_degree_and_hierarchy_follow_one_process(stage, degree, machine):
 def test_the_hierarchy_sends_less_between_machines_and_keeps_replicas_identical(rank, stage):
     def crossing(is_tiered):
         def send(peers, tensor, to, tag):
-            sent.append(tensor.nbytes * (peers.members[to] // 2 != rank // 2))
+            is_gradient = tag != 0  # parameters are gathered alike, with or without it
+            sent.append(tensor.nbytes * is_gradient * (peers.members[to] // 2 != rank // 2))
             return stock(peers, tensor, to, tag)
 
         def watch(net, _):
