@@ -16,7 +16,7 @@ from benchmarks.harness import show
 from benchmarks.step import Peer
 
 # Layers, width and sequences a rank: in fp32, and in bf16, which most CPUs only emulate.
-SIZES = {"cpu": [(6, 384, 4), (4, 192, 1)], "cuda": [(8, 768, 32), (8, 768, 32)]}
+SIZES = {"cpu": [(6, 384, 4), (4, 192, 1)], "cuda": [(6, 768, 32), (6, 768, 32)]}
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
