@@ -131,6 +131,7 @@ class _GradientRecorder(_Recorder):
 def fit(rank: int, trial: Trial, callback: pl.Callback) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.simplefilter("ignore", PossibleUserWarning)
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"lightning\.")
     mine = trial.shares(dist.get_world_size())[:, :, rank].flatten(0, 1)
     loader = DataLoader(trial.dataset, batch_sampler=mine.tolist())
     seed_all(0)

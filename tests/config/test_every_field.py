@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import pytest
 import yaml
@@ -43,6 +44,13 @@ def unusual():
 def test_every_field_comes_back_from_a_file(tmp_path, name):
     unusual().save(tmp_path / name)
     assert rtx.RTXConfig.load(tmp_path / name) == unusual() == rtx.RTXConfig(**unusual().to_dict())
+
+
+def test_a_file_that_0_1_0_saved_opens_whole():
+    path = Path(__file__).parents[1] / "data/config_0.1.0.yaml"
+    found = rtx.RTXConfig.load(path).to_dict()
+    for name, fields in yaml.safe_load(path.read_text()).items():
+        assert found[name].items() >= fields.items()
 
 
 def test_two_configs_never_share_a_list():
