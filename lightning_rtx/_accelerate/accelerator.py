@@ -140,6 +140,7 @@ class RTXAccelerator(Checkpoints):
         if deferred.needs_handle(driver):
             is_placed = device_placement if self._config.tuning.enable else False
             called = super().prepare_model(model, is_placed, evaluation_mode=True)  # without DDP
+            vars(model).pop("_is_accelerate_prepared", None)  # as with DDP, only its wrapper is
             folder = Path(self.project_dir or ".")
             wrapper = prepared = deferred.wrap(
                 driver, model, called, given, lambda: getattr(self, _FLAG), folder

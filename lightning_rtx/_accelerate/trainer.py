@@ -1,7 +1,9 @@
 """The transformers `Trainer`. It accumulates, divides the loss and counts its steps by itself."""
 
+import json
 from collections import deque
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from lightning_rtx._accelerate import arguments, state
 from lightning_rtx._accelerate.accelerator import RTXAccelerator
 from lightning_rtx._accelerate.loader import ElasticShard
 from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
+from lightning_rtx._durable import replacing
 from lightning_rtx._errors import ConfigError, ElasticityConfigError
 from lightning_rtx._step import start
 from lightning_rtx._step.weights import Reduction
@@ -168,9 +171,15 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
         super().log(logs, *args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        if state_dict is None and self.accelerator._driver.transforms.amp.level == "o2":
-            state_dict = self.accelerator.get_state_dict(self.model)
-        super()._save(output_dir, state_dict)
+        if state_dict is not None or self.accelerator._driver.transforms.amp.level != "o2":
+            super()._save(output_dir, state_dict)
+            return
+        super()._save(output_dir, self.accelerator.get_state_dict(self.model))
+        # It wrote the half weights' dtype, to which `from_pretrained` would round the masters.
+        if (path := Path(output_dir or self.args.output_dir, "config.json")).exists():
+            content = json.loads(path.read_bytes()) | {"dtype": "float32"}
+            with replacing(path) as file:
+                file.write(json.dumps(content, indent=2).encode() + b"\n")
 
     def _save_scaler(self, output_dir: str) -> None:
         state.save(output_dir, self.accelerator._driver, writes=self.args.should_save)

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_rtx._config import ConfigSource, accumulation_for
 from lightning_rtx._errors import AGREED_ERRORS, ConfigError
-from lightning_rtx._lightning import saving, spawning, termination, tuning
+from lightning_rtx._lightning import averaging, saving, spawning, termination, tuning
 from lightning_rtx._lightning.casting import Casting
 from lightning_rtx._lightning.elasticity import ElasticityCallback
 from lightning_rtx._lightning.imports import framework_of
@@ -83,6 +83,7 @@ class TrainerStrategy(Ranks, _Base):
         if self._will_tune:
             tuning.check(self.lightning_module)
         if self._is_fitting:
+            averaging.prepare(self._trainer, self._transforms)
             self._merge_gradients()
             self._elasticity()
 

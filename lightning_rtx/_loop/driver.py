@@ -109,7 +109,8 @@ class Driver:
         """Join a converted model to the ring. A `Handle` gets its DDP here, if it needs one."""
         if isinstance(handle := wrapper, Handle):
             wrapper = model
-            if self._size > 1 and not self.transforms.replaces_ddp:
+            is_trained = any(parameter.requires_grad for parameter in model.parameters())
+            if self._size > 1 and is_trained and not self.transforms.replaces_ddp:
                 device = self.transforms.world.device
                 keywords = start.ddp_arguments(self.config, ddp_kwargs, model)
                 cards = None if device.type == "cpu" else [device]

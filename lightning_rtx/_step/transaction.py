@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_rtx._config import AmpConfig, check
 from lightning_rtx._ring.peers import Peers
 from lightning_rtx._ring.residuals import Residuals
-from lightning_rtx._step import agreement, gradients
+from lightning_rtx._step import agreement, gradients, thawed
 from lightning_rtx._step.agreement import Outcome, Verdict
 from lightning_rtx._step.graph import reach_of
 from lightning_rtx._step.keeper import Keeper
@@ -76,7 +76,7 @@ class Transaction:
     def forget_run(self) -> None:
         """Let go of the models and the optimizers. What a checkpoint holds stays."""
         self.models: list[nn.Module] = []
-        self.statistics = Statistics()
+        self.statistics, self._thawed = Statistics(), thawed.Thawed()
         self.must_stop = False
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._knows_optimizers = self._has_leftovers = False
@@ -86,6 +86,7 @@ class Transaction:
         if model not in self.models:
             self.models.append(model)
             self.statistics.watch(model)
+            self._thawed.watch(model)
 
     def expect(self, optimizers: list[Optimizer]) -> None:
         """Say which optimizers there are. Otherwise the first batch shows it."""
@@ -172,6 +173,9 @@ class Transaction:
         parameters = gradients.parameters_of(optimizer)
         entries = self._ledger.held_by(index, parameters)
         fresh = [p for p in parameters if p not in batch.final] if batch.final else parameters
+        left_out = self._thawed.among(fresh) if self.keeper.shards == 1 else []
+        if left_out and (peers := self.find_peers()):
+            thawed.average(left_out, peers)
         # Half gradients stay scaled if they can, so that no fp32 copy of all of them is needed.
         waits = self.keeper.stands_in and len(fresh) == len(parameters)
         self.keeper.widen(() if waits else parameters)

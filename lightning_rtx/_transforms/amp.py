@@ -14,6 +14,7 @@ from lightning_rtx._transforms.casts import HALVES, Casts
 _DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 _GUARDS = {torch.float16: "use_fp16_guard", torch.bfloat16: "use_bf16_guard"}
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_STAY_FP32 = (*_NORMS, nn.utils.parametrize.ParametrizationList)  # autocast knows few of its ops
 
 
 class Amp:
@@ -55,7 +56,7 @@ class Amp:
         before: dict[Tensor, Tensor] = {}
         if self.level == "o1":
             return before
-        wide |= {p for m in model.modules() if isinstance(m, _NORMS) for p in m.parameters()}
+        wide |= {p for m in model.modules() if isinstance(m, _STAY_FP32) for p in m.parameters()}
         for parameter in model.parameters():
             if parameter.dtype in (torch.float32, *HALVES):
                 if parameter not in wide:

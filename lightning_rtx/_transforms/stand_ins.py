@@ -125,12 +125,9 @@ class StandIns:
     def load_master(self, parameter: Tensor, whole: Tensor) -> None:
         if self.masters is not None and parameter in self.halves:
             self.masters.pop(parameter, None)
-            if (
-                part := self.partition.cut(parameter, whole)
-            ) is not None and parameter.requires_grad:
-                self.masters[parameter] = part.detach().to(
-                    parameter.device, torch.float32, copy=True
-                )
+            if (part := self.partition.cut(parameter, whole)) is not None:
+                device = parameter.device if parameter.requires_grad else "cpu"
+                self.masters[parameter] = part.detach().to(device, torch.float32, copy=True)
 
     def widen(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters if self.halves else ():

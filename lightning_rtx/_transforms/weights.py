@@ -29,7 +29,12 @@ class Weights:
         self._halved += before
         self.stand_ins.halves.update(before if in_fp32 else ())
         if level == "o2":
-            masters = {p: values.float() for p, values in before.items() if p.requires_grad}
+            # Those of frozen weights are only for checkpoints.
+            masters = {
+                p: values.float() if p.requires_grad else values.cpu()
+                for p, values in before.items()
+                if p.requires_grad or values.dtype == torch.float32
+            }
             self.stand_ins.masters = (self.stand_ins.masters or {}) | masters
 
     def share_masters(self, model: nn.Module, peers: Peers) -> None:

@@ -25,7 +25,7 @@ class _Whole(torch.autograd.Function):
     def forward(ctx: Any, traffic: Traffic, unit: _Unit, *shards: Tensor) -> tuple[Tensor, ...]:
         ctx.traffic, ctx.unit = traffic, unit
         ctx.set_materialize_grads(False)
-        wholes = tuple(whole.detach() for whole in traffic.fetch(unit))
+        wholes = tuple(whole.detach() for whole in traffic.fetch(unit, is_call=True))
         pairs = zip(wholes, shards, strict=True)
         ctx.mark_non_differentiable(*(whole for whole, shard in pairs if not shard.requires_grad))
         return wholes
@@ -42,7 +42,6 @@ class Calls:
         self._needs: dict[nn.Module, list[_Unit]] = {}
         self._roots: list[_Unit] = []
         self._open: set[int] = set()
-        self._depth = 0
 
     def add(self, model: nn.Module, sharded: Sequence[Sharded]) -> ExitStack:
         """Gives what undoes it."""
@@ -70,7 +69,7 @@ class Calls:
         for module in model.modules():
             found = (unit_of[by_parameter[parameter]] for parameter in module.parameters())
             needs = {id(unit): unit for unit in found if module in inside or unit is root}
-            if needs or module is model:
+            if needs:
                 self._needs[module] = list(needs.values())
                 undo.enter_context(scopes.around(module, self.calling))
         return undo
@@ -87,20 +86,16 @@ class Calls:
 
     @contextlib.contextmanager
     def calling(self, module: nn.Module) -> Iterator[None]:
-        if not self._depth and not scopes.is_in_backward():
-            self._traffic.wholes.drop_if_edited()
-        self._depth += 1
-        try:
-            with ExitStack() as stack:
-                for unit in self._needs.get(module, ()):
-                    if id(unit) not in self._open:
-                        self._open_unit(unit, stack)
-                yield
-        finally:
-            self._depth -= 1
+        with ExitStack() as stack:
+            for unit in self._needs.get(module, ()):
+                if id(unit) not in self._open:
+                    self._open_unit(unit, stack)
+            yield
 
     def _open_unit(self, unit: _Unit, stack: ExitStack) -> None:
         traffic = self._traffic
+        for each in unit:
+            each.refuse_rebinding()
         outputs = _Whole.apply(traffic, unit, *(each.parameter for each in unit))
         wholes = dict(zip(unit, outputs, strict=True))
         slots = [slot for each in unit for slot in each.slots]

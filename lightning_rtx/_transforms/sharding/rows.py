@@ -1,5 +1,6 @@
 """Stages 2 and 3 at rest: each parameter is a `DTensor`, of which a rank holds a run of rows."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -16,14 +17,32 @@ from lightning_rtx._transforms.partition import Partition, join, split_dim
 from lightning_rtx._transforms.scopes import Slot
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Sharded:
+    name: str
     parameter: nn.Parameter
     original: nn.Parameter
-    """Emptied, and filled again when the run ends."""
+    """It holds NaN and no memory, and is filled again when the run ends."""
     shape: torch.Size
     """The original's. A scalar is held as a vector of one element."""
     slots: list[Slot]
+    _seen: tuple[Tensor, torch.UntypedStorage] | None = None
+
+    def refuse_rebinding(self) -> None:
+        """Assigning to a `DTensor`'s `data` changes its own storage, and leaves its rows alone."""
+        before, rows = self._seen, own_part(self.parameter)
+        self._seen = rows, self.parameter.untyped_storage()
+        if before and before[0] is rows and before[1]._cdata != self._seen[1]._cdata:
+            raise ConfigError(
+                f"'{self.name}.data' was assigned to, which a sharded parameter ignores. Edit it "
+                "in place, as with data.copy_, or use sharding.stage 1."
+            )
+
+    def refuse_original(self, _: Tensor) -> None:
+        raise ConfigError(
+            f"The loss uses '{self.name}' through a reference from before it was sharded. Read it "
+            "from its module, or use sharding.stage 1."
+        )
 
     @property
     def rows(self) -> int:
@@ -35,7 +54,10 @@ class Rows(Partition):
 
     def __init__(self, peers: Peers, device: torch.device) -> None:
         self.degree, self.device, self._rank = peers.size, device, peers.rank
-        self._mesh = DeviceMesh.from_group(peers.group, device.type)
+        # Without a name of its own, DTensor's caches would take it for an earlier run's mesh.
+        names = (f"rtx{peers.group.group_name}",)
+        self._mesh = DeviceMesh.from_group(peers.group, device.type, mesh_dim_names=names)
+        self._hooks = ExitStack()
         self.sharded: dict[Tensor, Sharded] = {}
 
     def shard(self, model: nn.Module) -> list[Sharded]:
@@ -46,20 +68,23 @@ class Rows(Partition):
                 if parameter is not None:
                     _check(module, f"{prefix}.{name}".lstrip("."), parameter)
                     slots.setdefault(parameter, []).append((module._parameters, name))
-        made = []
+        made, names = [], {parameter: name for name, parameter in model.named_parameters()}
         for original, places in slots.items():
             whole = original.detach().to(self.device).contiguous()
             dist.broadcast(whole, 0)
             parameter = nn.Parameter(self.spread(whole), original.requires_grad)
-            made.append(Sharded(parameter, original, original.shape, places))
+            made.append(Sharded(names[original], parameter, original, original.shape, places))
             self.sharded[parameter] = made[-1]
-            original.grad, original.data = None, original.new_empty(0)
+            original.grad, original.data = None, whole.new_full((), torch.nan).expand(whole.shape)
+            if original.requires_grad:
+                self._hooks.enter_context(original.register_hook(made[-1].refuse_original))
             for owner, name in places:
                 owner[name] = parameter
         return made
 
     def unshard(self) -> None:
         """Make the model whole again, on the CPU. All ranks call this together."""
+        self._hooks.close()
         for each in self.sharded.values():
             each.original.data = self.whole(each.parameter)
             each.original.requires_grad_(each.parameter.requires_grad)

@@ -52,5 +52,7 @@ class ShardedRun:
     def end_step(self) -> None:
         """The gathered weights are outdated, and buffers become rank 0's, as under DDP."""
         self.traffic.wholes.clear()
+        for each in self.rows.sharded.values():
+            each.refuse_rebinding()
         if buffers := [b.data for model in self._sharing_buffers for b in model.buffers()]:
             dist._broadcast_coalesced(dist.group.WORLD, buffers, _BUFFER_BUCKET_BYTES, 0)  # type: ignore[arg-type]

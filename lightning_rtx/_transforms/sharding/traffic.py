@@ -37,10 +37,16 @@ class Traffic:
         for each in members:
             self._numbers[each], self._bundle_of[each] = len(self._numbers), number
 
-    def fetch(self, members: Sequence[Sharded]) -> list[Tensor]:
-        """The whole values of some parameters of one bundle."""
+    def fetch(self, members: Sequence[Sharded], *, is_call: bool = False) -> list[Tensor]:
+        """The whole values of some parameters of one bundle.
+
+        A call always has a round, since the script may have edited rows that only one rank holds.
+        """
         bundle = self._bundle_of[members[0]]
-        if missing := self.wholes.missing(bundle, -1 if is_in_backward() else 1):
+        with _plain():
+            outdated = [bundle] * (is_call and self.wholes.is_outdated(bundle, members))
+        missing = outdated + self.wholes.missing(bundle, -1 if is_in_backward() else 1)
+        if missing or is_call:
             self._round(missing)
         while not self.wholes.has(bundle):  # serving another rank has crowded it out
             self._round([bundle])

@@ -79,12 +79,13 @@ class Wholes:
         for bundle in list(self._held):
             self._drop(bundle)
 
-    def drop_if_edited(self) -> None:
-        """By value, since an edit through `data` leaves no other trace."""
-        same = [
-            (self.own_rows(whole) == own_part(each.parameter)).all()
-            for bundle in list(self._held)
-            for each, whole in self.take(bundle).items()
-        ]
-        if same and not torch.stack(same).all():
-            self.clear()
+    def is_outdated(self, bundle: int, members: Sequence[Sharded]) -> bool:
+        """Whether this rank's rows have changed since they were gathered.
+
+        By value, since an edit through `data` leaves no other trace.
+        """
+        if bundle not in self._held:
+            return False
+        held = self.take(bundle)
+        same = [(self.own_rows(held[each]) == own_part(each.parameter)).all() for each in members]
+        return not torch.stack(same).all()
