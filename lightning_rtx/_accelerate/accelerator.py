@@ -16,7 +16,7 @@ from lightning_rtx._accelerate import arguments, loader
 from lightning_rtx._accelerate.checkpoints import Checkpoints
 from lightning_rtx._accelerate.optimizer import GuardedOptimizer, SchedulerStart
 from lightning_rtx._accelerate.window import Window
-from lightning_rtx._config import ConfigSource, RTXConfig, accumulation_for, resolve_config
+from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
 from lightning_rtx._elastic import loaders
 from lightning_rtx._elastic.planner import BatchPlan
 from lightning_rtx._errors import ConfigError, ElasticityConfigError
@@ -46,6 +46,8 @@ class RTXAccelerator(Checkpoints):
 
     def __init__(self, rtx: ConfigSource = None, **accelerator_kwargs: Any) -> None:
         self._config = config = resolve_config(rtx)
+        self.config = config
+        """After tuning, it holds the winner."""
         arguments.refuse_other_engines(accelerator_kwargs)
         start.warn_of_shared_store()
         handlers = list(accelerator_kwargs.pop("kwargs_handlers", None) or ())
@@ -95,11 +97,6 @@ class RTXAccelerator(Checkpoints):
     def ring(self) -> Ring | None:
         """None with `ring.enable` off. All ranks make it together, at the latest in `prepare`."""
         return self._driver.open_ring()
-
-    @property
-    def config(self) -> RTXConfig:
-        """After tuning, it holds the winner."""
-        return self._config
 
     @property
     def plan(self) -> BatchPlan | None:

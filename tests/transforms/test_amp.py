@@ -217,3 +217,28 @@ def test_only_what_casts_takes_a_level():
         rtx.RTXPrecision("bf16-true", level="o2")
     with rtx.amp_guard():
         assert (torch.eye(2) @ torch.eye(2)).dtype == FULL
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.slow
+def test_transformers_saves_the_masters_and_loads_them_unrounded():
+    import transformers
+
+    settings = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2)
+    folder, rows = (
+        kit.shared_folder(),
+        [dict.fromkeys(["input_ids", "labels"], torch.arange(8))] * 4,
+    )
+    with kit.accelerator_for({}, "cpu") as accelerator:
+        arguments = transformers.TrainingArguments(folder, use_cpu=True, max_steps=1, report_to=[])
+        model = transformers.GPT2LMHeadModel(settings)
+        trainer = rtx.transformers.RTXTrainer(
+            model, arguments, train_dataset=rows, rtx=amp(level="o2")
+        )
+        trainer.train()
+        trainer.save_model()
+        accelerator.wait_for_everyone()
+        trainer.accelerator._driver.close()
+    loaded = transformers.GPT2LMHeadModel.from_pretrained(folder).lm_head.weight
+    assert loaded.half().equal(model.lm_head.weight)
+    assert not loaded.equal(model.lm_head.weight.float())
