@@ -89,10 +89,8 @@ class Ranks:
 
     def _start_group(self, stock_start: Callable[[], None]) -> None:
         start.warn_of_shared_store()
-        if self._given.get("timeout") not in (
-            None,
-            dist.default_pg_timeout,
-        ):  # LightningCLI passes that
+        # LightningCLI passes the default, which then says nothing.
+        if self._given.get("timeout") not in (None, dist.default_pg_timeout):
             stock_start()
             return
         with start.starting_group(self.config) as self._timeout:

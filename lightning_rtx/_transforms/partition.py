@@ -1,12 +1,13 @@
 """Which part of each parameter a rank's optimizer answers for."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+T = TypeVar("T")
 Step = Callable[[Sequence[Tensor]], Any]
 """Runs the optimizer on this rank's parts of some parameters."""
 
@@ -30,6 +31,19 @@ class Partition:
 
     def step(self, parameters: Sequence[Tensor], run: Step) -> Any:
         return run(parameters)
+
+
+def fused(items: Iterable[T], size_of: Callable[[T], int], least: int) -> Iterator[list[T]]:
+    """Runs of neighbours. Each but the last has a size of at least `least`."""
+    run, size = [], 0
+    for item in items:
+        run.append(item)
+        size += size_of(item)
+        if size >= least:
+            yield run
+            run, size = [], 0
+    if run:
+        yield run
 
 
 def split_dim(shape: Sequence[int]) -> int:

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._step.gradients import multiply, own_part, parameters_of
 from lightning_rtx._transforms.optimizers import can_step_in_pieces
-from lightning_rtx._transforms.partition import Partition, join
+from lightning_rtx._transforms.partition import Partition, fused, join
 
 _PIECES, _LEAST_PIECE = 16, 1 << 17
 _PART_OF = "lightning_rtx_shard"
@@ -210,13 +210,7 @@ class StandIns:
 def _pieces(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """So that only a small part of the half gradients has an fp32 copy at a time."""
     least = max(sum(parameter.numel() for parameter in parameters) // _PIECES, _LEAST_PIECE)
-    piece, size = [], 0
-    for parameter in parameters:
-        piece.append(parameter)
-        size += parameter.numel()
-        if size >= least or parameter is parameters[-1]:
-            yield piece
-            piece, size = [], 0
+    return fused(parameters, Tensor.numel, least)
 
 
 def reconciled(master: Tensor | None, half: Tensor) -> Tensor:

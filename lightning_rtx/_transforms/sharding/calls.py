@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rtx._transforms import names, scopes
+from lightning_rtx._transforms.partition import fused
 from lightning_rtx._transforms.sharding import saved
 from lightning_rtx._transforms.sharding.rows import Sharded
 from lightning_rtx._transforms.sharding.traffic import Traffic
@@ -75,14 +76,13 @@ class Calls:
         return undo
 
     def _bundle(self, units: Sequence[_Unit]) -> None:
-        total = sum(each.shape.numel() for unit in units for each in unit)
+        def numel(unit: _Unit) -> int:
+            return sum(each.shape.numel() for each in unit)
+
+        total = sum(map(numel, units))
         least = self._least if self._least > 1 else min(total // _BUNDLES, _MOST_FUSED)
-        bundle: list[Sharded] = []
-        for unit in units:
-            bundle += unit
-            if unit is units[-1] or sum(each.shape.numel() for each in bundle) >= least:
-                self._traffic.add_bundle(bundle, lasting=False)
-                bundle = []
+        for run in fused(units, numel, least):
+            self._traffic.add_bundle([each for unit in run for each in unit], lasting=False)
 
     @contextlib.contextmanager
     def calling(self, module: nn.Module) -> Iterator[None]:

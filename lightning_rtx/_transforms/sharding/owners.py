@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_rtx._config import ShardingConfig
 from lightning_rtx._ring.peers import Peers
-from lightning_rtx._transforms.partition import Partition, Step
+from lightning_rtx._transforms.partition import Partition, Step, fused
 from lightning_rtx._transforms.sharding.transfer import Transfer
 
 _USUAL_BUCKET = 1 << 21
@@ -75,13 +75,8 @@ class Owners(Partition):
         """In each, every rank sends a bucket. Like sizes meet, so that few bytes are padding."""
         least = self._config.param_bucket_size_numel
         least = _USUAL_BUCKET if least == 1 else least
-        buckets: list[list[list[Tensor]]] = [[] for _ in range(self.degree)]
-        filled = [least] * self.degree
+        owned: list[list[Tensor]] = [[] for _ in range(self.degree)]
         for parameter in sorted(parameters, key=lambda p: -p.numel()):
-            owner = self._owners[parameter]
-            if filled[owner] >= least:
-                buckets[owner].append([])
-                filled[owner] = 0
-            buckets[owner][-1].append(parameter)
-            filled[owner] += parameter.numel()
+            owned[self._owners[parameter]].append(parameter)
+        buckets = (fused(theirs, Tensor.numel, least) for theirs in owned)
         return list(zip_longest(*buckets, fillvalue=[]))

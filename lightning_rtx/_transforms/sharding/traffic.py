@@ -64,9 +64,9 @@ class Traffic:
         if not self._will_end:  # the user has run this backward, without the front end
             self._will_end = True
             torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
-        found = {m: g for m, g in zip(members, gradients, strict=True) if g is not None}
         if self._is_weightless:
             return
+        found = {m: g for m, g in zip(members, gradients, strict=True) if g is not None}
         waiting = self._reducer.waiting
         if not waiting.keys().isdisjoint(found):  # adding them here would make buckets change bits
             self._round(reduces=True)
