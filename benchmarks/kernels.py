@@ -18,7 +18,7 @@ CALLS = {"cpu": 1, "cuda": 20}
 def run(options):
     shape, calls = SHAPES[options.device], CALLS[options.device]
     data = torch.randn(shape, device=options.device).flatten()
-    message = Message.of(tiling.lanes([tiling.tensor_layout(shape, Kind.INT8)], 1, 4)[0], 4)
+    message = Message.of(tiling.chunks([tiling.tensor_layout(shape, Kind.INT8)], 1, 4)[0], 4)
     codec = codec_for(data.device)
     kernel = codec.bind(message, data.dtype, data.device)
     source, target = data.new_zeros(2, message.nbytes, dtype=torch.uint8)

@@ -134,7 +134,7 @@ class RTXAccelerator(Checkpoints):
         driver, given = self._driver, self.ddp_handler.to_kwargs() if self.ddp_handler else {}
         driver.transforms.convert(model, self._coming)
         driver.transforms.cast_calls(model)
-        if deferred.needs_handle(driver):
+        if deferred.needs_lazy_ddp(driver):
             is_placed = device_placement if self._config.tuning.enable else False
             called = super().prepare_model(model, is_placed, evaluation_mode=True)  # without DDP
             vars(model).pop("_is_accelerate_prepared", None)  # as with DDP, only its wrapper is
@@ -234,7 +234,7 @@ class RTXAccelerator(Checkpoints):
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         for inner in self._inner(optimizer) if self.sync_gradients else ():
-            self._driver.transaction.settle(inner)
+            self._driver.transaction.unscale(inner)
 
     def clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_rtx._loop.driver import Driver
-from lightning_rtx._transforms.stand_ins import whole_state
+from lightning_rtx._transforms.master_params import full_optimizer_state
 
 
 class GuardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
@@ -28,7 +28,7 @@ class GuardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """With sharding it gathers the shards, so all ranks call it together."""
-        return whole_state(self.optimizer)
+        return full_optimizer_state(self.optimizer)
 
     def __getattr__(self, name: str) -> Any:
         """The optimizer's own extra methods."""

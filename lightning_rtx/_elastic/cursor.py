@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from lightning_rtx._elastic.run import ElasticRun
+from lightning_rtx._elastic.run import ElasticData
 from lightning_rtx._elastic.sampler import ElasticSampler
 
 T = TypeVar("T")
@@ -12,7 +12,7 @@ T = TypeVar("T")
 class Cursor:
     """A pass over the loader starts at the first step of the epoch that is not done."""
 
-    def __init__(self, run: ElasticRun, sampler: ElasticSampler) -> None:
+    def __init__(self, run: ElasticData, sampler: ElasticSampler) -> None:
         self._run, self.sampler = run, sampler
         self.index: int | None = None
         """The micro-batch that the loop has in hand, counted from the epoch's start."""

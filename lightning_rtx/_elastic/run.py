@@ -19,7 +19,7 @@ _FORMAT = 1
 _SHARDED = "each rank has a dataset of its own"
 
 
-class ElasticRun:
+class ElasticData:
     """Every rank makes the same calls, and all raise or none does."""
 
     def __init__(

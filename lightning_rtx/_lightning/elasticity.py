@@ -1,4 +1,4 @@
-"""The Trainer's elasticity callback: it translates Lightning's loops into an `ElasticRun`."""
+"""The Trainer's elasticity callback: it translates Lightning's loops into an `ElasticData`."""
 
 import inspect
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning_rtx._config import ElasticityConfig, RTXConfig, merge
 from lightning_rtx._elastic import loaders
 from lightning_rtx._elastic.planner import BatchPlan
-from lightning_rtx._elastic.run import ElasticRun, refuse_summing
+from lightning_rtx._elastic.run import ElasticData, refuse_summing
 from lightning_rtx._errors import ElasticityConfigError
 from lightning_rtx._lightning import progress
 from lightning_rtx._lightning.imports import framework_of
@@ -42,7 +42,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         self.plan: BatchPlan | None = None
         """Made in `setup`, and final once the training loader is known."""
         self._fields = elasticity_fields
-        self._run: ElasticRun | None = None
+        self._run: ElasticData | None = None
         self._overrides = Overrides()
         self._replaced: dict[str, tuple[Any, Any]] = {}
         """The Trainer's settings that we changed: the user's value, and ours."""
@@ -62,7 +62,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         config = getattr(trainer.strategy, "config", None)
         config = config if isinstance(config, RTXConfig) else RTXConfig()
         section = merge(config.elasticity, self._fields, "the ElasticityCallback")
-        run = self._run = ElasticRun(section, trainer.global_rank, trainer.world_size)
+        run = self._run = ElasticData(section, trainer.global_rank, trainer.world_size)
         refuse_summing(config)
         run.refuse_hand_set(
             "accumulate_grad_batches", self._own(trainer, "accumulate_grad_batches")

@@ -23,7 +23,7 @@ from lightning_rtx._step import gradients, start
 from lightning_rtx._step.gradients import parameters_of
 from lightning_rtx._step.weights import Reduction
 from lightning_rtx._transforms import qat
-from lightning_rtx._transforms.stand_ins import whole_state
+from lightning_rtx._transforms.master_params import full_optimizer_state
 from lightning_rtx._tuning import deferred
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class FabricPrecision(Casting):
         )
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        self._transaction.settle(optimizer)
+        self._transaction.unscale(optimizer)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         return self._driver.step(optimizer, **kwargs)
@@ -140,7 +140,7 @@ class FabricStrategy(Ranks, _Base):
         self._choose_ddp_kwargs(module)
         driver, given = self._driver, self._user_ddp_kwargs
         wrapper: nn.Module
-        if deferred.needs_handle(driver):
+        if deferred.needs_lazy_ddp(driver):
             wrapper = deferred.wrap(driver, module, module, given, self._accumulation, Path())
         else:
             driver.distribute(module, wrapper := super().setup_module(module), given)
@@ -160,12 +160,16 @@ class FabricStrategy(Ranks, _Base):
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         is_sharded = self._precision is not None and self._driver.transforms.stage
-        return whole_state(optimizer) if is_sharded else super().get_optimizer_state(optimizer)
+        return (
+            full_optimizer_state(optimizer)
+            if is_sharded
+            else super().get_optimizer_state(optimizer)
+        )
 
     def clip_gradients_value(
         self, module: nn.Module, optimizer: Optimizer, clip_val: float
     ) -> None:
-        self._driver.transaction.settle(optimizer)
+        self._driver.transaction.unscale(optimizer)
         gradients.clip_by_value(parameters_of(optimizer), clip_val)
 
     def process_dataloader(self, dataloader: Any) -> Any:

@@ -9,7 +9,7 @@ from lightning.fabric.utilities.data import has_iterable_dataset
 
 from lightning_rtx._errors import AgreedRingError
 from lightning_rtx._lightning.overrides import Overrides
-from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.comm import Communicator
 
 _MORE, _LAST, _ENDED = b"M", b"L", b"E"
 
@@ -17,8 +17,8 @@ _MORE, _LAST, _ENDED = b"M", b"L", b"E"
 class Lockstep:
     """Lengths are compared once an epoch. Loaders without one to trust vote on each batch."""
 
-    def __init__(self, trainer: Any, peers: Peers, overrides: Overrides) -> None:
-        self._trainer, self._peers = trainer, peers
+    def __init__(self, trainer: Any, comm: Communicator, overrides: Overrides) -> None:
+        self._trainer, self._comm = trainer, comm
         self._votes = self._has_warned = False
         overrides.put(trainer.fit_loop, "advance", self._run_epoch)
         # After the batch is fetched, and before any hook of the user's can reach a collective.
@@ -45,7 +45,7 @@ class Lockstep:
         progress = self._trainer.fit_loop.epoch_loop.batch_progress
         votes = self._vote(_LAST if progress.is_last_batch else _MORE)
         progress.is_last_batch = _LAST in votes
-        if len(set(votes)) > 1 and not self._has_warned and self._peers.rank == 0:
+        if len(set(votes)) > 1 and not self._has_warned and self._comm.rank == 0:
             self._has_warned = True
             warnings.warn(
                 "The ranks have unequal numbers of training batches. Each epoch ends with the last "
@@ -65,4 +65,4 @@ class Lockstep:
         return votes
 
     def _gather(self, payload: bytes) -> list[bytes]:
-        return self._peers.gather(payload, self._trainer.strategy.root_device)
+        return self._comm.gather(payload, self._trainer.strategy.root_device)

@@ -19,10 +19,10 @@ from lightning_rtx._lightning.imports import framework_of
 from lightning_rtx._lightning.training_step import WeighedStep
 from lightning_rtx._ring.ring import Ring, link_residuals
 from lightning_rtx._step import gradients, residual_state, stepping
-from lightning_rtx._step.backward import tally_of
+from lightning_rtx._step.backward import counts_of
 from lightning_rtx._step.metrics import StepMetrics
 from lightning_rtx._step.refusals import refuse_lbfgs
-from lightning_rtx._step.scaler import alone, find_peers
+from lightning_rtx._step.scaler import alone, find_comm
 from lightning_rtx._step.weights import Reduction
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class TrainerPrecision(Casting, _Base):
         self._metrics: StepMetrics | None = None
         self._schedulers.release()
         self._transaction.forget_run()
-        self._transaction.find_peers, self._transaction.usual_weight = alone, 1.0
+        self._transaction.find_comm, self._transaction.usual_weight = alone, 1.0
 
     def connect(
         self, model: Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
@@ -89,7 +89,7 @@ class TrainerPrecision(Casting, _Base):
         """Say with whom the steps are agreed. No group stands for one device."""
         if ring:
             link_residuals(ring, self._transaction.residuals)
-        self._transaction.find_peers = partial(find_peers, ring, group) if group else alone
+        self._transaction.find_comm = partial(find_comm, ring, group) if group else alone
         self._metrics = StepMetrics(self.scaler, ring)
 
     def convert_module(self, module: Module) -> Module:
@@ -137,11 +137,11 @@ class TrainerPrecision(Casting, _Base):
     ) -> None:
         assert self._weighed is not None
         if model.automatic_optimization:
-            tally = self._weighed.tally
+            counts = self._weighed.counts
         else:
-            tally = tally_of(num_items, self._sample_count())
-            tensor = tensor if tally.weight else self._backward.stand_in([tensor])
-        with self._backward.running(tensor, tally) as scaled:
+            counts = counts_of(num_items, self._sample_count())
+            tensor = tensor if counts.weight else self._backward.empty_loss([tensor])
+        with self._backward.running(tensor, counts) as scaled:
             model.backward(scaled, *args, **kwargs)
         if not model.automatic_optimization:  # another forward may follow
             self._transaction.statistics.remember()
@@ -155,7 +155,7 @@ class TrainerPrecision(Casting, _Base):
 
         def after_closure() -> None:
             if self._user_sees_gradients():
-                self._transaction.settle(optimizer)
+                self._transaction.unscale(optimizer)
             self._after_closure(model, optimizer)
 
         run = partial(optimizer.step, **kwargs)
@@ -175,7 +175,7 @@ class TrainerPrecision(Casting, _Base):
         stepping.clip(self._transaction, self._unwrap(optimizer), clip_val, in_step=in_step)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        self._transaction.settle(self._unwrap(optimizer))
+        self._transaction.unscale(self._unwrap(optimizer))
         gradients.clip_by_value(gradients.parameters_of(optimizer), clip_val)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -198,12 +198,12 @@ class TrainerPrecision(Casting, _Base):
         self._forget_fit()
 
     def _end_batch(self, trainer: pl.Trainer, global_step: int) -> None:
-        verdicts = self._transaction.update()
-        if verdicts and not any(verdict.is_clean for verdict in verdicts):
+        decisions = self._transaction.update()
+        if decisions and not any(decision.is_clean for decision in decisions):
             self._schedulers.hold(trainer)
             averaging = framework_of(trainer).callbacks.WeightAveraging
             holds.hold_weight_averaging(trainer, averaging, global_step)
-        if verdicts and self._metrics:
+        if decisions and self._metrics:
             metrics.publish(trainer, self._metrics.read())
 
     def _sample_count(self) -> int | None:

@@ -16,12 +16,12 @@ from lightning_rtx._lightning.lockstep import Lockstep
 from lightning_rtx._lightning.overrides import Overrides
 from lightning_rtx._lightning.ranks import Ranks
 from lightning_rtx._lightning.training_step import NoBatch
-from lightning_rtx._ring.peers import Peers
-from lightning_rtx._ring.ring import Ring, close_after, peers_of
+from lightning_rtx._ring.comm import Communicator
+from lightning_rtx._ring.ring import Ring, close_after, comm_of
 from lightning_rtx._step import start
 from lightning_rtx._transforms import qat
+from lightning_rtx._transforms.master_params import full_optimizer_state
 from lightning_rtx._transforms.run import Transforms
-from lightning_rtx._transforms.stand_ins import whole_state
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Base
@@ -125,8 +125,8 @@ class TrainerStrategy(Ranks, _Base):
             termination.install(trainer, self.precision_plugin._transaction, self._overrides)
             if self.world_size > 1:
                 group, timeout = self._group, self.config.ring.timeout
-                peers = peers_of(self.ring) if self.ring else Peers(group, timeout)
-                Lockstep(trainer, peers, self._overrides)
+                comm = comm_of(self.ring) if self.ring else Communicator(group, timeout)
+                Lockstep(trainer, comm, self._overrides)
 
     @property
     def _group(self) -> Any:
@@ -195,7 +195,7 @@ class TrainerStrategy(Ranks, _Base):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if self._transforms.stage:
-            return whole_state(optimizer, wanted=self.is_global_zero)
+            return full_optimizer_state(optimizer, wanted=self.is_global_zero)
         return super().optimizer_state(optimizer)
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:

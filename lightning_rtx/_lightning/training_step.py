@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._step.backward import Backward, tally_of
-from lightning_rtx._step.weights import Tally
+from lightning_rtx._step.backward import Backward, counts_of
+from lightning_rtx._step.weights import Counts
 
 
 class NoBatch(tuple[()]):
@@ -19,7 +19,7 @@ class WeighedStep:
     """Gives DDP a loss for a micro-batch that has none, or that weighs nothing."""
 
     def __init__(self, module: nn.Module, backward: Backward) -> None:
-        self.tally = Tally()
+        self.counts = Counts()
         """Of the latest micro-batch."""
         self._module, self._backward = module, backward
         self._synchronised = [m for m in module.modules() if isinstance(m, nn.SyncBatchNorm)]
@@ -58,8 +58,8 @@ class WeighedStep:
                 f"training_step returned {output!r:.80}. It must return a tensor, None, or a "
                 "mapping with the key 'loss' and, if you wish, 'num_items'."
             )
-        self.tally = tally_of(0 if loss is None else fields.get("num_items"), samples)
-        if self.tally.weight:
+        self.counts = counts_of(0 if loss is None else fields.get("num_items"), samples)
+        if self.counts.weight:
             return output
         roots += [] if loss is None else [loss]
-        return fields | {"loss": self._backward.stand_in(roots, touch_all=True), "num_items": 0}
+        return fields | {"loss": self._backward.empty_loss(roots, touch_all=True), "num_items": 0}

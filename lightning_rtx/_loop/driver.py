@@ -15,17 +15,17 @@ from torch.optim import Optimizer
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._elastic.cursor import Cursor
 from lightning_rtx._elastic.planner import BatchPlan
-from lightning_rtx._elastic.run import ElasticRun, refuse_summing
+from lightning_rtx._elastic.run import ElasticData, refuse_summing
 from lightning_rtx._errors import ElasticityConfigError, RTXError
 from lightning_rtx._loop.bypass import BypassCheck
-from lightning_rtx._loop.handle import Handle
-from lightning_rtx._ring.peers import Alone
+from lightning_rtx._loop.handle import LazyDDP
+from lightning_rtx._ring.comm import SingleRank
 from lightning_rtx._ring.ring import Ring, link_residuals, loose_calls
 from lightning_rtx._step import gradients, residual_state, start, stepping
-from lightning_rtx._step.backward import tally_of
+from lightning_rtx._step.backward import counts_of
 from lightning_rtx._step.gradients import parameters_of
 from lightning_rtx._step.metrics import StepMetrics
-from lightning_rtx._step.scaler import LossScaler, alone, find_peers, guard_forward
+from lightning_rtx._step.scaler import LossScaler, alone, find_comm, guard_forward
 from lightning_rtx._step.weights import Reduction
 from lightning_rtx._transforms import qat
 from lightning_rtx._transforms.run import World, transforms_of
@@ -41,7 +41,7 @@ class Driver:
         self.transforms = transforms_of(scaler)
         self.config = RTXConfig(ring={"enable": False})
         self.ring: Ring | None = None
-        self.run: ElasticRun | None = None
+        self.run: ElasticData | None = None
         self.cursor: Cursor | None = None
         self.has_loader = False
         self.steps = 0
@@ -62,7 +62,7 @@ class Driver:
         """One with the same scale, that knows no model and no other rank."""
         scaler = LossScaler(**dict(self.transaction.scale.rule))
         scaler.load_state_dict(self.scaler._numbers())
-        scaler._transaction.find_peers = alone
+        scaler._transaction.find_comm = alone
         return Driver(scaler)
 
     @property
@@ -76,20 +76,20 @@ class Driver:
         self.transaction.forget_run()
         self.run, self.cursor, self.has_loader = None, None, False
         if world.size == 1:
-            self.transaction.find_peers = alone
+            self.transaction.find_comm = alone
         if config.elasticity.enabled:
             refuse_summing(config)
-            self.run = ElasticRun(config.elasticity, rank, world.size, seed)
+            self.run = ElasticData(config.elasticity, rank, world.size, seed)
 
     def open_ring(self, group: dist.ProcessGroup | None = None) -> Ring | None:
         """All ranks make the first call together."""
         if self.ring is None and self.config.ring.enable:
-            where: Any = group if dist.is_initialized() else Alone()
+            where: Any = group if dist.is_initialized() else SingleRank()
             self.ring = start.ring_for(self.config, where)
             self._meter = StepMetrics(self.scaler, self.ring)
             link_residuals(self.ring, self.transaction.residuals)
             if self._size > 1:
-                self.transaction.find_peers = partial(find_peers, self.ring)
+                self.transaction.find_comm = partial(find_comm, self.ring)
         return self.ring
 
     def close(self) -> None:
@@ -101,13 +101,13 @@ class Driver:
         self.close()
         self.ring = None
         if self._size > 1:
-            self.transaction.find_peers = partial(find_peers, None)
+            self.transaction.find_comm = partial(find_comm, None)
 
     def distribute(
         self, model: nn.Module, wrapper: nn.Module, ddp_kwargs: Mapping[str, Any]
     ) -> None:
-        """Join a converted model to the ring. A `Handle` gets its DDP here, if it needs one."""
-        if isinstance(handle := wrapper, Handle):
+        """Join a converted model to the ring. A `LazyDDP` gets its DDP here, if it needs one."""
+        if isinstance(handle := wrapper, LazyDDP):
             wrapper = model
             is_trained = any(parameter.requires_grad for parameter in model.parameters())
             if self._size > 1 and is_trained and not self.transforms.replaces_ddp:
@@ -173,10 +173,10 @@ class Driver:
         for model in self._models:  # which a new run may go on with
             self.transaction.watch(model)
         self.transaction.reduction, backward = reduction, self.scaler._backward
-        tally = tally_of(0 if loss is None else num_items, samples)
-        if loss is None or not tally.weight:
-            loss = backward.stand_in([] if loss is None else [loss])
-        with backward.running(loss, tally) as scaled:
+        counts = counts_of(0 if loss is None else num_items, samples)
+        if loss is None or not counts.weight:
+            loss = backward.empty_loss([] if loss is None else [loss])
+        with backward.running(loss, counts) as scaled:
             run(scaled)
 
     def clip(
@@ -189,15 +189,15 @@ class Driver:
         """Clip the true gradients of `parameters`, and give their norm."""
         chosen = self.current(parameters)
         owners = self.owners(optimizers, chosen)
-        if len(owners) == 1 and norm_type == 2 and not self.transaction.is_settled(owners[0]):
+        if len(owners) == 1 and norm_type == 2 and not self.transaction.is_agreed(owners[0]):
             whole = {p for p in parameters_of(owners[0]) if p.requires_grad}
             if whole == set(chosen):
                 stepping.clip(self.transaction, owners[0], max_norm)
-                verdict = self.transaction.settle(owners[0])
-                norm = verdict.norm if verdict.is_clean else math.nan
+                decision = self.transaction.unscale(owners[0])
+                norm = decision.norm if decision.is_clean else math.nan
                 return torch.full((), norm, dtype=torch.float32, device=chosen[0].device)
         for optimizer in owners:
-            self.transaction.settle(optimizer)
+            self.transaction.unscale(optimizer)
         return gradients.clip_by_norm(chosen, max_norm, float(norm_type), self.transforms.shards)
 
     def current(self, parameters: Iterable[Tensor]) -> list[Tensor]:

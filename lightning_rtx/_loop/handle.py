@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-class Handle(DistributedDataParallel):
+class LazyDDP(DistributedDataParallel):
     """Of DDP's class, so that `module`, `no_sync` and the frameworks' unwrapping go on working."""
 
     def __init__(self, module: nn.Module) -> None:

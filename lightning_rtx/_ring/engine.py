@@ -15,9 +15,9 @@ from lightning_rtx._config import RingConfig, flatten
 from lightning_rtx._errors import ConfigError, RingError
 from lightning_rtx._ring.codecs.format import Kind
 from lightning_rtx._ring.codecs.select import codec_for
+from lightning_rtx._ring.comm import Communicator, SingleRank, duration
 from lightning_rtx._ring.executor import Executor
-from lightning_rtx._ring.peers import Alone, Peers, duration
-from lightning_rtx._ring.plan import Planner
+from lightning_rtx._ring.plan import ExchangePlanner
 from lightning_rtx._ring.residuals import Residuals
 from lightning_rtx._ring.self_check import self_check
 from lightning_rtx._ring.stats import Meter, RingStats
@@ -31,42 +31,42 @@ _rings_made: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakK
 class Route:
     """How tensors on one device are exchanged."""
 
-    planner: Planner
+    planner: ExchangePlanner
     executor: Executor
 
 
-class Engine:
-    def __init__(self, group: dist.ProcessGroup | Alone | None, config: RingConfig) -> None:
+class RingEngine:
+    def __init__(self, group: dist.ProcessGroup | SingleRank | None, config: RingConfig) -> None:
         self.config = config
         self._owns_group = group is None
-        self._peers: Peers | None
-        if isinstance(group, Alone):
-            self._peers, self._serial = group, 0
+        self._comm: Communicator | None
+        if isinstance(group, SingleRank):
+            self._comm, self._serial = group, 0
         else:
-            self._peers = Peers(_join(group, config.timeout), config.timeout)
-            self._serial = _rings_made[self.peers.group] = _rings_made.get(self.peers.group, 0) + 1
-        self.world_size = self.peers.size
+            self._comm = Communicator(_join(group, config.timeout), config.timeout)
+            self._serial = _rings_made[self.comm.group] = _rings_made.get(self.comm.group, 0) + 1
+        self.world_size = self.comm.size
         self._routes: dict[torch.device, Route] = {}
         self._meters = [Meter()]  # the first counts what goes through the backend
-        self._branches: dict[object, Engine] = {}
+        self._branches: dict[object, RingEngine] = {}
         self._warned_of_sparse = False
         self.residuals: Residuals | None = None
         """Set by the scaler that is linked to the ring."""
         weakref.finalize(self, _stop, self._routes)
         # Over NCCL the comparison needs a card, so it waits for the first tensors.
-        if self.peers.has_gloo:
+        if self.comm.has_gloo:
             try:
                 self.require_same({}, torch.device("cpu"))
-                self.peers.learn_hosts()
+                self.comm.learn_hosts()
             except RingError:
                 self.close()
                 raise
 
     @property
-    def peers(self) -> Peers:
-        if self._peers is None:
+    def comm(self) -> Communicator:
+        if self._comm is None:
             raise RingError("This ring is closed. Make a new Ring, and wrap the model anew.")
-        return self._peers
+        return self._comm
 
     @property
     def stats(self) -> RingStats:
@@ -78,19 +78,19 @@ class Engine:
         )
 
     def branch(
-        self, teams: Sequence[Sequence[int]], role: str = "", backend: str | None = None
-    ) -> "Engine":
+        self, subgroups: Sequence[Sequence[int]], role: str = "", backend: str | None = None
+    ) -> "RingEngine":
         """The ring of this rank's team, on a group of its own for each `role`.
 
         All ranks call this together. It is counted and closed with this ring.
         """
-        key = tuple(map(tuple, teams)), role
-        if len(teams) == 1 and not role:
+        key = tuple(map(tuple, subgroups)), role
+        if len(subgroups) == 1 and not role:
             return self
         if key not in self._branches:
-            lists, timeout = [list(team) for team in teams], duration(self.config.timeout)
+            lists, timeout = [list(team) for team in subgroups], duration(self.config.timeout)
             group, _ = dist.new_subgroups_by_enumeration(lists, timeout, backend)
-            self._branches[key] = Engine(group, self.config)
+            self._branches[key] = RingEngine(group, self.config)
             self._branches[key]._owns_group = True
         return self._branches[key]
 
@@ -101,28 +101,28 @@ class Engine:
         return kind if saves and dtype != torch.float64 else Kind.EXACT
 
     def require_same(self, facts: Mapping[str, Any], device: torch.device) -> None:
-        self.peers.require_same({**flatten(self.config), **facts}, device)
+        self.comm.require_same({**flatten(self.config), **facts}, device)
 
     def route(self, device: torch.device) -> Route:
         """The first call for a device runs the self-check, so all ranks must make it together."""
-        peers = self.peers
+        comm = self.comm
         if device not in self._routes:
-            hang_up = peers.hang_up if self._owns_group else lambda: None
-            executor = executor_for(peers, device, hang_up)
-            planner = Planner(
+            abort = comm.abort if self._owns_group else lambda: None
+            executor = executor_for(comm, device, abort)
+            planner = ExchangePlanner(
                 codec_for(device),
                 device,
-                peers.rank,
-                peers.size,
+                comm.rank,
+                comm.size,
                 self.config.streams,
                 self.config.buffer_size,
                 self._serial,
             )
             self._routes[device] = Route(planner, executor)
             try:
-                if not peers.hosts:
-                    peers.learn_hosts()
-                self_check(peers, planner, executor, self.kind_for(torch.float32))
+                if not comm.hosts:
+                    comm.learn_hosts()
+                self_check(comm, planner, executor, self.kind_for(torch.float32))
             except BaseException:
                 self.close()  # a ring that has not passed must never carry a gradient
                 raise
@@ -145,30 +145,30 @@ class Engine:
             nbytes = tensor.nbytes * 2 * (self.world_size - 1) // self.world_size
         self._meters[0].bytes_sent += nbytes
         self._meters[0].bytes_uncompressed += nbytes
-        work = dist.all_reduce(tensor.div_(self.world_size), group=self.peers.group, async_op=True)
+        work = dist.all_reduce(tensor.div_(self.world_size), group=self.comm.group, async_op=True)
         future: Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
         return future
 
     def close(self, *, orderly: bool = True) -> None:
         """With `orderly` false, assume that the peers will not come."""
-        peers, self._peers = self._peers, None
-        if peers is None:
+        comm, self._comm = self._comm, None
+        if comm is None:
             return
         for branch in self._branches.values():
             branch.close(orderly=orderly)
         # The user may have destroyed all groups already.
-        ends_group = self._owns_group and peers.group in dist.distributed_c10d._world.pg_map
+        ends_group = self._owns_group and comm.group in dist.distributed_c10d._world.pg_map
         orderly = orderly and all(route.executor.is_idle for route in self._routes.values())
         if ends_group and orderly:
-            peers.say_goodbye()
+            comm.shut_down()
         elif ends_group:
-            peers.hang_up()
+            comm.abort()
         _stop(self._routes)
-        if ends_group and not orderly and "nccl" in peers.backends.values():
+        if ends_group and not orderly and "nccl" in comm.backends.values():
             # Destroying the group would wait for transfers that no peer will match.
-            dist.distributed_c10d._abort_process_group(peers.group)
+            dist.distributed_c10d._abort_process_group(comm.group)
         elif ends_group:
-            dist.destroy_process_group(peers.group)
+            dist.destroy_process_group(comm.group)
 
 
 def _join(group: dist.ProcessGroup | None, timeout: float) -> dist.ProcessGroup:

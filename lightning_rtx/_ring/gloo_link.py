@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_rtx._ring.codecs.format import Message
-from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.comm import Communicator
 from lightning_rtx._ring.pipeline import Arena
 from lightning_rtx._ring.plan import Plan
 from lightning_rtx._ring.schedule import Hop
@@ -20,8 +20,8 @@ class GlooLink:
     data going the other way. So receives are posted a full turn of the streams ahead.
     """
 
-    def __init__(self, peers: Peers, *, pinned: bool = False) -> None:
-        self._peers = peers
+    def __init__(self, comm: Communicator, *, pinned: bool = False) -> None:
+        self._comm = comm
         self._arena = Arena(torch.device("cpu"), pinned=pinned)
         self._tag = 0
         self._outgoing: tuple[Tensor, ...] = ()
@@ -42,15 +42,15 @@ class GlooLink:
     def post(self, hop: Hop) -> None:
         if hop.send is not None:
             message = self._outgoing[hop.stream][: hop.send.nbytes]
-            self._sends.append(self._peers.send(message, self._peers.next, self._tag))
+            self._sends.append(self._comm.send(message, self._comm.next, self._tag))
 
     def wait(self, hop: Hop) -> Tensor | None:
         received = None
         if hop.receive is not None:
             work, received = self._receives[0]
-            self._peers.wait(work, self._peers.previous)
+            self._comm.wait(work, self._comm.previous)
         if hop.send is not None:
-            self._peers.wait(self._sends.popleft(), self._peers.next)
+            self._comm.wait(self._sends.popleft(), self._comm.next)
         return received
 
     def release(self, hop: Hop) -> None:
@@ -61,4 +61,4 @@ class GlooLink:
 
     def _expect(self, slot: Tensor) -> None:
         message = slot[: self._expected.popleft().nbytes]
-        self._receives.append((self._peers.receive(message, self._peers.previous, self._tag), slot))
+        self._receives.append((self._comm.receive(message, self._comm.previous, self._tag), slot))

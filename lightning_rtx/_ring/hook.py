@@ -13,17 +13,17 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._ring import teams, tiling
-from lightning_rtx._ring.engine import Engine
+from lightning_rtx._ring import subgroups, tiling
+from lightning_rtx._ring.engine import RingEngine
 from lightning_rtx._ring.plan import Plan
-from lightning_rtx._ring.relay import Relay
 from lightning_rtx._ring.side_stream import new_future
+from lightning_rtx._ring.staged_reduce import HierarchicalReduce
 from lightning_rtx._ring.tensors import as_real, describe
 
 _Job = tuple[Plan, Tensor, Tensor | None]
 
 
-class Tiers(NamedTuple):
+class Hierarchy(NamedTuple):
     """Reduce inside each machine first."""
 
     machine_size: int
@@ -31,7 +31,10 @@ class Tiers(NamedTuple):
 
 
 def attach(
-    engine: Engine, model: DistributedDataParallel, number: int, tiers: Tiers | None = None
+    engine: RingEngine,
+    model: DistributedDataParallel,
+    number: int,
+    hierarchy: Hierarchy | None = None,
 ) -> None:
     """`number` tells the ring's models apart."""
     if not isinstance(model, DistributedDataParallel):
@@ -47,7 +50,11 @@ def attach(
     engine.require_same({**settings, **parameter_facts(model.module)}, model.device)
     if engine.config.enable:
         _refuse_bypasses(engine, model)
-        hook = _TieredHook(engine, model, tiers) if tiers else _Hook(engine, model, number)
+        hook = (
+            _HierarchicalHook(engine, model, hierarchy)
+            if hierarchy
+            else _Hook(engine, model, number)
+        )
         model.register_comm_hook(hook, ring_hook)
 
 
@@ -62,11 +69,11 @@ def parameter_facts(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def _refuse_bypasses(engine: Engine, model: DistributedDataParallel) -> None:
+def _refuse_bypasses(engine: RingEngine, model: DistributedDataParallel) -> None:
     members = dist.get_process_group_ranks(model.process_group)
-    if sorted(members) != sorted(engine.peers.members):
+    if sorted(members) != sorted(engine.comm.members):
         raise ConfigError(
-            f"The model averages over ranks {members}, but the ring joins {engine.peers.members}. "
+            f"The model averages over ranks {members}, but the ring joins {engine.comm.members}. "
             "Give Ring a group of the model's ranks."
         )
     conflicts = {
@@ -88,7 +95,7 @@ def _refuse_bypasses(engine: Engine, model: DistributedDataParallel) -> None:
             )
 
 
-def _layout(engine: Engine, parameter: Tensor) -> tiling.Layout:
+def _layout(engine: RingEngine, parameter: Tensor) -> tiling.Layout:
     # A bucket holds a gradient in the memory order of its parameter, such as channels last.
     real = as_real(parameter.detach())
     by_stride = sorted(zip(real.stride(), real.shape, strict=True), reverse=True)
@@ -98,7 +105,7 @@ def _layout(engine: Engine, parameter: Tensor) -> tiling.Layout:
 
 
 class _Hook:
-    def __init__(self, engine: Engine, model: DistributedDataParallel, number: int) -> None:
+    def __init__(self, engine: RingEngine, model: DistributedDataParallel, number: int) -> None:
         self._engine = engine
         self._device = model.device
         parameters = [p for p in model._module_parameters if p.requires_grad]
@@ -162,13 +169,17 @@ class _Hook:
         return plan, flat, residue
 
 
-class _TieredHook:
+class _HierarchicalHook:
     """A machine's ranks share out its sum, and each takes only its part to the other machines."""
 
-    def __init__(self, engine: Engine, model: DistributedDataParallel, tiers: Tiers) -> None:
-        legs = teams.legs_to_all(engine.world_size, tiers.machine_size)
+    def __init__(
+        self, engine: RingEngine, model: DistributedDataParallel, hierarchy: Hierarchy
+    ) -> None:
+        stages = subgroups.stages_to_all(engine.world_size, hierarchy.machine_size)
         self._engine = engine
-        self._relay = Relay(engine, legs, tiers.machine_size, model.device, tiers.in_flight)
+        self._staged_reduce = HierarchicalReduce(
+            engine, stages, hierarchy.machine_size, model.device, hierarchy.in_flight
+        )
         self._plans: dict[int, tuple[list[int], list[Plan]]] = {}
         self._held: list[tuple[list[Plan], Tensor, Any]] = []
 
@@ -183,9 +194,9 @@ class _TieredHook:
             done = partial(future.set_result, buffer)
             self._held.append((self._plans_for(bucket, flat.dtype), flat, done))
         while self._held and (self._engine.config.overlap or bucket.is_last()):
-            self._relay.submit(*self._held.pop(0))
+            self._staged_reduce.submit(*self._held.pop(0))
         if bucket.is_last():
-            self._relay.drain()
+            self._staged_reduce.drain()
         return future
 
     def _plans_for(self, bucket: dist.GradBucket, dtype: torch.dtype) -> list[Plan]:
@@ -196,12 +207,12 @@ class _TieredHook:
             for parameter in bucket.parameters():
                 whole = _layout(self._engine, parameter)
                 rows = whole.numel // (1 if whole.numel % whole.width else whole.width)
-                pieces += self._relay.pieces(whole, rows)
-            known = self._plans[bucket.index()] = contents, self._relay.plans(pieces, dtype)
+                pieces += self._staged_reduce.pieces(whole, rows)
+            known = self._plans[bucket.index()] = contents, self._staged_reduce.plans(pieces, dtype)
         return known[1]
 
 
 def ring_hook(
-    state: _Hook | _TieredHook, bucket: dist.GradBucket
+    state: _Hook | _HierarchicalHook, bucket: dist.GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
     return state.reduce(bucket)

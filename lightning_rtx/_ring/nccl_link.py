@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.comm import Communicator
 from lightning_rtx._ring.pipeline import Arena
 from lightning_rtx._ring.plan import Plan
 from lightning_rtx._ring.schedule import Hop
@@ -19,8 +19,8 @@ class NcclLink:
     incoming buffer is free again by its next hop, with no event of ours.
     """
 
-    def __init__(self, peers: Peers, device: torch.device) -> None:
-        self._peers = peers
+    def __init__(self, comm: Communicator, device: torch.device) -> None:
+        self._comm = comm
         self._arena = Arena(device)
         self._outgoing: tuple[Tensor, ...] = ()
         self._incoming: tuple[Tensor, ...] = ()
@@ -32,21 +32,21 @@ class NcclLink:
         return self._outgoing
 
     def post(self, hop: Hop) -> None:
-        peers = self._peers
+        comm = self._comm
         # One batch, or every rank would wait in its send and none would reach its receive.
         batch = [
-            dist.P2POp(op, slots[hop.stream][: message.nbytes], peers.members[rank], peers.group)
+            dist.P2POp(op, slots[hop.stream][: message.nbytes], comm.members[rank], comm.group)
             for op, message, slots, rank in [
-                (dist.isend, hop.send, self._outgoing, peers.next),
-                (dist.irecv, hop.receive, self._incoming, peers.previous),
+                (dist.isend, hop.send, self._outgoing, comm.next),
+                (dist.irecv, hop.receive, self._incoming, comm.previous),
             ]
             if message is not None
         ]
-        with peers.contact(peers.previous):
+        with comm.contact(comm.previous):
             self._posted.append(dist.batch_isend_irecv(batch) if batch else [])
 
     def wait(self, hop: Hop) -> Tensor | None:
-        with self._peers.contact(self._peers.previous):
+        with self._comm.contact(self._comm.previous):
             for work in self._posted.popleft():
                 work.wait()  # given a timeout, this would block the host
         return None if hop.receive is None else self._incoming[hop.stream]

@@ -58,11 +58,11 @@ def exchange(plan: Plan, data: Tensor, link: Link, meter: Meter, residue: Tensor
     if residue is not None:
         residue.copy_(data)
     outgoing = link.open(plan)
-    flying: deque[Hop] = deque()
+    in_flight: deque[Hop] = deque()
     busy: set[int] = set()
 
-    def land() -> None:
-        hop = flying.popleft()
+    def wait_for_oldest() -> None:
+        hop = in_flight.popleft()
         busy.remove(hop.stream)
         received = link.wait(hop)
         if hop.send is not None:
@@ -75,21 +75,21 @@ def exchange(plan: Plan, data: Tensor, link: Link, meter: Meter, residue: Tensor
             if residue is not None and hop.op is not Op.DECODE:
                 undo = Mix(mix.wire / mix.local, mix.divisor / mix.local)
                 kernel(Op.RESIDUE, undo, residue, received, outgoing[hop.stream])
-            if hop.relays:
+            if hop.forwards:
                 # Every rank decodes the owner's very bytes, so replicas stay bit-identical.
                 outgoing[hop.stream][: hop.receive.nbytes] = received[: hop.receive.nbytes]
         link.release(hop)
 
     for hop in plan.hops:
         while hop.stream in busy:
-            land()
+            wait_for_oldest()
         if hop.opens and hop.send is not None:
             buffer = outgoing[hop.stream]
             plan.kernels[hop.send](Op.ENCODE, Mix(), data, buffer, buffer)
             if residue is not None:
                 plan.kernels[hop.send](Op.RESIDUE, Mix(wire=0.0), residue, buffer, buffer)
         link.post(hop)
-        flying.append(hop)
+        in_flight.append(hop)
         busy.add(hop.stream)
-    while flying:
-        land()
+    while in_flight:
+        wait_for_oldest()

@@ -34,7 +34,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Planner:
+class ExchangePlanner:
     codec: Codec
     device: torch.device
     rank: int
@@ -50,18 +50,18 @@ class Planner:
         """The exchange of tensors that lie end to end in one buffer."""
         numel = sum(layout.numel for layout in layouts)
         limit = self._message_limit([layout for layout in layouts if layout.is_sent], dtype)
-        lanes = [
-            tiling.cut_messages(lane, limit, dtype.itemsize)
-            for lane in tiling.lanes(layouts, self.world_size, dtype.itemsize)
+        chunks = [
+            tiling.cut_messages(chunk, limit, dtype.itemsize)
+            for chunk in tiling.chunks(layouts, self.world_size, dtype.itemsize)
         ]
-        messages = [message for lane in lanes for message in lane]
+        messages = [message for chunk in chunks for message in chunk]
         largest = max((message.nbytes for message in messages), default=0)
         return Plan(
-            hops=schedule(lanes, self.rank, self.streams, part),
+            hops=schedule(chunks, self.rank, self.streams, part),
             kernels={m: self.codec.bind(m, dtype, self.device) for m in messages},
             numel=numel,
             is_lossy=any(message.kind is not Kind.EXACT for message in messages),
-            streams=min(self.streams, max(map(len, lanes))),
+            streams=min(self.streams, max(map(len, chunks))),
             slot_bytes=-(-largest // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT,
             tag=zlib.crc32(repr((self.serial, tuple(layouts), dtype)).encode()) >> 2 | 1 << 30,
         )

@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_rtx._config import RingConfig
 from lightning_rtx._errors import AGREED_ERRORS, ConfigError
 from lightning_rtx._ring import hook
-from lightning_rtx._ring.engine import Engine
-from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.comm import Communicator
+from lightning_rtx._ring.engine import RingEngine
 from lightning_rtx._ring.residuals import Residuals
 from lightning_rtx._ring.stats import RingStats
 from lightning_rtx._ring.tensors import TensorReducer
@@ -34,7 +34,7 @@ class Ring:
                 f"bucket_mb={config.bucket_mb:g} is not allowed here, since you make DDP and its "
                 "buckets. Give DistributedDataParallel bucket_cap_mb."
             )
-        self._engine = Engine(group, config)
+        self._engine = RingEngine(group, config)
         self._reducer = TensorReducer(self._engine)
         self._models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._attached = 0
@@ -59,8 +59,8 @@ class Ring:
         """Send the model's gradients through this ring. Call it before the first backward."""
         self._attach(ddp_model, None)
 
-    def _attach(self, ddp_model: DistributedDataParallel, tiers: hook.Tiers | None) -> None:
-        hook.attach(self._engine, ddp_model, self._attached, tiers)
+    def _attach(self, ddp_model: DistributedDataParallel, hierarchy: hook.Hierarchy | None) -> None:
+        hook.attach(self._engine, ddp_model, self._attached, hierarchy)
         self._attached += 1
         self._models.add(ddp_model)
         for follower in self._followers:
@@ -86,8 +86,8 @@ def link_residuals(ring: Ring, residuals: Residuals) -> None:
     ring._engine.residuals = residuals
 
 
-def peers_of(ring: Ring) -> Peers:
-    return ring._engine.peers
+def comm_of(ring: Ring) -> Communicator:
+    return ring._engine.comm
 
 
 def follow_models(ring: Ring, follower: Callable[[DistributedDataParallel], None]) -> None:

@@ -29,7 +29,7 @@ class Hop:
     op: Op
     """What to do with the received message."""
     mix: Mix
-    relays: bool
+    forwards: bool
     """The received bytes are sent on unchanged in the stream's next hop."""
 
 
@@ -43,11 +43,11 @@ class Part(Enum):
 
 
 def schedule(
-    lanes: Sequence[Sequence[Message]], rank: int, streams: int, part: Part = Part.BOTH
+    chunks: Sequence[Sequence[Message]], rank: int, streams: int, part: Part = Part.BOTH
 ) -> list[Hop]:
-    size = len(lanes)
+    size = len(chunks)
     steps = range((size - 1) * (part is Part.GATHER), (size - 1) * (2 - (part is Part.SCATTER)))
-    rounds = list(zip_longest(*lanes))
+    rounds = list(zip_longest(*chunks))
     hops = []
     for first in range(0, len(rounds), streams):
         for step in steps:
@@ -60,7 +60,7 @@ def schedule(
                     receive=messages[(rank - step - 1) % size],
                     op=op,
                     mix=Mix() if op is Op.DECODE else _mix(step + 2, size),
-                    relays=op is Op.DECODE and step < 2 * size - 3,
+                    forwards=op is Op.DECODE and step < 2 * size - 3,
                 )
                 hops.append(hop)
     return hops

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lightning_rtx._ring import tiling
 from lightning_rtx._ring.codecs.format import SIDE, Kind
+from lightning_rtx._ring.comm import Communicator, wrong_data
 from lightning_rtx._ring.executor import Executor
-from lightning_rtx._ring.peers import Peers, wrong_data
-from lightning_rtx._ring.plan import Planner
+from lightning_rtx._ring.plan import ExchangePlanner
 
 # Ranks compile their kernels before they meet here, and one may have them cached.
 _COMPILE_SECONDS = 300.0
@@ -18,29 +18,31 @@ _TOLERANCES = {Kind.EXACT: 1e-4, Kind.INT4: 0.12}
 _PASSED, _RING_WRONG, _BACKEND_WRONG = b"P", b"R", b"B"
 
 
-def self_check(peers: Peers, planner: Planner, executor: Executor, kind: Kind) -> None:
+def self_check(
+    comm: Communicator, planner: ExchangePlanner, executor: Executor, kind: Kind
+) -> None:
     """Raise on every rank unless both the ring and the backend give the known mean."""
     device = planner.device
     # A tile for each rank, so that every link and every kind of hop is used.
-    layout = tiling.tensor_layout((SIDE * peers.size, SIDE), kind)
+    layout = tiling.tensor_layout((SIDE * comm.size, SIDE), kind)
     plan = dataclasses.replace(planner, buffer_size=None).plan([layout], torch.float32)
     pattern = torch.arange(layout.numel, dtype=torch.float32, device=device).sin()
-    ours = pattern * (peers.rank + 1)
-    theirs = ours / peers.size
-    known = pattern * ((peers.size + 1) / 2)
+    ours = pattern * (comm.rank + 1)
+    theirs = ours / comm.size
+    known = pattern * ((comm.size + 1) / 2)
 
-    peers.gather(_PASSED, device, max(peers.timeout, _COMPILE_SECONDS))
+    comm.gather(_PASSED, device, max(comm.timeout, _COMPILE_SECONDS))
     executor.submit(plan, ours)
     executor.join()
-    with peers.contact(peers.previous):
-        dist.all_reduce(theirs, group=peers.group)
+    with comm.contact(comm.previous):
+        dist.all_reduce(theirs, group=comm.group)
 
     verdict = _PASSED
     if not _is_near(theirs, known, 1e-4):
         verdict = _BACKEND_WRONG
-    elif not _is_near(ours, theirs, _TOLERANCES.get(kind, 0.02) * peers.size**0.5):
+    elif not _is_near(ours, theirs, _TOLERANCES.get(kind, 0.02) * comm.size**0.5):
         verdict = _RING_WRONG
-    for member, found in zip(peers.members, peers.gather(verdict, device), strict=True):
+    for member, found in zip(comm.members, comm.gather(verdict, device), strict=True):
         if found != _PASSED:
             culprit = "the ring" if found == _RING_WRONG else "the backend's own all-reduce"
             raise wrong_data(f"on rank {member}, {culprit} gave a wrong mean of known values")

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._ring import tiling
 from lightning_rtx._ring.codecs.interface import DTYPES
-from lightning_rtx._ring.engine import Engine, Route
+from lightning_rtx._ring.engine import RingEngine, Route
 from lightning_rtx._ring.plan import Plan
 
 _PACK_ELEMENTS = 1 << 20
@@ -35,7 +35,7 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 class TensorReducer:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: RingEngine) -> None:
         self.calls = 0
         self._engine = engine
         self._packs: OrderedDict[object, list[_Pack]] = OrderedDict()

@@ -58,7 +58,7 @@ def ending_at(layout: Layout, rank: int) -> Layout:
     return Layout(layout.numel, layout.width, layout.kind, rank + 1, is_dealt=False)
 
 
-def lanes(layouts: Iterable[Layout], world_size: int, itemsize: int) -> list[list[Tile]]:
+def chunks(layouts: Iterable[Layout], world_size: int, itemsize: int) -> list[list[Tile]]:
     """The tiles of tensors that lie end to end in one buffer, by the rank that starts them."""
     found: list[list[Tile]] = [[] for _ in range(world_size)]
     offset = 0
@@ -71,11 +71,11 @@ def lanes(layouts: Iterable[Layout], world_size: int, itemsize: int) -> list[lis
     return found
 
 
-def cut_messages(lane: Sequence[Tile], limit: int, itemsize: int) -> list[Message]:
+def cut_messages(chunk: Sequence[Tile], limit: int, itemsize: int) -> list[Message]:
     """Fill messages of at most `limit` elements, which must hold any compressed tile."""
     groups: list[list[Tile]] = []
     room = 0
-    for tile in lane:
+    for tile in chunk:
         for piece in _pieces(tile, limit):
             if piece.elements > room:
                 groups.append([])

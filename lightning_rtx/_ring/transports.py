@@ -5,26 +5,28 @@ from collections.abc import Callable
 import torch
 
 from lightning_rtx._errors import ConfigError
+from lightning_rtx._ring.comm import Communicator
 from lightning_rtx._ring.executor import Executor
 from lightning_rtx._ring.gloo_link import GlooLink
 from lightning_rtx._ring.nccl_link import NcclLink
-from lightning_rtx._ring.peers import Peers
 from lightning_rtx._ring.side_stream import SideStream
 from lightning_rtx._ring.staged_link import StagedLink
 from lightning_rtx._ring.stream_executor import StreamExecutor
 from lightning_rtx._ring.thread_executor import ThreadExecutor
 
 
-def executor_for(peers: Peers, device: torch.device, on_failure: Callable[[], None]) -> Executor:
-    route = device.type, peers.backends.get(device.type)
+def executor_for(
+    comm: Communicator, device: torch.device, on_failure: Callable[[], None]
+) -> Executor:
+    route = device.type, comm.backends.get(device.type)
     if route == ("cpu", "gloo"):
-        return ThreadExecutor(GlooLink(peers), on_failure)
+        return ThreadExecutor(GlooLink(comm), on_failure)
     if route == ("cuda", "nccl"):
-        return StreamExecutor(NcclLink(peers, device), SideStream(device))
+        return StreamExecutor(NcclLink(comm, device), SideStream(device))
     if route == ("cuda", "gloo"):  # which aborts the process if it is asked to send a CUDA tensor
-        link = StagedLink(GlooLink(peers, pinned=True), device)
+        link = StagedLink(GlooLink(comm, pinned=True), device)
         return ThreadExecutor(link, on_failure, SideStream(device))
     raise ConfigError(
         f"The ring cannot carry {device.type} tensors over a group with the backends "
-        f"{peers.backends}. It carries CPU tensors over gloo, and CUDA tensors over NCCL or gloo."
+        f"{comm.backends}. It carries CPU tensors over gloo, and CUDA tensors over NCCL or gloo."
     )

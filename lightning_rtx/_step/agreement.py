@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_rtx._errors import AgreedRingError, RingError
-from lightning_rtx._ring.peers import Peers
-from lightning_rtx._step.weights import Reduction, Tally
+from lightning_rtx._ring.comm import Communicator
+from lightning_rtx._step.weights import Counts, Reduction
 
 _FP32_MAX = torch.finfo(torch.float32).max
 
@@ -22,7 +22,7 @@ class Outcome(Enum):
     CLEAN = "clean"
     OVERFLOW = "overflow"
     BAD_LOSS = "bad loss"
-    WEIGHTLESS = "weightless"
+    EMPTY = "weightless"
 
 
 class Report(NamedTuple):
@@ -35,21 +35,21 @@ class Report(NamedTuple):
     overflowed: float
     wants_stop: float
     scale: float
-    reference: float
-    tally: Tally
+    normaliser: float
+    counts: Counts
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StepDecision:
     outcome: Outcome
-    total: Tally
+    total: Counts
     factor: float
     """What the unscaled gradients must still be multiplied by."""
     norm: float
     """Of the final gradients."""
     loss: float
     """The loss of which they are the gradient."""
-    culprits: tuple[int, ...]
+    non_finite_ranks: tuple[int, ...]
     """The ranks whose loss, or else whose gradient, is not finite."""
     worst: int
     stop: bool
@@ -59,26 +59,26 @@ class Verdict:
         return self.outcome is Outcome.CLEAN
 
 
-def share(peers: Peers | None, measured: Tensor, known: Sequence[float]) -> list[list[float]]:
+def share(comm: Communicator | None, measured: Tensor, known: Sequence[float]) -> list[list[float]]:
     """Every rank's numbers. This is where the host waits for the card."""
-    if peers is None:
+    if comm is None:
         return [[*measured.tolist(), *known]]
-    if peers.has_gloo and peers.timeout:
+    if comm.has_gloo and comm.timeout:
         # One round of messages, where gloo's own all-reduce takes two for each rank.
         row = array.array("d", [*measured.tolist(), *known]).tobytes()
-        return [array.array("d", theirs).tolist() for theirs in peers.gather(row, measured.device)]
-    device = peers.carrier(measured.device)
+        return [array.array("d", theirs).tolist() for theirs in comm.gather(row, measured.device)]
+    device = comm.comm_device(measured.device)
     # A sum in which each rank fills only its own row: exact, and NaN stays with its sender.
-    table = torch.zeros(peers.size, len(measured) + len(known), dtype=torch.float64, device="cpu")
-    table[peers.rank, len(measured) :] = torch.tensor(known, dtype=torch.float64, device="cpu")
+    table = torch.zeros(comm.size, len(measured) + len(known), dtype=torch.float64, device="cpu")
+    table[comm.rank, len(measured) :] = torch.tensor(known, dtype=torch.float64, device="cpu")
     if device.type == "cuda":
         table = table.pin_memory().to(device, non_blocking=True)
-    table[peers.rank, : len(measured)] = measured
+    table[comm.rank, : len(measured)] = measured
     try:
-        dist.all_reduce(table, group=peers.group)
+        dist.all_reduce(table, group=comm.group)
     except RuntimeError as error:
         raise RingError(
-            f"Rank {peers.members[peers.rank]} could not agree on the step with the others: one "
+            f"Rank {comm.members[comm.rank]} could not agree on the step with the others: one "
             f"has failed, has fewer batches, or came too late. The transport said: {error}"
         ) from error
     rows: list[list[float]] = table.tolist()
@@ -87,19 +87,19 @@ def share(peers: Peers | None, measured: Tensor, known: Sequence[float]) -> list
 
 def read_report(row: Sequence[float]) -> Report:
     split = len(Report._fields) - 1
-    return Report._make([*row[:split], Tally._make(row[split:])])
+    return Report._make([*row[:split], Counts._make(row[split:])])
 
 
-def judge(
+def decide(
     reports: Sequence[Report], ranks: Sequence[int], reduction: Reduction, shards: int = 1
-) -> Verdict:
+) -> StepDecision:
     """Pure, so the same reports give the same verdict everywhere.
 
     Each run of `shards` ranks holds one copy of the gradients between them.
     """
     _require_one_scale(reports, ranks)
-    total, size = Tally.total(report.tally for report in reports), len(reports)
-    factor = reduction.factor(total, size, reports[0].reference)
+    total, size = Counts.total(report.counts for report in reports), len(reports)
+    factor = reduction.factor(total, size, reports[0].normaliser)
     bad_losses = [i for i, r in enumerate(reports) if not math.isfinite(r.loss)]
     copies = [sum(r.squares for r in reports[i : i + shards]) for i in range(0, size, shards)]
     overflows = [
@@ -109,17 +109,17 @@ def judge(
     if bad_losses:
         outcome = Outcome.BAD_LOSS
     elif total.passes and not total.weight:
-        outcome = Outcome.WEIGHTLESS
+        outcome = Outcome.EMPTY
     elif overflows:
         outcome = Outcome.OVERFLOW
     mean_loss = sum(report.loss for report in reports) * reduction.divisor / (total.weight or 1)
-    return Verdict(
+    return StepDecision(
         outcome,
         total,
         factor,
         norm=math.sqrt(max(copies)) * factor,
         loss=mean_loss * reduction.multiple(total, size),
-        culprits=tuple(ranks[i] for i in bad_losses or overflows),
+        non_finite_ranks=tuple(ranks[i] for i in bad_losses or overflows),
         worst=int(reports[overflows[0] if overflows else 0].worst),
         stop=any(report.wants_stop for report in reports),
     )
@@ -128,10 +128,10 @@ def judge(
 def _require_one_scale(reports: Sequence[Report], ranks: Sequence[int]) -> None:
     first = reports[0]
     for rank, report in zip(ranks, reports, strict=True):
-        if (report.scale, report.reference) != (first.scale, first.reference):
+        if (report.scale, report.normaliser) != (first.scale, first.normaliser):
             raise AgreedRingError(
                 f"The ranks disagree on the loss scale: {first.scale:g} at weight "
-                f"{first.reference:g} on rank {ranks[0]}, {report.scale:g} at weight "
-                f"{report.reference:g} on rank {rank}. Give the scaler the same settings on all, "
+                f"{first.normaliser:g} on rank {ranks[0]}, {report.scale:g} at weight "
+                f"{report.normaliser:g} on rank {rank}. Give the scaler the same settings on all, "
                 "and call set_scale and load_state_dict on all."
             )

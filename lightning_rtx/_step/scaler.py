@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from lightning_rtx._config import CASTING_FIELDS, AmpConfig, changed
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._ring.peers import Peers
-from lightning_rtx._ring.ring import Ring, follow_models, link_residuals, peers_of
+from lightning_rtx._ring.comm import Communicator
+from lightning_rtx._ring.ring import Ring, comm_of, follow_models, link_residuals
 from lightning_rtx._step import residual_state, state, stepping
-from lightning_rtx._step.backward import Backward, tally_of
+from lightning_rtx._step.backward import Backward, counts_of
 from lightning_rtx._step.transaction import Transaction
 
 
@@ -41,7 +41,7 @@ class LossScaler:
                 f"ring={ring!r}, group={group!r} is not allowed: give a Ring, or a process group "
                 "that this rank is a member of."
             )
-        if ring and group and peers_of(ring).members != dist.get_process_group_ranks(group):
+        if ring and group and comm_of(ring).members != dist.get_process_group_ranks(group):
             raise ConfigError("ring and group join different ranks. Give one of them.")
         amp = AmpConfig(**{"enable": True, **amp_fields})
         if casting := [name for name in changed(amp) if name in CASTING_FIELDS]:
@@ -49,7 +49,7 @@ class LossScaler:
                 f"amp.{casting[0]} is not allowed in a LossScaler, which casts nothing. Give it to "
                 "RTXPrecision, RTXStrategy or RTXAccelerator."
             )
-        self._transaction = Transaction(amp, partial(find_peers, ring, group))
+        self._transaction = Transaction(amp, partial(find_comm, ring, group))
         self._backward = Backward(self._transaction)
         if ring is not None:
             link_residuals(ring, self._transaction.residuals)
@@ -78,12 +78,12 @@ class LossScaler:
                 f"scale got {loss!r:.80}. It takes a tensor, or a list of them. To leave a "
                 "micro-batch out, pass its loss with num_items=0."
             )
-        scaled = self._backward.scaled(losses, tally_of(num_items))
+        scaled = self._backward.scaled(losses, counts_of(num_items))
         return scaled[0] if not is_many else tuple(scaled) if isinstance(loss, tuple) else scaled
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Agree, and make the gradients the true ones: zeros if the step will be skipped."""
-        self._transaction.settle(optimizer)
+        self._transaction.unscale(optimizer)
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Call `optimizer.step` with these arguments, unless the ranks agree to skip it."""
@@ -123,23 +123,25 @@ class LossScaler:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the scale and the counters from our state or `GradScaler`'s. Settings stay."""
         transaction = self._transaction
-        scale, reference, transaction.skips = state.load(state_dict, transaction.scale)
-        transaction.change_units(scale, reference)
+        scale, normaliser, transaction.skips = state.load(state_dict, transaction.scale)
+        transaction.change_units(scale, normaliser)
         residual_state.load(transaction, state_dict)
 
 
-def find_peers(ring: Ring | None, group: dist.ProcessGroup | None = None) -> Peers | None:
+def find_comm(ring: Ring | None, group: dist.ProcessGroup | None = None) -> Communicator | None:
     if ring is not None:
-        peers = peers_of(ring)
+        comm = comm_of(ring)
     elif dist.is_available() and (group := group or dist.group.WORLD) is not None:
-        peers = Peers(group, timeout=0)  # only collectives, which wait as long as the group does
+        comm = Communicator(
+            group, timeout=0
+        )  # only collectives, which wait as long as the group does
     else:
         return None
-    return peers if peers.size > 1 else None
+    return comm if comm.size > 1 else None
 
 
 def alone() -> None:
-    """In place of `find_peers`, for a run on one device inside a process that has a group."""
+    """In place of `find_comm`, for a run on one device inside a process that has a group."""
 
 
 def guard_forward(transaction: Transaction, wrapper: nn.Module, model: nn.Module) -> None:

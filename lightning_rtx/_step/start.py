@@ -14,8 +14,8 @@ from torch import nn
 from lightning_rtx._config import RTXConfig, flatten
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._ring.codecs.select import codec_for
+from lightning_rtx._ring.comm import Communicator, duration
 from lightning_rtx._ring.hook import parameter_facts
-from lightning_rtx._ring.peers import Peers, duration
 from lightning_rtx._ring.ring import Ring
 
 # Starting the other ranks may take longer than a short timeout meant for training.
@@ -49,8 +49,8 @@ def require_same_run(
 ) -> None:
     """Before DDP's own comparison, which raises on some ranks and leaves the others waiting."""
     assert dist.group.WORLD is not None
-    peers = Peers(dist.group.WORLD, max(config.ring.timeout, _START_SECONDS))
-    peers.require_same({**flatten(config), **facts, **parameter_facts(module)}, device)
+    comm = Communicator(dist.group.WORLD, max(config.ring.timeout, _START_SECONDS))
+    comm.require_same({**flatten(config), **facts, **parameter_facts(module)}, device)
 
 
 def share_state(module: nn.Module, world_size: int) -> None:

@@ -13,7 +13,7 @@ from lightning_rtx._step.skips import Skips
 _FORMAT = 1
 
 
-def dump(scale: Scale, reference: float | None, skips: Skips) -> dict[str, Any]:
+def dump(scale: Scale, normaliser: float | None, skips: Skips) -> dict[str, Any]:
     return {
         "format": _FORMAT,
         "scale": scale.value,
@@ -24,10 +24,10 @@ def dump(scale: Scale, reference: float | None, skips: Skips) -> dict[str, Any]:
         "is_active": scale.is_active,
         "fixed_at": _fixed_at(scale),
         "overflows": scale.overflows,
-        "reference_weight": reference,
+        "reference_weight": normaliser,
         "skipped_steps": skips.total,
         "last_step_skipped": skips.last,
-        "incurable_skips": sorted(map(list, skips.incurable.items())),
+        "incurable_skips": sorted(map(list, skips.at_min_scale.items())),
     }
 
 
@@ -48,9 +48,9 @@ def load(state: Mapping[str, Any], scale: Scale) -> tuple[Scale, float | None, S
             scale = replace(scale, clean_steps=counts[0], overflows=counts[1])
         skips.total = int(state.get("skipped_steps", 0))
         skips.last = bool(state.get("last_step_skipped", False))
-        skips.incurable = Counter(dict(state.get("incurable_skips", ())))
-        reference = state.get("reference_weight")
-        return scale, reference and float(reference), skips
+        skips.at_min_scale = Counter(dict(state.get("incurable_skips", ())))
+        normaliser = state.get("reference_weight")
+        return scale, normaliser and float(normaliser), skips
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ConfigError(
             f"This is not the state of a LossScaler or a GradScaler ({error!r}): {state!r:.200}"

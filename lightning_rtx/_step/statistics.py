@@ -11,7 +11,7 @@ _Slot = tuple[nn.Module, str]
 _Snapshot = dict[_Slot, Tensor]
 
 
-class Statistics:
+class BufferSnapshot:
     def __init__(self) -> None:
         self._owners: dict[_Slot, set[Tensor]] = {}
         """The trainable parameters of the layer, or of the nearest module around it with any."""
@@ -42,11 +42,11 @@ class Statistics:
         self._before_forward = None
 
     def end_step(
-        self, stepped: Iterable[Tensor], others: Iterable[Tensor], *, keep: bool, poisoned: bool
+        self, stepped: Iterable[Tensor], others: Iterable[Tensor], *, keep: bool, nan_loss: bool
     ) -> None:
         """An optimizer answers for all layers but those of the `others`' parameters.
 
-        A `poisoned` forward has harmed every layer that it ran through, whoever owns it.
+        A `nan_loss` forward has harmed every layer that it ran through, whoever owns it.
         """
         if not self._owners:
             return
@@ -57,7 +57,7 @@ class Statistics:
             if slot in self._after_own_step and (owners & mine or not owners & theirs)
         }
         if not keep:
-            _restore((self._after_any_step if poisoned else {}) | own)
+            _restore((self._after_any_step if nan_loss else {}) | own)
         self._before_forward, self._after_any_step = None, {}
 
     def rewind(self, model: nn.Module, state_dict: dict[str, Tensor]) -> None:

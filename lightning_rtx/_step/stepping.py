@@ -30,16 +30,16 @@ def clip(
     `in_step` says that nobody has edited them since the agreement, or reads them before the step.
     Clipping then costs no pass of its own.
     """
-    if transaction.is_settled(optimizer) and not in_step:
-        transaction.settle(optimizer)
+    if transaction.is_agreed(optimizer) and not in_step:
+        transaction.unscale(optimizer)
         parameters = gradients.parameters_of(optimizer)
         gradients.clip_by_norm(parameters, max_norm, shards=transaction.keeper.shards)
         return
-    verdict = transaction.agree(optimizer)
-    if verdict.is_clean:
-        transaction.owe(optimizer, min(max_norm / (verdict.norm + 1e-6), 1.0))
+    decision = transaction.sync_found_inf(optimizer)
+    if decision.is_clean:
+        transaction.defer_multiply(optimizer, min(max_norm / (decision.norm + 1e-6), 1.0))
     if not in_step:
-        transaction.settle(optimizer)
+        transaction.unscale(optimizer)
 
 
 def step(
@@ -51,7 +51,7 @@ def step(
 ) -> Any:
     """Run the closure, agree, call `on_settled`, and step through `run` or skip.
 
-    If `on_settled` reads the gradients, it must call `transaction.settle` first.
+    If `on_settled` reads the gradients, it must call `transaction.unscale` first.
     """
     run = run or optimizer.step
     refuse_lbfgs(optimizer, transaction.scale.is_active, transaction.reduction.divisor)
@@ -59,26 +59,26 @@ def step(
     def evaluate() -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        verdict = transaction.agree(optimizer)
+        decision = transaction.sync_found_inf(optimizer)
         with torch.enable_grad():
             on_settled()
-        if isinstance(optimizer, LBFGS) and verdict.total.weight:
+        if isinstance(optimizer, LBFGS) and decision.total.weight:
             # Its line search branches on the loss, and all ranks must take the same branch.
-            return torch.tensor(verdict.loss, dtype=torch.float64, device="cpu")
+            return torch.tensor(decision.loss, dtype=torch.float64, device="cpu")
         return loss
 
     result = evaluate()
-    if transaction.agree(optimizer).is_clean:
+    if transaction.sync_found_inf(optimizer).is_clean:
         keeper = transaction.keeper
-        owed = transaction.take_owed(optimizer) if keeper.stands_in else 1.0
-        with _paying(transaction, optimizer):
-            is_final = transaction.scale.is_active or keeper.stands_in
+        multiplier = transaction.take_multiplier(optimizer) if keeper.steps_on_masters else 1.0
+        with _applying_multiplier(transaction, optimizer):
+            is_final = transaction.scale.is_active or keeper.steps_on_masters
             if closure is None or is_final or _is_plain_fused(optimizer):
-                returned = keeper.step(optimizer, run, owed)
+                returned = keeper.step(optimizer, run, multiplier)
                 result = result if returned is None else returned
             else:
                 result = _step_with_closure(transaction, optimizer, run, evaluate, result)
-    transaction.conclude(optimizer)
+    transaction.finish_step(optimizer)
     return result
 
 
@@ -92,19 +92,19 @@ def _is_plain_fused(optimizer: Optimizer) -> bool:
 
 
 @contextlib.contextmanager
-def _paying(transaction: Transaction, optimizer: Optimizer) -> Iterator[None]:
+def _applying_multiplier(transaction: Transaction, optimizer: Optimizer) -> Iterator[None]:
     """A fused optimizer divides its gradients by `grad_scale` as it reads them, and stores that."""
-    owed = transaction.take_owed(optimizer)
-    parameters = gradients.parameters_of(optimizer) if owed != 1 else []
-    if owed != 1 and 1e-30 < owed < 1e30 and _is_plain_fused(optimizer):
-        divisor = torch.full((), 1 / owed, dtype=torch.float32, device=parameters[0].device)
+    multiplier = transaction.take_multiplier(optimizer)
+    parameters = gradients.parameters_of(optimizer) if multiplier != 1 else []
+    if multiplier != 1 and 1e-30 < multiplier < 1e30 and _is_plain_fused(optimizer):
+        divisor = torch.full((), 1 / multiplier, dtype=torch.float32, device=parameters[0].device)
         vars(optimizer)["grad_scale"] = divisor
         try:
             yield
         finally:
             del vars(optimizer)["grad_scale"]
     else:
-        gradients.multiply(parameters, owed)
+        gradients.multiply(parameters, multiplier)
         yield
 
 
@@ -127,10 +127,10 @@ def _step_with_closure(
         if before == [parameter._version for parameter in parameters]:
             return first_loss
         _evaluate_again.add(optimizer)
-        transaction.reopen(optimizer)
+        transaction.reset(optimizer)
         loss = evaluate()
         # With no copy to go back to, the optimizer finishes on zero gradients.
-        if not transaction.settle(optimizer).is_clean and saved:
+        if not transaction.unscale(optimizer).is_clean and saved:
             raise _SkippedError
         return loss
 

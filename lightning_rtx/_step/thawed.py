@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.comm import Communicator
 
 
-class Thawed:
+class Unfrozen:
     def __init__(self) -> None:
         self._frozen: set[Tensor] = set()
 
@@ -24,7 +24,7 @@ class Thawed:
 
 
 @torch.no_grad()
-def average(parameters: Sequence[Tensor], peers: Peers) -> None:
+def average(parameters: Sequence[Tensor], comm: Communicator) -> None:
     """All ranks give the same parameters. Gradients that are averaged already stay so."""
     warnings.warn(
         "Some parameters were frozen when the model was wrapped, so DDP and the ring leave their "
@@ -34,10 +34,10 @@ def average(parameters: Sequence[Tensor], peers: Peers) -> None:
     )
     has_gradient = [parameter.grad is not None for parameter in parameters]
     counts = torch.tensor(has_gradient, dtype=torch.int32, device=parameters[0].device)
-    dist.all_reduce(counts, group=peers.group)
+    dist.all_reduce(counts, group=comm.group)
     for parameter, count in zip(parameters, counts.tolist(), strict=True):
         if count:
             own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            mean = own.to_dense().contiguous() / peers.size
-            dist.all_reduce(mean, group=peers.group)
+            mean = own.to_dense().contiguous() / comm.size
+            dist.all_reduce(mean, group=comm.group)
             parameter.grad = mean.to_sparse(1) if own.is_sparse else own.copy_(mean)

@@ -37,7 +37,7 @@ def _empty(like: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False)
 
 
-class Weightless:
+class EmptyMicroBatch:
     def __init__(self) -> None:
         self._handles: list[RemovableHandle] = []
         self.runs_a_graph = False

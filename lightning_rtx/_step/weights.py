@@ -16,31 +16,31 @@ from lightning_rtx._errors import ConfigError
 _LEAST_RATIO, _MOST_RATIO = 1 / 16, 2.0
 
 
-class Tally(NamedTuple):
+class Counts(NamedTuple):
     """Some backward passes, summed up."""
 
     passes: float = 0
     weight: float = 0
     stated: float = 0
     """How many passes had a positive `num_items`."""
-    strained: float = 0
+    out_of_range: float = 0
     """How many had a ratio w / R that could by itself make fp16 overflow."""
     heaviest: float = 0
     lightest: float = math.inf
     """Of the positive weights."""
 
     @classmethod
-    def of(cls, weight: float, *, stated: bool = False, strained: bool = False) -> "Tally":
-        return cls(1, weight, stated and weight > 0, strained, weight, weight or math.inf)
+    def of(cls, weight: float, *, stated: bool = False, out_of_range: bool = False) -> "Counts":
+        return cls(1, weight, stated and weight > 0, out_of_range, weight, weight or math.inf)
 
     @classmethod
-    def total(cls, tallies: Iterable["Tally"]) -> "Tally":
+    def total(cls, tallies: Iterable["Counts"]) -> "Counts":
         *sums, heaviest, lightest = zip(cls(), *tallies, strict=True)
-        passes, weight, stated, strained = map(math.fsum, sums)
-        return cls(passes, weight, stated, strained, max(heaviest), min(lightest))
+        passes, weight, stated, out_of_range = map(math.fsum, sums)
+        return cls(passes, weight, stated, out_of_range, max(heaviest), min(lightest))
 
     @property
-    def reference(self) -> float:
+    def normaliser(self) -> float:
         """The R that would have suited these passes."""
         if self.heaviest == self.lightest:
             return self.heaviest
@@ -59,7 +59,7 @@ class Reduction:
     micro_batches: int = 1
     """What a stock sum is to be divided by."""
 
-    def multiple(self, total: Tally, world_size: int) -> float:
+    def multiple(self, total: Counts, world_size: int) -> float:
         """How many times the weighted mean the step's gradient is."""
         if self.kind == "mean" or (self.kind == "stock" and total.stated):
             return 1.0
@@ -67,15 +67,15 @@ class Reduction:
             return total.weight / world_size
         return total.passes / world_size / (self.micro_batches if self.kind == "stock" else 1)
 
-    def factor(self, total: Tally, world_size: int, reference: float) -> float:
+    def factor(self, total: Counts, world_size: int, normaliser: float) -> float:
         """From the ranks' mean of their summed gradients, unscaled, to the step's gradient."""
         if not total.weight:
             return 1.0
-        factor = self.multiple(total, world_size) * world_size * reference * self.divisor
+        factor = self.multiple(total, world_size) * world_size * normaliser * self.divisor
         return 1.0 if math.isclose(factor, total.weight, rel_tol=1e-12) else factor / total.weight
 
 
-def is_mild(ratio: float) -> bool:
+def is_fp16_safe(ratio: float) -> bool:
     return _LEAST_RATIO <= ratio <= _MOST_RATIO
 
 

@@ -40,7 +40,7 @@ def clone(optimizer: Optimizer, parameters: Mapping[Tensor, Tensor]) -> Optimize
     return twin
 
 
-def require_stand_ins(optimizer: Optimizer, setting: str) -> None:
+def check_masters_supported(optimizer: Optimizer, setting: str) -> None:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if isinstance(optimizer, LBFGS) or (closure and closure.default is closure.empty):
         raise _refuse(optimizer, setting, "it evaluates the model again within its step")
@@ -48,10 +48,10 @@ def require_stand_ins(optimizer: Optimizer, setting: str) -> None:
         raise _refuse(optimizer, setting, "it wraps another optimizer, whose state is out of reach")
 
 
-def require_shardable(optimizer: Optimizer, stage: int, *, in_pieces: bool) -> None:
+def check_shardable(optimizer: Optimizer, stage: int, *, in_pieces: bool) -> None:
     """`in_pieces` says that one step will be several calls, each on some of the parameters."""
     setting = f"sharding.stage={stage}"
-    require_stand_ins(optimizer, setting)
+    check_masters_supported(optimizer, setting)
     by_tensor = "its update of a row depends on the rest of the tensor. Stage 1 keeps tensors whole"
     if is_torchs(optimizer):
         if stage > 1 and type(optimizer).__name__ in _NEED_WHOLE_TENSORS:

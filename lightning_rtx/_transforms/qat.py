@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_rtx._config import SKIP_QUANT, QatConfig
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.comm import Communicator
 from lightning_rtx._step.gradients import whole
 from lightning_rtx._transforms import names, scopes
 
@@ -163,15 +163,15 @@ class Ranges:
             each.seen, each.kept = None, _larger(each.kept, each.seen if keep else None)
 
     @torch.no_grad()
-    def end_step(self, peers: Peers | None, *, keep: bool) -> None:
+    def end_step(self, comm: Communicator | None, *, keep: bool) -> None:
         known = [layer.get_buffer(_RANGE) for layer in self._layers]
         if keep and known:
             old = torch.stack(known).float()
             kept = (each.kept for each in self._layers.values())
             peaks = torch.stack([old.new_zeros(()) if k is None else k for k in kept])
             peaks = peaks.nan_to_num(0, 0)
-            if peers:
-                dist.all_reduce(peaks, dist.ReduceOp.MAX, peers.group)
+            if comm:
+                dist.all_reduce(peaks, dist.ReduceOp.MAX, comm.group)
             moved = torch.where(old > 0, peaks.lerp(old, _RATE), peaks)
             torch._foreach_copy_(known, torch.where(peaks > 0, moved, old).unbind())
         for each in self._layers.values():

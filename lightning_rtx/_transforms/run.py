@@ -15,22 +15,22 @@ from torch.optim import Optimizer
 
 from lightning_rtx._config import AmpConfig, RTXConfig, check
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._ring.hook import Tiers
+from lightning_rtx._ring.hook import Hierarchy
 from lightning_rtx._ring.ring import Ring
 from lightning_rtx._step import start
 from lightning_rtx._step.gradients import parameters_of
-from lightning_rtx._step.keeper import Keeper
+from lightning_rtx._step.keeper import StepHooks
 from lightning_rtx._step.scaler import LossScaler
 from lightning_rtx._step.transaction import Transaction
 from lightning_rtx._transforms import qat, recompute, scopes
 from lightning_rtx._transforms.amp import Amp
-from lightning_rtx._transforms.optimizers import require_shardable, require_stand_ins
+from lightning_rtx._transforms.optimizers import check_masters_supported, check_shardable
 from lightning_rtx._transforms.sharding import settings
-from lightning_rtx._transforms.sharding.owners import Owners
-from lightning_rtx._transforms.weights import Weights
+from lightning_rtx._transforms.sharding.owners import Zero1Partition
+from lightning_rtx._transforms.weights import ParameterStore
 
 if TYPE_CHECKING:
-    from lightning_rtx._transforms.sharding.run import ShardedRun
+    from lightning_rtx._transforms.sharding.run import ShardedParameters
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class World:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
 
 
-class Transforms(Keeper):
+class Transforms(StepHooks):
     """For each model, in this order: `convert`, the move to the card, DDP, and `distribute`.
 
     Where sharding `replaces_ddp`, `distribute` also makes the move. Optimizers come at any time.
@@ -53,12 +53,12 @@ class Transforms(Keeper):
         self._forget()
 
     def _forget(self) -> None:
-        self.weights = Weights()
+        self.weights = ParameterStore()
         self.shards, self.can_weigh_late = 1, True
         self._ranges = qat.Ranges()
         self._models: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self._sharded: ShardedRun | None = None
+        self._sharded: ShardedParameters | None = None
         self._undo = ExitStack()
         self._spare_ring: Ring | None = None
         self._is_distributed = self._is_outdated = False
@@ -111,7 +111,7 @@ class Transforms(Keeper):
         if self.config.recompute.enable:
             self._undo.enter_context(recompute.apply(model, self.config.recompute, others))
         halved = self.amp.apply(model, others, self._undo)
-        self.weights.add_halves(halved, self.amp.level, in_fp32=self.amp.steps_in_fp32)
+        self.weights.add_low_precision(halved, self.amp.level, in_fp32=self.amp.steps_in_fp32)
         self.can_weigh_late &= not halved
         if self.amp.level == "o2" or self.stage:
             self._undo.enter_context(self.weights.watch_loads(model))
@@ -125,41 +125,47 @@ class Transforms(Keeper):
     ) -> None:
         """`wrapper` is DDP around the model, if there is one."""
         world, sharding = self.world, self.config.sharding
-        tier = settings.tier_size(self.config, world.size, world.machine_size)
-        if (self.stage or tier < world.size) and ddp_kwargs.get("process_group") is not None:
+        local_size = settings.hierarchy_size(self.config, world.size, world.machine_size)
+        if (self.stage or local_size < world.size) and ddp_kwargs.get("process_group") is not None:
             raise ConfigError("sharding spans all ranks, so DDP cannot be given a process_group.")
-        if peers := self._transaction.find_peers():
-            self.weights.share_masters(model, peers)
+        if comm := self._transaction.find_comm():
+            self.weights.share_masters(model, comm)
         if ring is not None and isinstance(wrapper, DistributedDataParallel):
-            tiers = Tiers(tier, sharding.grad_comm_stream_num) if tier < world.size else None
-            ring._attach(wrapper, tiers)
+            hierarchy = (
+                Hierarchy(local_size, sharding.grad_comm_stream_num)
+                if local_size < world.size
+                else None
+            )
+            ring._attach(wrapper, hierarchy)
         if self.stage:
-            self._shard(model, ring, tier, ddp_kwargs)
+            self._shard(model, ring, local_size, ddp_kwargs)
         self._is_distributed = True
-        if self.stands_in:
-            self.weights.stand_ins.newcomers.update(model.parameters())
+        if self.steps_on_masters:
+            self.weights.master_params.newcomers.update(model.parameters())
             for optimizer in self.optimizers:
                 self._admit(optimizer)
 
     def _shard(
-        self, model: nn.Module, ring: Ring | None, tier: int, ddp_kwargs: Mapping[str, Any]
+        self, model: nn.Module, ring: Ring | None, local_size: int, ddp_kwargs: Mapping[str, Any]
     ) -> None:
-        config, world, stand_ins = self.config, self.world, self.weights.stand_ins
+        config, world, master_params = self.config, self.world, self.weights.master_params
         if ring is None:  # only its groups are needed
             ring = self._spare_ring = self._spare_ring or start.ring_for(config, None)
         degree = settings.degree_of(config, world.size)
         groups = [range(first, first + degree) for first in range(0, world.size, degree)]
-        group = ring._engine.branch(groups, "parameters").peers
+        group = ring._engine.branch(groups, "parameters").comm
         if not self.replaces_ddp:
-            if stand_ins.partition.degree == 1:
-                stand_ins.partition = Owners(group, config.sharding)
+            if master_params.partition.degree == 1:
+                master_params.partition = Zero1Partition(group, config.sharding)
             return
-        from lightning_rtx._transforms.sharding.run import ShardedRun  # DTensor is slow to import
-
-        run = self._sharded = self._sharded or ShardedRun(
-            config, ring._engine, group, tier, world.device
+        from lightning_rtx._transforms.sharding.run import (
+            ShardedParameters,  # DTensor is slow to import
         )
-        stand_ins.partition, self.shards, self.can_weigh_late = run.rows, degree, False
+
+        run = self._sharded = self._sharded or ShardedParameters(
+            config, ring._engine, group, local_size, world.device
+        )
+        master_params.partition, self.shards, self.can_weigh_late = run.rows, degree, False
         bucket_mb = start.ddp_arguments(config, ddp_kwargs, model).get("bucket_cap_mb") or 25
         shares = ddp_kwargs.get("broadcast_buffers") is not False
         self.weights.add_shards(
@@ -167,7 +173,7 @@ class Transforms(Keeper):
         )
 
     @property
-    def stands_in(self) -> bool:
+    def steps_on_masters(self) -> bool:
         return self.amp.steps_in_fp32 or bool(self.stage)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
@@ -177,9 +183,9 @@ class Transforms(Keeper):
             return
         self._optimizers.append(weakref.ref(optimizer))
         if self.amp.steps_in_fp32:
-            require_stand_ins(optimizer, f"amp.level={self.amp.level!r}")
-        if self.stands_in:
-            self.weights.stand_ins.watch_state(optimizer)
+            check_masters_supported(optimizer, f"amp.level={self.amp.level!r}")
+        if self.steps_on_masters:
+            self.weights.master_params.watch_state(optimizer)
             if self._is_distributed:
                 self._admit(optimizer)
 
@@ -189,9 +195,9 @@ class Transforms(Keeper):
     def _admit(self, optimizer: Optimizer) -> None:
         if self.stage:
             in_pieces = self.stage == 1 and self.config.sharding.enable_overlap
-            require_shardable(optimizer, self.stage, in_pieces=in_pieces)
-        self.weights.stand_ins.replace(optimizer, self.weights.replaced)
-        self.weights.stand_ins.admit(optimizer)
+            check_shardable(optimizer, self.stage, in_pieces=in_pieces)
+        self.weights.master_params.replace(optimizer, self.weights.replaced)
+        self.weights.master_params.admit(optimizer)
 
     def casting(
         self, autocast: AbstractContextManager[Any], device_type: str
@@ -218,7 +224,7 @@ class Transforms(Keeper):
         """Leave the models whole, unless the ranks are out of step. The masters stay."""
         sharded, self._sharded = self._sharded, None
         if sharded and orderly:
-            sharded.traffic.wholes.clear()
+            sharded.comm_scheduler.unsharded.clear()
             sharded.rows.unshard()
         self._undo.close()
         if self._spare_ring:
@@ -231,7 +237,7 @@ class Transforms(Keeper):
 
     # What follows is the transaction's side.
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         if self._sharded:
             if not self._optimizers:
                 warnings.warn(
@@ -239,11 +245,11 @@ class Transforms(Keeper):
                     "that was made earlier and not prepared trains nothing.",
                     stacklevel=1,
                 )
-            self._sharded.traffic.meet()
+            self._sharded.comm_scheduler.barrier()
 
-    def backward(self, *, is_weightless: bool) -> AbstractContextManager[None]:
+    def backward(self, *, is_empty: bool) -> AbstractContextManager[None]:
         return _both(
-            self._sharded.traffic.backward(is_weightless=is_weightless)
+            self._sharded.comm_scheduler.backward(is_empty=is_empty)
             if self._sharded
             else nullcontext(),
             self.amp.casts.acting() if self.amp.casts else nullcontext(),
@@ -252,19 +258,23 @@ class Transforms(Keeper):
     def end_micro_batch(self, *, keep: bool) -> None:
         self._ranges.end_micro_batch(keep=keep)
 
-    def widen(self, parameters: Sequence[Tensor]) -> None:
-        self.weights.stand_ins.widen(parameters)
+    def upcast(self, parameters: Sequence[Tensor]) -> None:
+        self.weights.master_params.upcast(parameters)
 
-    def narrow(self, parameters: Sequence[Tensor]) -> None:
-        self.weights.stand_ins.narrow(parameters)
+    def downcast(self, parameters: Sequence[Tensor]) -> None:
+        self.weights.master_params.downcast(parameters)
 
-    def step(self, optimizer: Optimizer, run: Callable[[], Any], owed: float) -> Any:
+    def step(self, optimizer: Optimizer, run: Callable[[], Any], multiplier: float) -> Any:
         with self.amp.casts.paused() if self.amp.casts else nullcontext():
-            return self.weights.stand_ins.step(optimizer, run, owed) if self.stands_in else run()
+            return (
+                self.weights.master_params.step(optimizer, run, multiplier)
+                if self.steps_on_masters
+                else run()
+            )
 
     def end_step(self, *, keep: bool) -> None:
         if self.config.qat.enable:
-            self._ranges.end_step(self._transaction.find_peers(), keep=keep)
+            self._ranges.end_step(self._transaction.find_comm(), keep=keep)
         if self._sharded and keep:
             self._sharded.end_step()
 

@@ -7,27 +7,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.comm import Communicator
 from lightning_rtx._step.gradients import own_part
 from lightning_rtx._transforms.amp import retype
+from lightning_rtx._transforms.master_params import MasterParameters, reconciled
 from lightning_rtx._transforms.partition import join
-from lightning_rtx._transforms.stand_ins import StandIns, reconciled
 
 if TYPE_CHECKING:
-    from lightning_rtx._transforms.sharding.rows import Rows, Sharded
+    from lightning_rtx._transforms.sharding.rows import Dim0Shards, Sharded
 
 
-class Weights:
+class ParameterStore:
     def __init__(self) -> None:
-        self.stand_ins = StandIns()
-        self.rows: Rows | None = None
+        self.master_params = MasterParameters()
+        self.rows: Dim0Shards | None = None
         self.replaced: dict[Tensor, Tensor] = {}
         """The sharded parameter that has taken each original's place."""
         self._halved: list[Tensor] = []
 
-    def add_halves(self, before: dict[Tensor, Tensor], level: str, *, in_fp32: bool) -> None:
+    def add_low_precision(self, before: dict[Tensor, Tensor], level: str, *, in_fp32: bool) -> None:
         self._halved += before
-        self.stand_ins.halves.update(before if in_fp32 else ())
+        self.master_params.low_precision.update(before if in_fp32 else ())
         if level == "o2":
             # Those of frozen weights are only for checkpoints.
             masters = {
@@ -35,43 +35,45 @@ class Weights:
                 for p, values in before.items()
                 if p.requires_grad or values.dtype == torch.float32
             }
-            self.stand_ins.masters = (self.stand_ins.masters or {}) | masters
+            self.master_params.masters = (self.master_params.masters or {}) | masters
 
-    def share_masters(self, model: nn.Module, peers: Peers) -> None:
+    def share_masters(self, model: nn.Module, comm: Communicator) -> None:
         """All ranks start from the first one's. DDP does that only for the half weights."""
-        masters = self.stand_ins.masters or {}
+        masters = self.master_params.masters or {}
         for parameter in (p for p in model.parameters() if p in masters):
-            master = masters[parameter].to(peers.carrier(parameter.device)).contiguous()
-            dist.broadcast(master, peers.members[0], peers.group)
+            master = masters[parameter].to(comm.comm_device(parameter.device)).contiguous()
+            dist.broadcast(master, comm.members[0], comm.group)
             masters[parameter].copy_(master)
 
-    def add_shards(self, rows: "Rows", sharded: "list[Sharded]") -> None:
-        self.rows, stand_ins = rows, self.stand_ins
+    def add_shards(self, rows: "Dim0Shards", sharded: "list[Sharded]") -> None:
+        self.rows, master_params = rows, self.master_params
         for each in sharded:
             self.replaced[each.original] = each.parameter
-            if each.original in stand_ins.halves:
-                stand_ins.halves.add(each.parameter)
-            if stand_ins.masters and each.original in stand_ins.masters:
-                stand_ins.load_master(each.parameter, stand_ins.masters.pop(each.original))
+            if each.original in master_params.low_precision:
+                master_params.low_precision.add(each.parameter)
+            if master_params.masters and each.original in master_params.masters:
+                master_params.load_master(each.parameter, master_params.masters.pop(each.original))
 
     def state_dict(self, model: nn.Module) -> dict[str, Any]:
         """With sharding, all ranks call this together."""
-        if self.rows is None and self.stand_ins.masters is None:
+        if self.rows is None and self.master_params.masters is None:
             return model.state_dict()
         state = model.state_dict(keep_vars=True)
         tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
-        wholes = {key: self._whole(tensor) for key, tensor in tensors.items()}  # ties stay ties
-        state.update({name: wholes.get(id(value), value) for name, value in state.items()})
+        unsharded = {
+            key: self._full_tensor(tensor) for key, tensor in tensors.items()
+        }  # ties stay ties
+        state.update({name: unsharded.get(id(value), value) for name, value in state.items()})
         return state
 
-    def _whole(self, tensor: Tensor) -> Tensor:
-        stand_ins, held = self.stand_ins, self.replaced.get(tensor, tensor)
+    def _full_tensor(self, tensor: Tensor) -> Tensor:
+        master_params, held = self.master_params, self.replaced.get(tensor, tensor)
         is_sharded = self.rows is not None and tensor in self.rows.sharded
         values = self.rows.whole(tensor) if self.rows and is_sharded else tensor.detach()
-        if stand_ins.masters is None or held not in stand_ins.halves:
+        if master_params.masters is None or held not in master_params.low_precision:
             return values
-        mine = {0: stand_ins.masters[held]} if held in stand_ins.masters else None
-        parts = join(mine, values.shape, stand_ins.partition.degree)
+        mine = {0: master_params.masters[held]} if held in master_params.masters else None
+        parts = join(mine, values.shape, master_params.partition.degree)
         return reconciled(parts[0], values.cpu()) if parts else values
 
     def watch_loads(self, model: nn.Module) -> Any:
@@ -89,14 +91,14 @@ class Weights:
             ):
                 continue  # torch loads it, or says what is wrong
             if value.dtype != parameter.dtype:
-                self.stand_ins.load_master(parameter, value)
+                self.master_params.load_master(parameter, value)
             if self.rows and sharded:
                 state[name] = self.rows.spread(value.to(parameter.dtype))
 
     def make_fp32(self) -> None:
         """After a run. With sharding, all ranks call this together."""
         for parameter in self._halved:
-            retype(parameter, self._whole(parameter).to(parameter.device, torch.float32))
+            retype(parameter, self._full_tensor(parameter).to(parameter.device, torch.float32))
 
 
 class _OnLoad:

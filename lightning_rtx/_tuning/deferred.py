@@ -7,13 +7,13 @@ from typing import Any
 from torch import nn
 
 from lightning_rtx._loop.driver import Driver
-from lightning_rtx._loop.handle import Handle
+from lightning_rtx._loop.handle import LazyDDP
 from lightning_rtx._step import start
 from lightning_rtx._tuning.search import tune
 from lightning_rtx._tuning.trial import Subject
 
 
-def needs_handle(driver: Driver) -> bool:
+def needs_lazy_ddp(driver: Driver) -> bool:
     """The framework's own DDP will not do."""
     return driver.config.tuning.enable or driver.transforms.replaces_ddp
 
@@ -25,9 +25,9 @@ def wrap(
     ddp_kwargs: Mapping[str, Any],
     accumulation: Callable[[], int],
     folder: Path,
-) -> Handle:
+) -> LazyDDP:
     """`called` is the model, or its compiled form."""
-    handle, transforms = Handle(called), driver.transforms
+    handle, transforms = LazyDDP(called), driver.transforms
 
     def at_first_batch(args: Any, kwargs: Any) -> None:
         if driver.config.tuning.enable:  # another model may have come first

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._loop.driver import Driver
-from lightning_rtx._loop.handle import Handle
+from lightning_rtx._loop.handle import LazyDDP
 from lightning_rtx._step.scaler import LossScaler
 from lightning_rtx._step.weights import Reduction
 from lightning_rtx._transforms import optimizers
@@ -69,7 +69,7 @@ def time_steps(subject: Subject, config: RTXConfig) -> list[float]:
     transforms = driver.transforms
     transforms.amp = Amp(subject.amp.config, subject.amp.precision)
     driver.start(config, dist.get_rank(), world)
-    handle = Handle(_Called(model, subject.call))
+    handle = LazyDDP(_Called(model, subject.call))
     mixed = transforms.amp.dtype
     finish = torch.cuda.synchronize if world.device.type == "cuda" else lambda _: None
     seconds = []

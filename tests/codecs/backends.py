@@ -46,7 +46,7 @@ class Bound:
     def __init__(self, name, shapes, dtype=torch.float32, kind=Kind.INT8, message=None):
         codec, self.device = load(name)
         layouts = [tiling.tensor_layout(shape, kind) for shape in shapes]
-        tiles = tiling.lanes(layouts, 1, dtype.itemsize)[0]
+        tiles = tiling.chunks(layouts, 1, dtype.itemsize)[0]
         self.message = message or Message.of(tiles, dtype.itemsize)
         self.numel, self.dtype = sum(map(math.prod, shapes)), dtype
         self.kernel = codec.bind(self.message, dtype, self.device)

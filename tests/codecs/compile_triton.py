@@ -33,7 +33,7 @@ def compile_all(capability, formats):
         for kind, dtype in formats:
             for shape, start, mix in [((256, 128), 0, Mix()), ((131, 7), 1, Mix(0.5, 0.25, 0.75))]:
                 layout = tiling.tensor_layout(shape, kind)
-                message = Message.of(tiling.lanes([layout], 1, dtype.itemsize)[0], dtype.itemsize)
+                message = Message.of(tiling.chunks([layout], 1, dtype.itemsize)[0], dtype.itemsize)
                 kernel = TritonCodec().bind(message, dtype, torch.device("cpu"))
                 data = torch.zeros(start + layout.numel, dtype=dtype)[start:]
                 wire = torch.zeros(message.nbytes, dtype=torch.uint8)

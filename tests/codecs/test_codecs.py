@@ -133,7 +133,7 @@ def test_the_bytes_are_laid_out_as_documented(codec):
 
 
 def test_a_kernel_touches_only_its_own_tiles(codec):
-    lanes = tiling.lanes([tiling.tensor_layout((130, 300), Kind.INT8)], 2, 4)
+    lanes = tiling.chunks([tiling.tensor_layout((130, 300), Kind.INT8)], 2, 4)
     bound = Bound(codec, [(130, 300)], message=Message.of(lanes[1], 4))
     data, _ = bound.run(Op.DECODE, torch.zeros(39_000), bound.encode(torch.ones(39_000)))
     assert data.count_nonzero() == sum(tile.elements for tile in lanes[1])

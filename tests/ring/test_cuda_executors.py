@@ -39,11 +39,11 @@ def as_on_a_card(transport="nccl", codec="Numba"):
     cuda = FakeCuda()
     cuda.nccl = StrictNccl(cuda)
 
-    def executor_for(peers, device, on_failure):
+    def executor_for(comm, device, on_failure):
         stream = SideStream(device, cuda)
         if transport == "nccl":
-            return StreamExecutor(NcclLink(peers, device), stream)
-        return ThreadExecutor(StagedLink(GlooLink(peers), device), on_failure, stream)
+            return StreamExecutor(NcclLink(comm, device), stream)
+        return ThreadExecutor(StagedLink(GlooLink(comm), device), on_failure, stream)
 
     with (
         mock.patch.object(engine, "executor_for", executor_for),

@@ -22,8 +22,8 @@ def test_messages_cover_each_element_once_and_never_expand(layouts, size, itemsi
     if any(layout.kind is not Kind.EXACT for layout in layouts):
         limit = tiling.whole_tiles(limit)
     seen = torch.zeros(sum(layout.numel for layout in layouts))
-    for lane in tiling.lanes(tiling.balance(layouts, size), size, itemsize):
-        for message in tiling.cut_messages(lane, limit, itemsize):
+    for chunk in tiling.chunks(tiling.balance(layouts, size), size, itemsize):
+        for message in tiling.cut_messages(chunk, limit, itemsize):
             assert message.nbytes <= message.raw_nbytes <= limit * itemsize
             for tile, position in zip(message.tiles, message.positions, strict=True):
                 seen.as_strided((tile.rows, tile.cols), (tile.stride, 1), tile.offset).add_(1)
@@ -36,11 +36,11 @@ def test_messages_cover_each_element_once_and_never_expand(layouts, size, itemsi
 def test_the_schedule_gives_every_rank_the_mean(lengths, streams):
     """Plays all ranks in lockstep, with each value as exact shares of the ranks' inputs."""
     size = len(lengths)
-    lanes = [[Message.of([Tile(0, 1, 1, 1, Kind.EXACT)], 4) for _ in range(n)] for n in lengths]
-    messages = [message for lane in lanes for message in lane]
+    chunks = [[Message.of([Tile(0, 1, 1, 1, Kind.EXACT)], 4) for _ in range(n)] for n in lengths]
+    messages = [message for chunk in chunks for message in chunk]
     data = [{m: Counter({rank: Fraction(1)}) for m in messages} for rank in range(size)]
     outgoing = [{} for _ in range(size)]
-    for hops in zip(*(schedule(lanes, rank, streams) for rank in range(size)), strict=True):
+    for hops in zip(*(schedule(chunks, rank, streams) for rank in range(size)), strict=True):
         sent = [
             data[rank].get(hop.send) if hop.opens else outgoing[rank].pop(hop.stream, None)
             for rank, hop in enumerate(hops)
@@ -56,7 +56,7 @@ def test_the_schedule_gives_every_rank_the_mean(lengths, streams):
                 assert sum(value.values()) <= 1  # a partial sum cannot overflow
             if hop.op is not Op.ACCUMULATE:
                 data[rank][hop.receive] = value
-            if hop.op is not Op.DECODE or hop.relays:
+            if hop.op is not Op.DECODE or hop.forwards:
                 outgoing[rank][hop.stream] = value
     mean = dict.fromkeys(range(size), Fraction(1, size))
     assert all(value == mean for held in data for value in held.values())
@@ -64,7 +64,7 @@ def test_the_schedule_gives_every_rank_the_mean(lengths, streams):
 
 def test_many_small_tensors_are_spread_over_the_ranks():
     small = [tiling.parameter_layout((64, 64), Kind.INT8)] * 100
-    assert [len(lane) for lane in tiling.lanes(tiling.balance(small, 4), 4, 4)] == [25] * 4
+    assert [len(chunk) for chunk in tiling.chunks(tiling.balance(small, 4), 4, 4)] == [25] * 4
 
 
 def test_vectors_and_tiny_matrices_travel_exact():

@@ -78,11 +78,11 @@ def test_the_hierarchy_sends_less_between_machines_and_keeps_replicas_identical(
             steps.append(sum(sent))
             assert_same_on_all_ranks(local(p) for p in net.parameters() if stage == 1)
 
-        sent, steps, stock = [], [], rtx._ring.peers.Peers.send
+        sent, steps, stock = [], [], rtx._ring.comm.Communicator.send
         sharding = {"enable": True, "stage": stage, "enable_hierarchical_comm": is_tiered}
         with (
             mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"),
-            mock.patch.object(rtx._ring.peers.Peers, "send", send),
+            mock.patch.object(rtx._ring.comm.Communicator, "send", send),
         ):
             found = kit.accelerate(Job(optimizer=SGD, watch=watch), {"sharding": sharding})
         assert_close(found.weights, one_process(Job(optimizer=SGD)), 5e-3)

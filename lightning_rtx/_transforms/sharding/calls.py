@@ -11,35 +11,37 @@ from torch import Tensor, nn
 from lightning_rtx._transforms import names, scopes
 from lightning_rtx._transforms.partition import fused
 from lightning_rtx._transforms.sharding import saved
+from lightning_rtx._transforms.sharding.comm_scheduler import CommScheduler
 from lightning_rtx._transforms.sharding.rows import Sharded
-from lightning_rtx._transforms.sharding.traffic import Traffic
 
 _Unit = tuple[Sharded, ...]
 """A block's parameters, or all that lie outside the blocks or in several."""
-_BUNDLES, _MOST_FUSED = 8, 1 << 20
+_BUCKETS, _MOST_FUSED = 8, 1 << 20
 
 
-class _Whole(torch.autograd.Function):
+class _Unshard(torch.autograd.Function):
     """Its backward runs right after the unit's own, and hands the gradients to the ring."""
 
     @staticmethod
-    def forward(ctx: Any, traffic: Traffic, unit: _Unit, *shards: Tensor) -> tuple[Tensor, ...]:
-        ctx.traffic, ctx.unit = traffic, unit
+    def forward(
+        ctx: Any, comm_scheduler: CommScheduler, unit: _Unit, *shards: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.comm_scheduler, ctx.unit = comm_scheduler, unit
         ctx.set_materialize_grads(False)
-        wholes = tuple(whole.detach() for whole in traffic.fetch(unit, is_call=True))
-        pairs = zip(wholes, shards, strict=True)
+        unsharded = tuple(whole.detach() for whole in comm_scheduler.fetch(unit, is_call=True))
+        pairs = zip(unsharded, shards, strict=True)
         ctx.mark_non_differentiable(*(whole for whole, shard in pairs if not shard.requires_grad))
-        return wholes
+        return unsharded
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        ctx.traffic.add_gradients(ctx.unit, gradients)
+        ctx.comm_scheduler.add_gradients(ctx.unit, gradients)
         return (None,) * (2 + len(gradients))
 
 
-class Calls:
-    def __init__(self, traffic: Traffic, least_gathered: int) -> None:
-        self._traffic, self._least = traffic, least_gathered
+class ForwardHooks:
+    def __init__(self, comm_scheduler: CommScheduler, least_gathered: int) -> None:
+        self._comm_scheduler, self._least = comm_scheduler, least_gathered
         self._needs: dict[nn.Module, list[_Unit]] = {}
         self._roots: list[_Unit] = []
         self._open: set[int] = set()
@@ -64,8 +66,8 @@ class Calls:
         if root := tuple(each for each in sharded if each not in unit_of):
             unit_of |= dict.fromkeys(root, root)
             self._roots.append(root)
-            self._traffic.add_bundle(root, lasting=True)
-        self._bundle(units)
+            self._comm_scheduler.add_bucket(root, no_reshard=True)
+        self._make_buckets(units)
         undo = ExitStack()
         for module in model.modules():
             found = (unit_of[by_parameter[parameter]] for parameter in module.parameters())
@@ -75,14 +77,16 @@ class Calls:
                 undo.enter_context(scopes.around(module, self.calling))
         return undo
 
-    def _bundle(self, units: Sequence[_Unit]) -> None:
+    def _make_buckets(self, units: Sequence[_Unit]) -> None:
         def numel(unit: _Unit) -> int:
             return sum(each.shape.numel() for each in unit)
 
         total = sum(map(numel, units))
-        least = self._least if self._least > 1 else min(total // _BUNDLES, _MOST_FUSED)
+        least = self._least if self._least > 1 else min(total // _BUCKETS, _MOST_FUSED)
         for run in fused(units, numel, least):
-            self._traffic.add_bundle([each for unit in run for each in unit], lasting=False)
+            self._comm_scheduler.add_bucket(
+                [each for unit in run for each in unit], no_reshard=False
+            )
 
     @contextlib.contextmanager
     def calling(self, module: nn.Module) -> Iterator[None]:
@@ -93,17 +97,23 @@ class Calls:
             yield
 
     def _open_unit(self, unit: _Unit, stack: ExitStack) -> None:
-        traffic = self._traffic
+        comm_scheduler = self._comm_scheduler
         for each in unit:
             each.refuse_rebinding()
-        outputs = _Whole.apply(traffic, unit, *(each.parameter for each in unit))
-        wholes = dict(zip(unit, outputs, strict=True))
+        outputs = _Unshard.apply(comm_scheduler, unit, *(each.parameter for each in unit))
+        unsharded = dict(zip(unit, outputs, strict=True))
         slots = [slot for each in unit for slot in each.slots]
         stack.enter_context(
-            scopes.holding(slots, [wholes[each] for each in unit for _ in each.slots])
+            scopes.holding(slots, [unsharded[each] for each in unit for _ in each.slots])
         )
         self._open.add(id(unit))
         stack.callback(self._open.remove, id(unit))
-        stack.callback(traffic.keep_edits, wholes)
-        if traffic.frees and torch.is_grad_enabled() and not any(unit is r for r in self._roots):
-            stack.enter_context(saved.forgetting(wholes, lambda each: traffic.fetch([each])[0]))
+        stack.callback(comm_scheduler.keep_edits, unsharded)
+        if (
+            comm_scheduler.frees
+            and torch.is_grad_enabled()
+            and not any(unit is r for r in self._roots)
+        ):
+            stack.enter_context(
+                saved.forgetting(unsharded, lambda each: comm_scheduler.fetch([each])[0])
+            )

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from lightning_rtx._config import ShardingConfig
-from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.comm import Communicator
 from lightning_rtx._transforms.partition import Partition, Step, fused
-from lightning_rtx._transforms.sharding.transfer import Transfer
+from lightning_rtx._transforms.sharding.transfer import AsyncAllGather
 
 _USUAL_BUCKET = 1 << 21
 
@@ -31,44 +31,46 @@ def use_order(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
     return [(2 * end - size) * ranks // total for end, size in zip(ends, sizes, strict=True)]
 
 
-class Owners(Partition):
-    def __init__(self, peers: Peers, config: ShardingConfig) -> None:
-        self.degree = peers.size
-        self._peers, self._config = peers, config
+class Zero1Partition(Partition):
+    def __init__(self, comm: Communicator, config: ShardingConfig) -> None:
+        self.degree = comm.size
+        self._comm, self._config = comm, config
         self._owners: dict[Tensor, int] = {}
-        self._loads = [0] * peers.size
+        self._loads = [0] * comm.size
 
     def admit(self, parameters: Sequence[Tensor]) -> None:
-        deal = greedy_even if self._config.partition_algor == "greedy_even" else use_order
+        partition = greedy_even if self._config.partition_algor == "greedy_even" else use_order
         for is_trained in (True, False):  # frozen ones have no state, until they are thawed
             chosen = [p for p in parameters if p.requires_grad is is_trained]
-            owners = deal([p.numel() for p in chosen], self._loads)
+            owners = partition([p.numel() for p in chosen], self._loads)
             for parameter, owner in zip(chosen, owners, strict=True):
                 self._owners[parameter] = owner
                 self._loads[owner] += parameter.numel() * is_trained
 
     def cut(self, parameter: Tensor, whole: Tensor) -> Tensor | None:
-        return whole if self._owners.get(parameter, self._peers.rank) == self._peers.rank else None
+        return whole if self._owners.get(parameter, self._comm.rank) == self._comm.rank else None
 
     def step(self, parameters: Sequence[Tensor], run: Step) -> Any:
-        config, peers = self._config, self._peers
+        config, comm = self._config, self._comm
         shared = {
             p for p in parameters if p in self._owners and (p.requires_grad or p.grad is not None)
         }
         rounds = self._rounds([p for p in parameters if p in shared])
         first = [p for p in parameters if not (config.enable_overlap and p in shared)]
         result = run(first) if first else None
-        flying: deque[Transfer] = deque()
+        in_flight: deque[AsyncAllGather] = deque()
         for shares in rounds:
-            mine = shares[peers.rank]
+            mine = shares[comm.rank]
             if config.enable_overlap:
                 result = run(mine)
-            if len(flying) == config.param_comm_stream_num:
-                flying.popleft().finish()
+            if len(in_flight) == config.param_comm_stream_num:
+                in_flight.popleft().finish()
             device = parameters[0].device
-            flying.append(Transfer(peers, mine, shares, device, config.segment_broadcast_MB))
-        while flying:
-            flying.popleft().finish()
+            in_flight.append(
+                AsyncAllGather(comm, mine, shares, device, config.segment_broadcast_MB)
+            )
+        while in_flight:
+            in_flight.popleft().finish()
         return result
 
     def _rounds(self, parameters: Sequence[Tensor]) -> list[tuple[list[Tensor], ...]]:

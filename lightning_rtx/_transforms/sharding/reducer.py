@@ -7,21 +7,23 @@ import torch
 from torch import Tensor
 
 from lightning_rtx._ring import tiling
-from lightning_rtx._ring.engine import Engine
+from lightning_rtx._ring.engine import RingEngine
 from lightning_rtx._ring.plan import Plan
-from lightning_rtx._ring.relay import Relay
+from lightning_rtx._ring.staged_reduce import HierarchicalReduce
 from lightning_rtx._step.gradients import own_part
-from lightning_rtx._transforms.sharding.rows import Rows, Sharded
+from lightning_rtx._transforms.sharding.rows import Dim0Shards, Sharded
 
 _KEPT_PLANS = 1024
 
 
 class Reducer:
-    def __init__(self, engine: Engine, relay: Relay, rows: Rows) -> None:
+    def __init__(
+        self, engine: RingEngine, staged_reduce: HierarchicalReduce, rows: Dim0Shards
+    ) -> None:
         self.waiting: dict[Sharded, Tensor] = {}
         """This rank's own gradients, until the ranks have agreed to reduce them."""
-        self.drain = relay.drain
-        self._engine, self._relay, self._rows = engine, relay, rows
+        self.drain = staged_reduce.drain
+        self._engine, self._staged_reduce, self._rows = engine, staged_reduce, rows
         self._plans = functools.lru_cache(_KEPT_PLANS)(self._make_plans)
 
     def reduce(self, chosen: Sequence[Sharded]) -> None:
@@ -29,7 +31,7 @@ class Reducer:
         for dtype in dict.fromkeys(each.parameter.dtype for each in chosen):
             members = tuple(each for each in chosen if each.parameter.dtype == dtype)
             flat = torch.cat([self._take(each) for each in members])
-            self._relay.submit(
+            self._staged_reduce.submit(
                 self._plans(members), flat, functools.partial(self._keep, members, flat)
             )
         if not self._engine.config.overlap:
@@ -44,7 +46,9 @@ class Reducer:
         dtype = members[0].parameter.dtype
         kind = self._engine.kind_for(dtype)
         layouts = ((tiling.parameter_layout(each.shape, kind), each.rows) for each in members)
-        return self._relay.plans([p for each in layouts for p in self._relay.pieces(*each)], dtype)
+        return self._staged_reduce.plans(
+            [p for each in layouts for p in self._staged_reduce.pieces(*each)], dtype
+        )
 
     def _keep(self, members: Sequence[Sharded], flat: Tensor) -> None:
         means = flat.split([each.shape.numel() for each in members])

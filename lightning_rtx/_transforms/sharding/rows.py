@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._ring.peers import Peers
-from lightning_rtx._ring.relay import row_counts
+from lightning_rtx._ring.comm import Communicator
+from lightning_rtx._ring.staged_reduce import row_counts
 from lightning_rtx._step.gradients import own_part
 from lightning_rtx._transforms.partition import Partition, join, split_dim
 from lightning_rtx._transforms.scopes import Slot
@@ -49,14 +49,14 @@ class Sharded:
         return self.shape[split_dim(self.shape)] if self.shape else 1
 
 
-class Rows(Partition):
+class Dim0Shards(Partition):
     splits_tensors = True
 
-    def __init__(self, peers: Peers, device: torch.device) -> None:
-        self.degree, self.device, self._rank = peers.size, device, peers.rank
+    def __init__(self, comm: Communicator, device: torch.device) -> None:
+        self.degree, self.device, self._rank = comm.size, device, comm.rank
         # Without a name of its own, DTensor's caches would take it for an earlier run's mesh.
-        names = (f"rtx{peers.group.group_name}",)
-        self._mesh = DeviceMesh.from_group(peers.group, device.type, mesh_dim_names=names)
+        names = (f"rtx{comm.group.group_name}",)
+        self._mesh = DeviceMesh.from_group(comm.group, device.type, mesh_dim_names=names)
         self._hooks = ExitStack()
         self.sharded: dict[Tensor, Sharded] = {}
 

@@ -18,14 +18,14 @@ class _Note(NamedTuple):
 
 
 def forgetting(
-    wholes: Mapping[Sharded, Tensor], fetch: Callable[[Sharded], Tensor]
+    unsharded: Mapping[Sharded, Tensor], fetch: Callable[[Sharded], Tensor]
 ) -> AbstractContextManager[Any]:
-    """For the forward that uses `wholes`."""
+    """For the forward that uses `unsharded`."""
     if torch._C._autograd._top_saved_tensors_default_hooks(False):
         return contextlib.nullcontext()  # a checkpoint's, which saves nothing, or the user's own
     # Addresses and ids, since autograd keeps these hooks, and they must not keep the weights.
-    by_address = {whole.data_ptr(): each for each, whole in wholes.items() if whole.numel()}
-    by_edge = {(id(w.grad_fn), w.output_nr): each for each, w in wholes.items() if w.grad_fn}
+    by_address = {whole.data_ptr(): each for each, whole in unsharded.items() if whole.numel()}
+    by_edge = {(id(w.grad_fn), w.output_nr): each for each, w in unsharded.items() if w.grad_fn}
 
     def source_of(tensor: Tensor) -> Sharded | None:
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:

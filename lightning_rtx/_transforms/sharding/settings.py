@@ -15,11 +15,11 @@ def stage_of(config: RTXConfig, world_size: int) -> int:
     return config.sharding.stage if degree_of(config, world_size) > 1 else 0
 
 
-def tier_size(config: RTXConfig, world_size: int, machine_size: int) -> int:
+def hierarchy_size(config: RTXConfig, world_size: int, machine_size: int) -> int:
     """How many ranks reduce among themselves first. Without a hierarchy, all."""
     sharding = config.sharding
-    is_tiered = sharding.enable and sharding.enable_hierarchical_comm and machine_size > 1
-    return machine_size if is_tiered else world_size
+    is_hierarchical = sharding.enable and sharding.enable_hierarchical_comm and machine_size > 1
+    return machine_size if is_hierarchical else world_size
 
 
 def check(config: RTXConfig, world_size: int, machine_size: int) -> None:
@@ -35,14 +35,14 @@ def check(config: RTXConfig, world_size: int, machine_size: int) -> None:
             f"sharding.degree={sharding.degree} does not divide {world_size} ranks into equal "
             f"groups. Use one of {', '.join(fitting)}."
         )
-    tier = tier_size(config, world_size, machine_size)
-    if world_size % tier or (stage > 1 and max(tier, degree) % min(tier, degree)):
+    local_size = hierarchy_size(config, world_size, machine_size)
+    if world_size % local_size or (stage > 1 and max(local_size, degree) % min(local_size, degree)):
         raise ConfigError(
             f"sharding.enable_hierarchical_comm cannot be used with {machine_size} of {world_size} "
             f"ranks on a machine and sharding.degree={degree}. Give all machines as many ranks, "
             "and choose a degree that divides that number or is a multiple of it."
         )
-    if stage > 1 or tier < world_size:
+    if stage > 1 or local_size < world_size:
         setting = f"sharding.stage={stage}" if stage > 1 else "sharding.enable_hierarchical_comm"
         if not ring.enable:
             raise ConfigError(

@@ -7,26 +7,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_rtx._ring.peers import Peers
+from lightning_rtx._ring.comm import Communicator
 
 _ALIGNMENT = 16
 
 
-class Transfer:
+class AsyncAllGather:
     """It starts at once. `targets[r]` get rank r's `sources`, when `finish` is called."""
 
     def __init__(
         self,
-        peers: Peers,
+        comm: Communicator,
         sources: Sequence[Tensor],
         targets: Sequence[Sequence[Tensor]],
         device: torch.device,
         segment_mb: float,
     ) -> None:
-        self._peers, self._targets = peers, targets
+        self._comm, self._targets = comm, targets
         lengths = [sum(map(_room, theirs)) for theirs in targets]
-        self._rows = torch.empty(peers.size, max(lengths), dtype=torch.uint8, device=device)
-        mine = self._rows[peers.rank]
+        self._rows = torch.empty(comm.size, max(lengths), dtype=torch.uint8, device=device)
+        mine = self._rows[comm.rank]
         for source, place in zip(sources, _places(mine, sources), strict=True):
             place.copy_(source.detach())
         self._waits: list[Callable[[], object]] = []
@@ -39,19 +39,17 @@ class Transfer:
                 )
             else:
                 segments = list(self._rows[:, start : start + most])
-                with peers.contact(peers.previous):
-                    work = dist.all_gather(
-                        segments, segments[peers.rank].clone(), peers.group, True
-                    )
+                with comm.contact(comm.previous):
+                    work = dist.all_gather(segments, segments[comm.rank].clone(), comm.group, True)
                 self._waits.append(work.wait)
 
     def _send_directly(self, segments: list[Tensor]) -> None:
         """gloo's own all-gather takes half as long again on a slow link."""
-        peers, mine = self._peers, segments[self._peers.rank]
+        comm, mine = self._comm, segments[self._comm.rank]
         for rank, theirs in enumerate(segments):
-            for post, segment in [(peers.receive, theirs), (peers.send, mine)]:
-                if rank != peers.rank and len(segment):
-                    self._waits.append(partial(peers.wait, post(segment, rank, 0), rank))
+            for post, segment in [(comm.receive, theirs), (comm.send, mine)]:
+                if rank != comm.rank and len(segment):
+                    self._waits.append(partial(comm.wait, post(segment, rank, 0), rank))
 
     def finish(self) -> None:
         while self._waits:

@@ -28,7 +28,7 @@ def duration(seconds: float) -> timedelta:
     return timedelta(seconds=max(seconds, 0.001))  # torch reads 0 ms as no limit
 
 
-class Peers:
+class Communicator:
     """A group seen from one of its ranks. Ranks are numbered within the group."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
@@ -53,7 +53,7 @@ class Peers:
     def has_gloo(self) -> bool:
         return self.backends.get("cpu") == "gloo"
 
-    def carrier(self, device: torch.device) -> torch.device:
+    def comm_device(self, device: torch.device) -> torch.device:
         """Where a small message must lie, for work that is on `device`."""
         if "cpu" in self.backends:
             return _CPU
@@ -101,7 +101,7 @@ class Peers:
     ) -> list[bytes]:
         """Every rank's payload. All must be of one length: gloo aborts on a long message."""
         mine = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
-        mine = mine.to(self.carrier(device))
+        mine = mine.to(self.comm_device(device))
         parts = [mine.clone() for _ in range(self.size)]
         if self.has_gloo:
             # Point to point, because that names a missing rank and takes our timeout.
@@ -158,7 +158,7 @@ class Peers:
                 return f"The ranks disagree on {name}: {sides}. It must be the same on all."
         return "The ranks disagree on the order of their tensors. It must be the same on all."
 
-    def say_goodbye(self) -> None:
+    def shut_down(self) -> None:
         """Give the next rank time to read our last message, which closing a gloo group discards."""
         if self.size == 1 or not self.has_gloo:
             return
@@ -168,7 +168,7 @@ class Peers:
             self.wait(heard, self.next, _GOODBYE_SECONDS)
             self.wait(said, self.previous, _GOODBYE_SECONDS)
 
-    def hang_up(self) -> None:
+    def abort(self) -> None:
         """Fail every transfer of a gloo group, here and at the peers.
 
         gloo has no call for that, but it drops all connections when a wait times out.
@@ -179,7 +179,7 @@ class Peers:
                     self.wait(self.receive(torch.zeros(1), rank, _UNUSED_TAG), rank, 0.001)
 
 
-class Alone(Peers):
+class SingleRank(Communicator):
     """A process that has no group."""
 
     def __init__(self) -> None:

@@ -24,10 +24,10 @@ _PART_OF = "lightning_rtx_shard"
 """In the `state_dict` of a sharded optimizer: the rank and the degree."""
 
 
-class StandIns:
+class MasterParameters:
     def __init__(self) -> None:
         self.partition = Partition()
-        self.halves: set[Tensor] = set()
+        self.low_precision: set[Tensor] = set()
         """The parameters that are stepped in fp32, and held in half."""
         self.masters: dict[Tensor, Tensor] | None = None
         """This rank's parts. None where the level has none."""
@@ -109,7 +109,7 @@ class StandIns:
         return tree_map_only(Tensor, cut, dict(state))
 
     def _placed(self, parameter: Tensor, state: dict[str, Any], group: Mapping[str, Any]) -> Any:
-        dtype = torch.float32 if parameter in self.halves else parameter.dtype
+        dtype = torch.float32 if parameter in self.low_precision else parameter.dtype
         is_counted_on_card = group.get("fused") or group.get("capturable")
 
         def place(value: Tensor) -> Tensor:
@@ -123,47 +123,47 @@ class StandIns:
         return placed
 
     def load_master(self, parameter: Tensor, whole: Tensor) -> None:
-        if self.masters is not None and parameter in self.halves:
+        if self.masters is not None and parameter in self.low_precision:
             self.masters.pop(parameter, None)
             if (part := self.partition.cut(parameter, whole)) is not None:
                 device = parameter.device if parameter.requires_grad else "cpu"
                 self.masters[parameter] = part.detach().to(device, torch.float32, copy=True)
 
-    def widen(self, parameters: Sequence[Tensor]) -> None:
-        for parameter in parameters if self.halves else ():
+    def upcast(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in parameters if self.low_precision else ():
             half = parameter.grad
-            if parameter in self.halves and half is not None and half.dtype != torch.float32:
+            if parameter in self.low_precision and half is not None and half.dtype != torch.float32:
                 self._half_gradients[parameter] = half  # which may be a view of DDP's bucket
                 _set_gradient(parameter, half.float())
 
     @torch.no_grad()
-    def narrow(self, parameters: Sequence[Tensor]) -> None:
+    def downcast(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters if self._half_gradients else ():
             if (half := self._half_gradients.pop(parameter, None)) is not None:
                 wide = parameter.grad
                 _set_gradient(parameter, None if wide is None else half.copy_(wide))
 
-    def step(self, optimizer: Optimizer, run: Callable[[], Any], owed: float) -> Any:
-        """The gradients are still to be multiplied by `owed`, which fp16 could not hold."""
+    def step(self, optimizer: Optimizer, run: Callable[[], Any], multiplier: float) -> Any:
+        """The gradients are still to be multiplied by `multiplier`, which fp16 could not hold."""
 
         def run_on(chosen: Sequence[Tensor]) -> Any:
             result = None
             for piece in _pieces(chosen) if is_pieced else [chosen]:
-                with self._standing_in(optimizer, piece, owed):
+                with self._swapped_in(optimizer, piece, multiplier):
                     result = run()
             return result
 
         self.admit(optimizer)
         parameters = parameters_of(optimizer)
-        is_pieced = bool(self.halves) and can_step_in_pieces(optimizer)
-        multiply([p for p in parameters if p not in self.halves], owed)
+        is_pieced = bool(self.low_precision) and can_step_in_pieces(optimizer)
+        multiply([p for p in parameters if p not in self.low_precision], multiplier)
         result = self.partition.step(parameters, run_on)
-        multiply([p for p in parameters if p in self.halves], owed)
+        multiply([p for p in parameters if p in self.low_precision], multiplier)
         return result
 
     @contextlib.contextmanager
-    def _standing_in(
-        self, optimizer: Optimizer, chosen: Sequence[Tensor], owed: float
+    def _swapped_in(
+        self, optimizer: Optimizer, chosen: Sequence[Tensor], multiplier: float
     ) -> Iterator[None]:
         parts = {
             parameter: own
@@ -172,7 +172,8 @@ class StandIns:
             and (own := self.partition.own(parameter, parameter.detach())) is not None
         }
         tensors = {
-            parameter: self._stand_in(parameter, own, owed) for parameter, own in parts.items()
+            parameter: self._master_for(parameter, own, multiplier)
+            for parameter, own in parts.items()
         }
         lists = [list(group["params"]) for group in optimizer.param_groups]
         for group, given in zip(optimizer.param_groups, lists, strict=True):
@@ -188,17 +189,17 @@ class StandIns:
             if tensor is not parameter:
                 if tensor.data_ptr() != parts[parameter].data_ptr():
                     parts[parameter].copy_(tensor.detach())
-                if self.masters is not None and parameter in self.halves:
+                if self.masters is not None and parameter in self.low_precision:
                     self.masters[parameter] = tensor.data
                 tensor.grad, tensor.data = None, tensor.new_empty(0)
 
-    def _stand_in(self, parameter: Tensor, own: Tensor, owed: float) -> Tensor:
-        if parameter not in self.halves and not self.partition.splits_tensors:
+    def _master_for(self, parameter: Tensor, own: Tensor, multiplier: float) -> Tensor:
+        if parameter not in self.low_precision and not self.partition.splits_tensors:
             return parameter
         assert parameter.grad is not None
         gradient: Any = self.partition.own(parameter, parameter.grad)
-        if parameter in self.halves:
-            gradient = gradient.to(torch.float32, copy=True).mul_(owed)
+        if parameter in self.low_precision:
+            gradient = gradient.to(torch.float32, copy=True).mul_(multiplier)
             own = reconciled(self.masters.pop(parameter, None) if self.masters else None, own)
         if parameter not in self._tensors:  # always the same one, for an optimizer that keys by it
             self._tensors[parameter] = nn.Parameter(own.new_empty(0))
@@ -221,7 +222,7 @@ def reconciled(master: Tensor | None, half: Tensor) -> Tensor:
     return torch.where(master.to(half.dtype) == half, master, half)
 
 
-def whole_state(optimizer: Optimizer, *, wanted: bool = True) -> dict[str, Any]:
+def full_optimizer_state(optimizer: Optimizer, *, wanted: bool = True) -> dict[str, Any]:
     """As the `state_dict` of an unsharded run. A rank on which it is not `wanted` only helps."""
     saved = optimizer.state_dict()
     _, degree = saved.pop(_PART_OF, (0, 1))

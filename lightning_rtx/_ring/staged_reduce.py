@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_rtx._ring import teams, tiling
-from lightning_rtx._ring.engine import Engine
+from lightning_rtx._ring import subgroups, tiling
+from lightning_rtx._ring.engine import RingEngine
 from lightning_rtx._ring.plan import Plan
 
 Piece = tuple[tiling.Layout, int]
@@ -26,10 +26,10 @@ class _Job:
     plans: Sequence[Plan]
     data: Tensor
     on_done: Callable[[], None]
-    leg: int = 0
+    stage: int = 0
 
 
-class Relay:
+class HierarchicalReduce:
     """Jobs move on together, at points that all ranks reach in the same order.
 
     Args:
@@ -39,15 +39,17 @@ class Relay:
 
     def __init__(
         self,
-        engine: Engine,
-        legs: Sequence[teams.Leg],
+        engine: RingEngine,
+        stages: Sequence[subgroups.Stage],
         degree: int,
         device: torch.device,
         in_flight: int,
     ) -> None:
-        self._legs, self._degree, self._in_flight = legs, degree, in_flight
-        self._rank = engine.peers.rank
-        self._routes = [engine.branch(leg.teams(engine.world_size)).route(device) for leg in legs]
+        self._stages, self._degree, self._in_flight = stages, degree, in_flight
+        self._rank = engine.comm.rank
+        self._routes = [
+            engine.branch(stage.subgroups(engine.world_size)).route(device) for stage in stages
+        ]
         self._jobs: list[_Job] = []
 
     def pieces(self, whole: tiling.Layout, rows: int) -> list[Piece]:
@@ -62,15 +64,15 @@ class Relay:
         """For pieces that lie end to end in one buffer."""
         return [
             route.planner.plan(
-                [teams.layout_on(leg, *piece, self._rank, self._degree) for piece in pieces],
+                [subgroups.layout_on(stage, *piece, self._rank, self._degree) for piece in pieces],
                 dtype,
-                leg.part,
+                stage.part,
             )
-            for leg, route in zip(self._legs, self._routes, strict=True)
+            for stage, route in zip(self._stages, self._routes, strict=True)
         ]
 
     def submit(self, plans: Sequence[Plan], data: Tensor, on_done: Callable[[], None]) -> None:
-        if sum(job.leg == 0 for job in self._jobs) >= self._in_flight:
+        if sum(job.stage == 0 for job in self._jobs) >= self._in_flight:
             self._advance()
         self._jobs.append(_Job(plans, data, on_done))
         self._routes[0].executor.submit(plans[0], data)
@@ -81,12 +83,12 @@ class Relay:
 
     def _advance(self) -> None:
         jobs, self._jobs = self._jobs, []
-        for leg in sorted({job.leg for job in jobs}):
-            self._routes[leg].executor.join()
+        for stage in sorted({job.stage for job in jobs}):
+            self._routes[stage].executor.join()
         for job in jobs:
-            job.leg += 1
-            if job.leg == len(self._legs):
+            job.stage += 1
+            if job.stage == len(self._stages):
                 job.on_done()
             else:
                 self._jobs.append(job)
-                self._routes[job.leg].executor.submit(job.plans[job.leg], job.data)
+                self._routes[job.stage].executor.submit(job.plans[job.stage], job.data)
