@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.harness import show, take_turns
-from lightning_rtx._ring import tiling
-from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op
-from lightning_rtx._ring.codecs.select import codec_for
+from lightning_rtx._comm import tiling
+from lightning_rtx._comm.codecs.format import Kind, Message, Mix, Op
+from lightning_rtx._comm.codecs.select import codec_for
 
 # Larger than the caches, and on a card long enough to hide a launch.
 SHAPES = {"cpu": (8192, 1536), "cuda": (32768, 4096)}

@@ -7,9 +7,10 @@ from lightning_rtx._lightning import imports as _imports  # noqa: F401  (before 
 
 # isort: split
 from lightning_rtx import fabric, pytorch_lightning  # noqa: F401  (each registers its strategy)
+from lightning_rtx._comm.ring import Ring
 from lightning_rtx._config import RTXConfig
-from lightning_rtx._elastic.deepspeed import compute_elastic_config
-from lightning_rtx._elastic.planner import BatchPlan
+from lightning_rtx._data.deepspeed import compute_elastic_config
+from lightning_rtx._data.planner import BatchPlan
 from lightning_rtx._errors import (
     ConfigError,
     DivergenceError,
@@ -21,7 +22,6 @@ from lightning_rtx._errors import (
 )
 from lightning_rtx._lightning.elasticity import ElasticityCallback
 from lightning_rtx._lightning.public import RTXPrecision, RTXStrategy
-from lightning_rtx._ring.ring import Ring
 from lightning_rtx._step.scaler import LossScaler
 from lightning_rtx._transforms.casts import amp_guard
 from lightning_rtx._transforms.qat import export_quantized

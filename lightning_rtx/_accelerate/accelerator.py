@@ -16,15 +16,15 @@ from lightning_rtx._accelerate import arguments, loader
 from lightning_rtx._accelerate.checkpoints import Checkpoints
 from lightning_rtx._accelerate.optimizer import GuardedOptimizer, SchedulerStart
 from lightning_rtx._accelerate.window import Window
+from lightning_rtx._comm.ring import Ring
 from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
-from lightning_rtx._elastic import loaders
-from lightning_rtx._elastic.planner import BatchPlan
+from lightning_rtx._data import loaders
+from lightning_rtx._data.planner import BatchPlan
 from lightning_rtx._errors import ConfigError, ElasticityConfigError
 from lightning_rtx._loop.driver import Driver
-from lightning_rtx._ring.ring import Ring
 from lightning_rtx._step import gradients, mode, start
+from lightning_rtx._step.counts import Reduction
 from lightning_rtx._step.scaler import LossScaler
-from lightning_rtx._step.weights import Reduction
 from lightning_rtx._transforms.amp import Amp
 from lightning_rtx._transforms.run import World
 from lightning_rtx._tuning import deferred

@@ -9,7 +9,7 @@ from accelerate.state import GradientState
 from accelerate.utils import concatenate, gather_object, recursively_apply, send_to_device
 from torch.utils.data import DataLoader
 
-from lightning_rtx._elastic.cursor import Cursor
+from lightning_rtx._data.cursor import Cursor
 
 
 class ElasticShard(DataLoaderShard):  # type: ignore[misc]

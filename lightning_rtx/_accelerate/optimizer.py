@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_rtx._loop.driver import Driver
-from lightning_rtx._transforms.master_params import full_optimizer_state
+from lightning_rtx._params.masters import full_optimizer_state
 
 
 class GuardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]

@@ -18,7 +18,7 @@ from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
 from lightning_rtx._durable import replacing
 from lightning_rtx._errors import ConfigError, ElasticityConfigError
 from lightning_rtx._step import start
-from lightning_rtx._step.weights import Reduction
+from lightning_rtx._step.counts import Reduction
 
 _FLAG = "gradient_accumulation_steps"
 _IGNORED_LABEL = -100

@@ -3,7 +3,7 @@
 from accelerate.state import GradientState
 
 from lightning_rtx._accelerate import loader
-from lightning_rtx._elastic.cursor import Cursor
+from lightning_rtx._data.cursor import Cursor
 
 
 class Window:

@@ -25,7 +25,7 @@ from lightning_rtx._cli.ranks import (
     Say,
     Setup,
 )
-from lightning_rtx._ring.codecs.select import codec_for
+from lightning_rtx._comm.codecs.select import codec_for
 
 _PACKAGES = ("lightning-rtx", "torch", "lightning", "accelerate", "numba", "triton")
 _MIB = 16

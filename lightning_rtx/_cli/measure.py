@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_rtx._cli.ranks import Say
-from lightning_rtx._ring.ring import Ring
+from lightning_rtx._comm.ring import Ring
 
 CODECS = ("none", "fp16", "bf16", "int8", "int4")
 BACKEND = "backend"

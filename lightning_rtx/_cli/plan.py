@@ -15,7 +15,7 @@ from lightning_rtx._cli.output import errors_as_one_line
 from lightning_rtx._config import ElasticityConfig, RTXConfig, resolve_config
 from lightning_rtx._config.deepspeed import TELLTALE_KEYS
 from lightning_rtx._config.files import read_mapping
-from lightning_rtx._elastic.planner import BatchPlan, Planner
+from lightning_rtx._data.planner import BatchPlan, Planner
 from lightning_rtx._errors import ConfigError
 
 

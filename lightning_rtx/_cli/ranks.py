@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from typer import Option
 
+from lightning_rtx._comm.communicator import duration
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._ring.comm import duration
 from lightning_rtx.testing._spawn import RankError, RankPool, RankTimeoutError, pack
 
 RanksOption = Annotated[

@@ -10,9 +10,9 @@ import pytorch_lightning
 from lightning.fabric.utilities.data import sized_len
 
 from lightning_rtx._config import ElasticityConfig, RTXConfig, merge
-from lightning_rtx._elastic import loaders
-from lightning_rtx._elastic.planner import BatchPlan
-from lightning_rtx._elastic.run import ElasticData, refuse_summing
+from lightning_rtx._data import loaders
+from lightning_rtx._data.planner import BatchPlan
+from lightning_rtx._data.run import ElasticData, refuse_summing
 from lightning_rtx._errors import ElasticityConfigError
 from lightning_rtx._lightning import progress
 from lightning_rtx._lightning.imports import framework_of

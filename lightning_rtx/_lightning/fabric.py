@@ -10,20 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_rtx._comm.ring import Ring
 from lightning_rtx._config import ConfigSource
-from lightning_rtx._elastic.cursor import Cursor
-from lightning_rtx._elastic.planner import BatchPlan
+from lightning_rtx._data.cursor import Cursor
+from lightning_rtx._data.planner import BatchPlan
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._lightning import saving
 from lightning_rtx._lightning.casting import Casting
 from lightning_rtx._lightning.ranks import Ranks
 from lightning_rtx._loop.driver import Driver
-from lightning_rtx._ring.ring import Ring
+from lightning_rtx._params.masters import full_optimizer_state
 from lightning_rtx._step import gradients, start
+from lightning_rtx._step.counts import Reduction
 from lightning_rtx._step.gradients import parameters_of
-from lightning_rtx._step.weights import Reduction
 from lightning_rtx._transforms import qat
-from lightning_rtx._transforms.master_params import full_optimizer_state
 from lightning_rtx._tuning import deferred
 
 if TYPE_CHECKING:

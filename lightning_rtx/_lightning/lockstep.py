@@ -7,9 +7,9 @@ from typing import Any
 
 from lightning.fabric.utilities.data import has_iterable_dataset
 
+from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._errors import AgreedRingError
 from lightning_rtx._lightning.overrides import Overrides
-from lightning_rtx._ring.comm import Communicator
 
 _MORE, _LAST, _ENDED = b"M", b"L", b"E"
 

@@ -12,18 +12,18 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_rtx._comm.ring import Ring, link_residuals
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._lightning import holds, metrics
 from lightning_rtx._lightning.casting import Casting
 from lightning_rtx._lightning.imports import framework_of
 from lightning_rtx._lightning.training_step import WeighedStep
-from lightning_rtx._ring.ring import Ring, link_residuals
 from lightning_rtx._step import gradients, residual_state, stepping
 from lightning_rtx._step.backward import counts_of
+from lightning_rtx._step.counts import Reduction
 from lightning_rtx._step.metrics import StepMetrics
 from lightning_rtx._step.refusals import refuse_lbfgs
 from lightning_rtx._step.scaler import alone, find_comm
-from lightning_rtx._step.weights import Reduction
 
 if TYPE_CHECKING:
     from lightning.pytorch.plugins import Precision as _Base

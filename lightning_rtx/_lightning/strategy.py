@@ -6,6 +6,8 @@ import lightning.pytorch as pl
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from lightning_rtx._comm.communicator import Communicator
+from lightning_rtx._comm.ring import Ring, close_after, comm_of
 from lightning_rtx._config import ConfigSource, accumulation_for
 from lightning_rtx._errors import AGREED_ERRORS, ConfigError
 from lightning_rtx._lightning import averaging, saving, spawning, termination, tuning
@@ -16,11 +18,9 @@ from lightning_rtx._lightning.lockstep import Lockstep
 from lightning_rtx._lightning.overrides import Overrides
 from lightning_rtx._lightning.ranks import Ranks
 from lightning_rtx._lightning.training_step import NoBatch
-from lightning_rtx._ring.comm import Communicator
-from lightning_rtx._ring.ring import Ring, close_after, comm_of
+from lightning_rtx._params.masters import full_optimizer_state
 from lightning_rtx._step import start
 from lightning_rtx._transforms import qat
-from lightning_rtx._transforms.master_params import full_optimizer_state
 from lightning_rtx._transforms.run import Transforms
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._step.backward import Backward, counts_of
-from lightning_rtx._step.weights import Counts
+from lightning_rtx._step.counts import Counts
 
 
 class NoBatch(tuple[()]):

@@ -12,21 +12,21 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_rtx._comm.communicator import SingleRank
+from lightning_rtx._comm.ring import Ring, link_residuals, loose_calls
 from lightning_rtx._config import RTXConfig
-from lightning_rtx._elastic.cursor import Cursor
-from lightning_rtx._elastic.planner import BatchPlan
-from lightning_rtx._elastic.run import ElasticData, refuse_summing
+from lightning_rtx._data.cursor import Cursor
+from lightning_rtx._data.planner import BatchPlan
+from lightning_rtx._data.run import ElasticData, refuse_summing
 from lightning_rtx._errors import ElasticityConfigError, RTXError
 from lightning_rtx._loop.bypass import BypassCheck
 from lightning_rtx._loop.handle import LazyDDP
-from lightning_rtx._ring.comm import SingleRank
-from lightning_rtx._ring.ring import Ring, link_residuals, loose_calls
 from lightning_rtx._step import gradients, residual_state, start, stepping
 from lightning_rtx._step.backward import counts_of
+from lightning_rtx._step.counts import Reduction
 from lightning_rtx._step.gradients import parameters_of
 from lightning_rtx._step.metrics import StepMetrics
 from lightning_rtx._step.scaler import LossScaler, alone, find_comm, guard_forward
-from lightning_rtx._step.weights import Reduction
 from lightning_rtx._transforms import qat
 from lightning_rtx._transforms.run import World, transforms_of
 

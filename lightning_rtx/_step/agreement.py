@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._errors import AgreedRingError, RingError
-from lightning_rtx._ring.comm import Communicator
-from lightning_rtx._step.weights import Counts, Reduction
+from lightning_rtx._step.counts import Counts, Reduction
 
 _FP32_MAX = torch.finfo(torch.float32).max
 

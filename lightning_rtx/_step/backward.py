@@ -10,11 +10,11 @@ from torch import Tensor
 
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._step import agreement
+from lightning_rtx._step.counts import Counts, as_weight
 from lightning_rtx._step.ledger import BackwardRecord
 from lightning_rtx._step.refusals import no_steps
 from lightning_rtx._step.transaction import Transaction
 from lightning_rtx._step.weightless import EmptyMicroBatch
-from lightning_rtx._step.weights import Counts, as_weight
 
 
 def counts_of(num_items: object, samples: int | None = None) -> Counts:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_rtx._step import gradients
-from lightning_rtx._step.weights import Counts
+from lightning_rtx._step.counts import Counts
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """The numbers that every front end logs for a step."""
 
-from lightning_rtx._ring.ring import Ring
-from lightning_rtx._ring.stats import RingStats
+from lightning_rtx._comm.ring import Ring
+from lightning_rtx._comm.stats import RingStats
 from lightning_rtx._step.scaler import LossScaler
 
 

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_rtx._comm.communicator import Communicator
+from lightning_rtx._comm.ring import Ring, comm_of, follow_models, link_residuals
 from lightning_rtx._config import CASTING_FIELDS, AmpConfig, changed
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._ring.comm import Communicator
-from lightning_rtx._ring.ring import Ring, comm_of, follow_models, link_residuals
 from lightning_rtx._step import residual_state, state, stepping
 from lightning_rtx._step.backward import Backward, counts_of
 from lightning_rtx._step.transaction import Transaction

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_rtx._comm.codecs.select import codec_for
+from lightning_rtx._comm.communicator import Communicator, duration
+from lightning_rtx._comm.hook import parameter_facts
+from lightning_rtx._comm.ring import Ring
 from lightning_rtx._config import RTXConfig, flatten
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._ring.codecs.select import codec_for
-from lightning_rtx._ring.comm import Communicator, duration
-from lightning_rtx._ring.hook import parameter_facts
-from lightning_rtx._ring.ring import Ring
 
 # Starting the other ranks may take longer than a short timeout meant for training.
 _START_SECONDS = 300.0

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_rtx._ring.comm import Communicator
+from lightning_rtx._comm.communicator import Communicator
 
 
 class Unfrozen:

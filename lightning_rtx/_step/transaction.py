@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_rtx._comm.communicator import Communicator
+from lightning_rtx._comm.residuals import Residuals
 from lightning_rtx._config import AmpConfig, check
-from lightning_rtx._ring.comm import Communicator
-from lightning_rtx._ring.residuals import Residuals
 from lightning_rtx._step import agreement, gradients, thawed
 from lightning_rtx._step.agreement import Outcome, StepDecision
+from lightning_rtx._step.counts import Counts, Reduction, is_fp16_safe
 from lightning_rtx._step.graph import reach_of
 from lightning_rtx._step.keeper import StepHooks
 from lightning_rtx._step.ledger import Accumulation, BackwardRecord, loss_of
@@ -22,7 +23,6 @@ from lightning_rtx._step.refusals import refuse_step_in_backward
 from lightning_rtx._step.rule import Scale
 from lightning_rtx._step.skips import Skips
 from lightning_rtx._step.statistics import BufferSnapshot
-from lightning_rtx._step.weights import Counts, Reduction, is_fp16_safe
 
 
 @dataclass

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._config import SKIP_QUANT, QatConfig
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._ring.comm import Communicator
 from lightning_rtx._step.gradients import whole
 from lightning_rtx._transforms import names, scopes
 

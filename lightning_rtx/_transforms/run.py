@@ -13,10 +13,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_rtx._comm.hook import Hierarchy
+from lightning_rtx._comm.ring import Ring
 from lightning_rtx._config import AmpConfig, RTXConfig, check
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._ring.hook import Hierarchy
-from lightning_rtx._ring.ring import Ring
+from lightning_rtx._params.optimizers import check_masters_supported, check_shardable
+from lightning_rtx._params.sharding import settings
+from lightning_rtx._params.sharding.owners import Zero1Partition
+from lightning_rtx._params.store import ParameterStore
 from lightning_rtx._step import start
 from lightning_rtx._step.gradients import parameters_of
 from lightning_rtx._step.keeper import StepHooks
@@ -24,13 +28,9 @@ from lightning_rtx._step.scaler import LossScaler
 from lightning_rtx._step.transaction import Transaction
 from lightning_rtx._transforms import qat, recompute, scopes
 from lightning_rtx._transforms.amp import Amp
-from lightning_rtx._transforms.optimizers import check_masters_supported, check_shardable
-from lightning_rtx._transforms.sharding import settings
-from lightning_rtx._transforms.sharding.owners import Zero1Partition
-from lightning_rtx._transforms.weights import ParameterStore
 
 if TYPE_CHECKING:
-    from lightning_rtx._transforms.sharding.run import ShardedParameters
+    from lightning_rtx._params.sharding.run import ShardedParameters
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class Transforms(StepHooks):
             if master_params.partition.degree == 1:
                 master_params.partition = Zero1Partition(group, config.sharding)
             return
-        from lightning_rtx._transforms.sharding.run import (
+        from lightning_rtx._params.sharding.run import (
             ShardedParameters,  # DTensor is slow to import
         )
 

@@ -18,9 +18,9 @@ from lightning_rtx._config import RTXConfig
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._loop.driver import Driver
 from lightning_rtx._loop.handle import LazyDDP
+from lightning_rtx._params import optimizers
+from lightning_rtx._step.counts import Reduction
 from lightning_rtx._step.scaler import LossScaler
-from lightning_rtx._step.weights import Reduction
-from lightning_rtx._transforms import optimizers
 from lightning_rtx._transforms.amp import Amp
 from lightning_rtx._transforms.run import World
 

@@ -16,10 +16,10 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_rtx._comm.tensors import as_real
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._errors import ConfigError, RTXError
 from lightning_rtx._lightning.public import RTXStrategy
-from lightning_rtx._ring.tensors import as_real
 from lightning_rtx._step.gradients import whole
 from lightning_rtx.testing._cards import trainer_shape
 

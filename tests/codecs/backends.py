@@ -6,10 +6,10 @@ import os
 import pytest
 import torch
 
-from lightning_rtx._ring import tiling
-from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op
-from lightning_rtx._ring.codecs.reference import ReferenceCodec
-from lightning_rtx._ring.codecs.select import codec_for
+from lightning_rtx._comm import tiling
+from lightning_rtx._comm.codecs.format import Kind, Message, Mix, Op
+from lightning_rtx._comm.codecs.reference import ReferenceCodec
+from lightning_rtx._comm.codecs.select import codec_for
 from tests.conftest import NEEDS_GPU
 
 NEEDS_INTERPRETER = [
@@ -33,7 +33,7 @@ def load(backend):
     if name == "torch":
         return ReferenceCodec(), device
     if backend == "Triton":
-        from lightning_rtx._ring.codecs.cuda import TritonCodec
+        from lightning_rtx._comm.codecs.cuda import TritonCodec
 
         return TritonCodec(), device
     assert codec_for(device).name == name

@@ -11,11 +11,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lightning_rtx._ring import tiling
-from lightning_rtx._ring.codecs import cuda_kernels
-from lightning_rtx._ring.codecs.cuda import TritonCodec
-from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op
-from lightning_rtx._ring.codecs.interface import DTYPES
+from lightning_rtx._comm import tiling
+from lightning_rtx._comm.codecs import cuda_kernels
+from lightning_rtx._comm.codecs.cuda import TritonCodec
+from lightning_rtx._comm.codecs.format import Kind, Message, Mix, Op
+from lightning_rtx._comm.codecs.interface import DTYPES
 from tests.codecs.test_codecs import FORMATS
 
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from lightning_rtx._ring import tiling
-from lightning_rtx._ring.codecs.format import Kind, Message, Mix, Op, Tile
+from lightning_rtx._comm import tiling
+from lightning_rtx._comm.codecs.format import Kind, Message, Mix, Op, Tile
 from tests.codecs.backends import BACKENDS, Bound, load
 from tests.compare import bits, error, noise
 

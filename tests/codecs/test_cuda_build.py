@@ -14,7 +14,7 @@ WITHOUT_TRITON = """
 import sys
 sys.modules["triton"] = None
 import torch
-from lightning_rtx._ring.codecs.select import codec_for
+from lightning_rtx._comm.codecs.select import codec_for
 print([codec_for(torch.device("cuda", 0)).name for _ in range(2)], "numba" in sys.modules)
 """
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import lightning_rtx as rtx
 from lightning_rtx._config import ElasticityConfig
-from lightning_rtx._elastic.planner import Planner
-from lightning_rtx._elastic.sampler import ElasticSampler
+from lightning_rtx._data.planner import Planner
+from lightning_rtx._data.sampler import ElasticSampler
 from tests.compare import cases
 
 BLOCK = {

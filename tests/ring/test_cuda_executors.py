@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
-from lightning_rtx._ring import engine
-from lightning_rtx._ring.gloo_link import GlooLink
-from lightning_rtx._ring.nccl_link import NcclLink
-from lightning_rtx._ring.side_stream import SideStream
-from lightning_rtx._ring.staged_link import StagedLink
-from lightning_rtx._ring.stream_executor import StreamExecutor
-from lightning_rtx._ring.thread_executor import ThreadExecutor
+from lightning_rtx._comm import engine
+from lightning_rtx._comm.gloo_link import GlooLink
+from lightning_rtx._comm.nccl_link import NcclLink
+from lightning_rtx._comm.side_stream import SideStream
+from lightning_rtx._comm.staged_link import StagedLink
+from lightning_rtx._comm.stream_executor import StreamExecutor
+from lightning_rtx._comm.thread_executor import ThreadExecutor
 from tests.codecs.backends import NEEDS_INTERPRETER, load
 from tests.compare import assert_same_on_all_ranks, bits, error, noise, true_mean
 from tests.ring.fake_cuda import FakeCuda, StrictNccl

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_rtx._ring import tiling
-from lightning_rtx._ring.codecs.format import Kind, Message, Op, Tile
-from lightning_rtx._ring.schedule import schedule
+from lightning_rtx._comm import tiling
+from lightning_rtx._comm.codecs.format import Kind, Message, Op, Tile
+from lightning_rtx._comm.schedule import schedule
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 shapes = st.lists(st.integers(0, 300), max_size=2) | st.lists(st.integers(1, 12), max_size=4)

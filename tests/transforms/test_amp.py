@@ -126,7 +126,7 @@ def test_o2_keeps_updates_and_gradients_that_fp16_cannot_hold(device, run, stage
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_stepping_in_pieces_changes_no_bit(stage):
     job, config = Job(clip=0.05, steps=range(2)), sharded(stage) | amp(level="o2")
-    with mock.patch("lightning_rtx._transforms.master_params._LEAST_PIECE", 1):
+    with mock.patch("lightning_rtx._params.masters._LEAST_PIECE", 1):
         pieced = kit.trainer(job, config)
     assert_close(pieced.weights, kit.trainer(job, config).weights, 0)
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import lightning_rtx as rtx
-from lightning_rtx._transforms.sharding.owners import greedy_even, use_order
+from lightning_rtx._params.sharding.owners import greedy_even, use_order
 from tests.compare import assert_same_on_all_ranks, error, gathered
 from tests.trainer.kit import as_loader, make_trainer
 from tests.transforms import kit
@@ -78,11 +78,11 @@ def test_the_hierarchy_sends_less_between_machines_and_keeps_replicas_identical(
             steps.append(sum(sent))
             assert_same_on_all_ranks(local(p) for p in net.parameters() if stage == 1)
 
-        sent, steps, stock = [], [], rtx._ring.comm.Communicator.send
+        sent, steps, stock = [], [], rtx._comm.communicator.Communicator.send
         sharding = {"enable": True, "stage": stage, "enable_hierarchical_comm": is_tiered}
         with (
             mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"),
-            mock.patch.object(rtx._ring.comm.Communicator, "send", send),
+            mock.patch.object(rtx._comm.communicator.Communicator, "send", send),
         ):
             found = kit.accelerate(Job(optimizer=SGD, watch=watch), {"sharding": sharding})
         assert_close(found.weights, one_process(Job(optimizer=SGD)), 5e-3)

@@ -1,0 +1,184 @@
+"""A tile's row as one Numba value: 128 floats that LLVM spreads over the processor's vectors.
+
+Numba's own loops over so few elements spend half their time on alias checks and remainders.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from lightning_rtx._comm.codecs.format import SIDE
+
+_WORD = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), SIDE)
+_WORDS = ir.VectorType(_WORD, SIDE)
+_BYTES = ir.VectorType(ir.IntType(8), SIDE)
+_PAIRS = ir.VectorType(ir.IntType(16), SIDE // 2)
+_NIBBLES = ir.VectorType(ir.IntType(8), SIDE // 2)
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+
+_RowType: Any = type("_RowType", (types.Type,), {"__module__": __name__})
+_row, _address, _float = _RowType("lightning_rtx.row"), types.int64, types.float32
+register_model(_RowType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def _primitive(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *arguments)` into a function that compiled code can call."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def lower(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+            result = emit(builder, *args)
+            return context.get_dummy_value() if result is None else result
+
+        typers = {
+            1: lambda _context, a: (signature, lower),
+            2: lambda _context, a, b: (signature, lower),
+        }
+        return intrinsic(typers[len(signature.args)])
+
+    return define
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def _spread(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(_FLOATS(ir.Undefined), value, _WORD(0))
+    return builder.shuffle_vector(first, first, _WORDS(None))
+
+
+def _pairs(value: int) -> Any:
+    return _PAIRS([value] * (SIDE // 2))
+
+
+def _rounded(builder: Any, row: Any) -> Any:
+    """To the nearest int8. Unlike a conversion, this is defined for NaN."""
+    shifted = builder.bitcast(builder.fadd(row, _FLOATS([_ROUNDER] * SIDE)), _WORDS)
+    return builder.trunc(shifted, _BYTES)
+
+
+def _abs(builder: Any, row: Any) -> Any:
+    return _call(builder, f"llvm.fabs.v{SIDE}f32", _FLOATS, row)
+
+
+@_primitive(types.int32(_float))
+def to_bits(builder: Any, value: Any) -> Any:
+    return builder.bitcast(value, _WORD)
+
+
+@_primitive(_float(types.int32))
+def from_bits(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, ir.FloatType())
+
+
+@_primitive(types.void(_address))
+def prefetch(builder: Any, address: Any) -> None:
+    pointer = builder.inttoptr(address, cgutils.voidptr_t)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _WORD(0), _WORD(3), _WORD(1))
+
+
+@intrinsic
+def at(_context: Any, address: Any, element: Any) -> Any:
+    """An address as a pointer to `element`s."""
+    pointer = types.CPointer(element.instance_type)
+
+    def lower(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(pointer))
+
+    return pointer(_address, element), lower
+
+
+@intrinsic
+def copy(_context: Any, source: Any, target: Any, nbytes: Any) -> Any:
+    def lower(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        old, new = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, new, old, args[2], 1)
+        return context.get_dummy_value()
+
+    return types.void(_address, _address, types.int64), lower
+
+
+@_primitive(_row(_float))
+def spread(builder: Any, value: Any) -> Any:
+    return _spread(builder, value)
+
+
+@_primitive(_row(_address))
+def load(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, _FLOATS.as_pointer()), align=1)
+
+
+@_primitive(types.void(_address, _row))
+def store(builder: Any, address: Any, row: Any) -> None:
+    builder.store(row, builder.inttoptr(address, _FLOATS.as_pointer()), align=1)
+
+
+@_primitive(_row(_address))
+def load_int8(builder: Any, address: Any) -> Any:
+    steps = builder.load(builder.inttoptr(address, _BYTES.as_pointer()), align=1)
+    return builder.sitofp(steps, _FLOATS)
+
+
+@_primitive(types.void(_address, _row))
+def store_int8(builder: Any, address: Any, row: Any) -> None:
+    builder.store(_rounded(builder, row), builder.inttoptr(address, _BYTES.as_pointer()), align=1)
+
+
+@_primitive(_row(_address))
+def load_int4(builder: Any, address: Any) -> Any:
+    packed = builder.load(builder.inttoptr(address, _NIBBLES.as_pointer()), align=1)
+    pairs = builder.zext(packed, _PAIRS)
+    # Each value goes to the top of a byte of its own, where it is a signed 16 times itself.
+    low = builder.and_(builder.shl(pairs, _pairs(4)), _pairs(0xF0))
+    high = builder.shl(builder.and_(pairs, _pairs(0xF0)), _pairs(8))
+    steps = builder.sitofp(builder.bitcast(builder.or_(low, high), _BYTES), _FLOATS)
+    return builder.fmul(steps, _FLOATS([1 / 16] * SIDE))
+
+
+@_primitive(types.void(_address, _row))
+def store_int4(builder: Any, address: Any, row: Any) -> None:
+    pairs = builder.bitcast(_rounded(builder, row), _PAIRS)
+    high = builder.and_(builder.lshr(pairs, _pairs(4)), _pairs(0xF0))
+    packed = builder.trunc(builder.or_(builder.and_(pairs, _pairs(0xF)), high), _NIBBLES)
+    builder.store(packed, builder.inttoptr(address, _NIBBLES.as_pointer()), align=1)
+
+
+@_primitive(_row(_row))
+def magnitudes(builder: Any, row: Any) -> Any:
+    return _abs(builder, row)
+
+
+@_primitive(types.int32(_row))
+def peak_bits(builder: Any, row: Any) -> Any:
+    """The bits of the largest magnitude. As integers, inf and NaN rank above all numbers."""
+    bits = builder.bitcast(_abs(builder, row), _WORDS)
+    return _call(builder, f"llvm.vector.reduce.smax.v{SIDE}i32", _WORD, bits)
+
+
+@_primitive(_row(_row, _float))
+def clamp(builder: Any, row: Any, limit: Any) -> Any:
+    """Clamp to +-limit. NaN stays."""
+    for comparison, bound in ((">", limit), ("<", builder.fneg(limit))):
+        bounds = _spread(builder, bound)
+        row = builder.select(builder.fcmp_ordered(comparison, row, bounds), bounds, row)
+    return row
+
+
+def _define(operation: Callable[..., Any], instruction: str) -> None:
+    apply = _primitive(_row(_row, _row))(lambda builder, a, b: getattr(builder, instruction)(a, b))
+
+    @overload(operation, strict=False)
+    def _(a: Any, b: Any) -> Any:
+        return (lambda a, b: apply(a, b)) if a == _row and b == _row else None
+
+
+_define(operator.add, "fadd")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")

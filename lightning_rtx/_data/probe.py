@@ -1,0 +1,138 @@
+"""Look at a loader's first batches, to see that an item is as many samples as the plan counts."""
+
+import contextlib
+import dataclasses
+import random
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_rtx._data import loaders
+from lightning_rtx._errors import ElasticityConfigError
+
+_ADVICE = (
+    "If each item of the dataset is a ready-made batch, set elasticity.samples_per_item to its "
+    "size: the loader's own batch size is then kept."
+)
+_MAX_DEPTH = 6
+
+
+@dataclasses.dataclass
+class Look:
+    """A batch, whatever its structure."""
+
+    shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
+    """Of its arrays, and of its lists of like things."""
+    values: int = 0
+    digest: int = 0
+
+    @classmethod
+    def at(cls, batch: object) -> "Look":
+        look = cls()
+        look._add(batch, 0)
+        return look
+
+    def holds(self, samples: int) -> bool:
+        """Samples may come second, after time. A batch of which nothing can be seen passes."""
+        if samples == 1:  # a second side of 1 is common, so all must have it
+            is_second = all(shape[1:2] == (1,) for shape in self.shapes)
+            return is_second or any(shape[0] == 1 for shape in self.shapes)
+        return not self.shapes or any(samples in shape[:2] for shape in self.shapes)
+
+    def _add(self, part: Any, depth: int) -> None:
+        if isinstance(part, torch.Tensor) and (part.is_nested or part.layout != torch.strided):
+            self._note(part.numel(), None)
+        elif isinstance(part, torch.Tensor | np.ndarray):
+            self.shapes += [tuple(part.shape)] * (part.ndim > 0)
+            flat = part.reshape(-1)
+            self._note(len(flat), flat[:: len(flat) // 4096 + 1].tolist())
+        elif isinstance(part, str | bytes | int | float):
+            self._note(1, part)
+        elif depth < _MAX_DEPTH:
+            inner = _parts(part)
+            kinds = {(type(item), getattr(item, "ndim", None)) for item in inner}
+            # At the top, a few arrays are a batch's fields, and not its samples.
+            is_fields = depth == 0 and all(ndim is not None for _, ndim in kinds)
+            if isinstance(part, list | tuple) and len(kinds) == 1 and not is_fields:
+                self.shapes.append((len(part),))
+            for item in inner:
+                self._add(item, depth + 1)
+
+    def _note(self, values: int, content: object) -> None:
+        self.values += values
+        self.digest = zlib.crc32(repr(content).encode(), self.digest)
+
+
+def _parts(whole: object) -> list[Any]:
+    if isinstance(whole, Mapping):
+        return list(whole.values())
+    if isinstance(whole, list | tuple):
+        return list(whole)
+    return list(getattr(whole, "__dict__", {}).values())
+
+
+def check_collation(loader: DataLoader[Any], micro_items: int, samples_per_item: int) -> int:
+    """Raise if batches of `micro_items` would not be whole. Gives a digest of the data.
+
+    The collate function gets more items than its owner gave it only once it has used them all.
+    """
+    length = len(loader.dataset)  # type: ignore[arg-type]
+    own = min(loaders.items_per_batch(loader) or 1, length)
+    looks = _collate(loader, sorted({1, own}))
+    one, usual = looks[0], looks[-1]
+    if (own == 1 or samples_per_item > 1) and not one.holds(samples_per_item):
+        raise ElasticityConfigError(
+            f"One item of the dataset should collate to {samples_per_item} sample(s), but the "
+            f"batch's shapes are {one.shapes[:4]}. {_ADVICE}"
+        )
+    if own > 1 and usual.values and usual == one:
+        raise _drops(own)
+    if (more := min(micro_items, length)) > own:
+        try:
+            fewer, full = _collate(loader, [more - 1, more])
+        except Exception as error:  # the user's own code, which may raise anything
+            raise _drops(more) from error
+        if full.values and full.values <= fewer.values:
+            raise _drops(more)
+    return usual.digest
+
+
+def _drops(items: int) -> ElasticityConfigError:
+    return ElasticityConfigError(
+        f"The loader's collate function drops items, or fails, when it is given {items}. {_ADVICE} "
+        "Otherwise allow only micro batches that it can take."
+    )
+
+
+def _collate(loader: DataLoader[Any], sizes: list[int]) -> list[Look]:
+    # In a worker if the user has any: a dataset that opens files must not do so before the fork.
+    probe = loaders.with_batches(
+        loader,
+        [list(range(size)) for size in sizes],
+        sizes[-1],
+        num_workers=min(loader.num_workers, 1),
+        persistent_workers=False,
+        pin_memory=False,
+        generator=None,
+    )
+    with _own_random_numbers():
+        return [Look.at(batch) for batch in probe]
+
+
+@contextlib.contextmanager
+def _own_random_numbers() -> Iterator[None]:
+    """The same on all ranks, and without a trace in the run's."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -1,0 +1,1 @@
+"""Where parameters and their state live: fp32 masters and shards."""
