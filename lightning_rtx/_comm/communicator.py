@@ -1,14 +1,15 @@
 """The ranks of a process group: who they are, and whether they agree."""
 
+import array
 import contextlib
 import hashlib
 import json
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,11 @@ def duration(seconds: float) -> timedelta:
     return timedelta(seconds=max(seconds, 0.001))  # torch reads 0 ms as no limit
 
 
+def timeout_of(group: dist.ProcessGroup) -> float:
+    backend = group._get_backend(group._device_types[0])
+    return backend.options._timeout.total_seconds()
+
+
 class Communicator:
     """A group seen from one of its ranks. Ranks are numbered within the group."""
 
@@ -43,6 +49,18 @@ class Communicator:
         self.backends: dict[str, str] = dict(pairs)
         """The backend's name for each device type."""
         self.hosts: list[str] = []
+
+    @staticmethod
+    def of(group: dist.ProcessGroup | None = None, timeout: float | None = None) -> "Communicator":
+        """For a group, else the default one, else a process that has none.
+
+        Without a `timeout`, a wait for a rank lasts as long as the group's own.
+        """
+        if group is None and not (dist.is_available() and dist.is_initialized()):
+            return SingleRank()
+        group = group or dist.group.WORLD
+        assert group is not None
+        return Communicator(group, timeout or timeout_of(group))
 
     def learn_hosts(self) -> None:
         """For messages, and while the peers can still be asked."""
@@ -112,6 +130,58 @@ class Communicator:
         else:
             dist.all_gather(parts, mine, self.group)
         return [part.cpu().numpy().tobytes() for part in parts]
+
+    def all_gather_numbers(self, measured: Tensor, known: Sequence[float]) -> list[list[float]]:
+        """Every rank's float64 tensor, followed by its numbers. The host waits for the card."""
+        if self.size == 1:
+            return [[*measured.tolist(), *known]]
+        if self.has_gloo:
+            # One round of messages, where gloo's own all-reduce takes two for each rank.
+            row = array.array("d", [*measured.tolist(), *known]).tobytes()
+            return [array.array("d", theirs).tolist() for theirs in self.gather(row, _CPU)]
+        device = self.comm_device(measured.device)
+        # A sum in which each rank fills only its own row: exact, and NaN stays with its sender.
+        table = torch.zeros(self.size, len(measured) + len(known), dtype=torch.float64, device=_CPU)
+        table[self.rank, len(measured) :] = torch.tensor(known, dtype=torch.float64, device=_CPU)
+        if device.type == "cuda":
+            table = table.pin_memory().to(device, non_blocking=True)
+        table[self.rank, : len(measured)] = measured
+        with self.contact(self.previous):
+            self.all_reduce(table)
+        return table.tolist()
+
+    def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> None:
+        """Reduce in place, exactly, with the backend's own all-reduce."""
+        if self.size > 1:
+            dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), self.group)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite a contiguous tensor with the first rank's."""
+        if self.size > 1:
+            dist.broadcast(tensor, self.members[0], self.group)
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def gather_object(self, value: Any) -> list[Any] | None:
+        """Every rank's value on the first rank, and None on the others."""
+        values = [value] * self.size if self.rank == 0 else None
+        if self.size > 1:
+            dist.gather_object(value, values, self.members[0], self.group)
+        return values
+
+    def broadcast_object(self, value: Any, source: int) -> Any:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, self.members[source], self.group)
+        return box[0]
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.group)
 
     def _wait_all(self, works: list[tuple[dist.Work, int]], timeout: float | None) -> None:
         """On a thread, since Ctrl-C cannot interrupt gloo's own wait."""

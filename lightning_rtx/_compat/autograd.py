@@ -1,0 +1,84 @@
+"""The private names of torch's autograd, tensors and optimizers that a step needs."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim import optimizer as optimizer_module
+
+from lightning_rtx._compat import uses
+
+
+@uses("torch._C", "_current_graph_task_id")
+def backward_id() -> int:
+    """A number for the run of autograd that is under way, or -1 outside of backward."""
+    return torch._C._current_graph_task_id()
+
+
+def is_in_backward() -> bool:
+    return backward_id() != -1
+
+
+@uses("torch.autograd.Variable", "_execution_engine")
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@uses("torch._C", "_DisableAutocast")
+def without_autocast() -> AbstractContextManager[Any]:
+    """Turn autocast off for every device type."""
+    return torch._C._DisableAutocast()
+
+
+@uses("torch.Tensor", "_version")
+def version_of(tensor: Tensor) -> int:
+    """A count of the in-place edits of a tensor, other than those through its `data`."""
+    return tensor._version
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's rows of a `DTensor`, or any other tensor itself.
+
+    It is not declared with `uses`, since the module of `DTensor` is slow to import.
+    """
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+@uses("torch.Tensor", "_values")
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The values of a sparse tensor, coalesced or not, as a view that may be edited."""
+    return tensor._values()
+
+
+@uses("torch", "_foreach_add_", "_foreach_clamp_max_", "_foreach_clamp_min_", "_foreach_copy_")
+@uses("torch", "_foreach_mul", "_foreach_mul_", "_foreach_norm", "_foreach_zero_")
+def foreach(op: str, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+    """Apply an op such as `mul_` to many tensors, in a few kernel launches."""
+    return getattr(torch, f"_foreach_{op}")(tensors, *args, **kwargs)
+
+
+@uses("torch.optim.Optimizer", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+@uses("torch.optim.optimizer", "_global_optimizer_pre_hooks")
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or optimizer_module._global_optimizer_pre_hooks
+    )
+
+
+def optimizers_in_backward(parameter: Tensor) -> Sequence[Optimizer]:
+    """Those that torch's `_apply_optimizer_in_backward` has stuck onto the parameter."""
+    return getattr(parameter, "_in_backward_optimizers", ())
+
+
+@uses("torch.amp.GradScaler", "_device", "_init_scale", "_growth_factor", "_backoff_factor")
+@uses("torch.amp.GradScaler", "_growth_interval")
+def grad_scaler_arguments(scaler: torch.amp.GradScaler) -> dict[str, Any]:
+    """What the scaler was constructed with. A disabled one keeps only its device."""
+    names = ("init_scale", "growth_factor", "backoff_factor", "growth_interval")
+    kept = ("device", *names) if scaler.is_enabled() else ("device",)
+    return {name: getattr(scaler, f"_{name}") for name in kept}
