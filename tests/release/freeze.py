@@ -1,0 +1,119 @@
+"""Write tests/data/release_<version>/ with the installed package.
+
+python -m tests.release.freeze
+"""
+
+import json
+import os
+import pickle
+import tempfile
+from pathlib import Path
+
+import lightning as L
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import lightning_rtx as rtx
+from tests.compare import noise
+from tests.release import jobs, surface
+
+SETTINGS = {
+    "ring": {"compression": "int4", "error_feedback": True, "bucket_mb": 2},
+    "amp": {"enable": True, "level": "o2", "decr_ratio": 0.5, "custom_black_list": ["exp"]},
+    "elasticity": {"enabled": True, "global_batch_size": 96, "micro_batch_sizes": [4, 8]},
+    "gradient_merge": {"k_steps": 4},
+    "recompute": {"enable": True, "checkpoints": ["blocks.*"]},
+    "sharding": {"enable": True, "stage": 2, "tuning_range": [1, 2]},
+    "qat": {"weight_bits": 4},
+    "tuning": {"profile_end_step": 3},
+}
+
+
+def small_net():
+    """Made of torch's classes alone, so that its pickle names nothing of the tests."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
+
+
+@torch.no_grad()
+def output_of(net):
+    return net.eval()(noise(0, 5, 8, dtype=net[0].weight.dtype))
+
+
+class Configured(L.LightningModule):
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = small_net()
+
+    def training_step(self, batch):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return jobs.sgd(self)
+
+
+def write_checkpoints(rank, folder, scratch):
+    os.chdir(folder)  # so that the files hold relative paths only
+    weights = {}
+    for name, job in (jobs.EXACT_JOBS | jobs.LOSSY_JOBS).items():
+        Path(name).mkdir(exist_ok=True)
+        weights[name] = job.run(Path(name), scratch, resumes=False).weights
+    described = surface.describe(scratch)
+    if rank == 0:
+        torch.save({name: weights[name] for name in jobs.LOSSY_JOBS}, "final_weights.pt")
+        Path("surface.json").write_text(_json(described) + "\n")
+
+
+def _json(value, depth=0):
+    """Indented JSON in which a signature, or anything short, takes one line."""
+    line = json.dumps(value)
+    if not isinstance(value, dict) or len(line) < 80 or "signature" in value:
+        return line
+    items = (f"{' ' * depth} {json.dumps(k)}: {_json(v, depth + 1)}" for k, v in value.items())
+    return "{\n" + ",\n".join(items) + f"\n{' ' * depth}}}"
+
+
+def write_pickles(rank, folder):
+    os.chdir(folder)
+    outputs = {}
+
+    def store(name, module):
+        torch.save(module, f"{name}.pt")
+        outputs[name] = output_of(torch.load(f"{name}.pt", weights_only=False))
+
+    module = Configured(rtx.RTXConfig(**SETTINGS))
+    trainer = jobs.make_trainer(jobs.QAT, max_epochs=1)
+    trainer.fit(module, DataLoader(noise(1, 12, 8), 4))
+    trainer.save_checkpoint("hyper_parameters.ckpt")
+    store("trainer_qat", module.net)
+
+    recompute = {"recompute": {"enable": True, "checkpoints": ["0"]}}
+    o2 = {"amp": {"enable": True, "dtype": "bfloat16", "level": "o2"}}
+    lists = {"amp": o2["amp"] | {"level": "o1", "custom_black_varnames": ["2"]}}
+    for name, config in {"plain": {}, "recompute": recompute, "o2": o2, "lists": lists}.items():
+        net = small_net()
+        jobs.make_fabric(config).setup(net, jobs.sgd(net))
+        store(f"fabric_{name}", net)
+        with jobs.fresh_accelerate():
+            net, accelerator = small_net(), rtx.accelerate.RTXAccelerator(config, cpu=True)
+            model, _ = accelerator.prepare(net, jobs.sgd(net))
+            # Accelerate's own autocast wrapper cannot be pickled.
+            store(f"accelerate_{name}", accelerator.unwrap_model(model, keep_fp32_wrapper=False))
+    torch.save(outputs, "outputs.pt")
+    Path("config.pkl").write_bytes(pickle.dumps(rtx.RTXConfig(**SETTINGS)))
+    Path("plan.pkl").write_bytes(pickle.dumps(rtx.BatchPlan(12, 3, 2, 2, [1, 2, 3])))
+
+
+def main():
+    folder = jobs.DATA / f"release_{rtx.__version__}"
+    (folder / "pickles").mkdir(parents=True)  # a release that is stored is never rewritten
+    rtx.RTXConfig(**SETTINGS).save(folder / "config.yaml")
+    with tempfile.TemporaryDirectory() as scratch:
+        rtx.testing.spawn(write_checkpoints, 2, folder, Path(scratch))
+    rtx.testing.spawn(write_pickles, 1, folder / "pickles")
+
+
+if __name__ == "__main__":
+    main()
