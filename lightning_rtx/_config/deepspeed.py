@@ -75,10 +75,14 @@ def _amp(fp16: dict[str, Any], bf16: dict[str, Any]) -> AmpConfig:
     if not is_fp16 and flags[0] != "auto":
         fp16.clear()
         return amp
-    amp.decr_ratio = 0.5
     for key, field in _SCALE_FIELDS.items():
         if fp16.get(key) != 0:  # which has no counterpart
             setattr(amp, field, fp16.pop(key, getattr(amp, field)))
+    amp.consecutive_overflows = fp16.pop("consecutive_hysteresis", False)
+    # Once its hysteresis is spent, DeepSpeed halves the scale at every overflow until it next
+    # grows. Our count restarts at each move, so we halve twice to come down as fast.
+    is_slower = amp.decr_every_n_nan_or_inf > 1 and not amp.consecutive_overflows
+    amp.decr_ratio = 0.25 if is_slower else 0.5
     fixed, power = fp16.pop("loss_scale", 0), fp16.pop("initial_scale_power", 16)
     if not isinstance(power, int | float) or not 0 <= power <= 127:
         raise ConfigError(f"fp16.initial_scale_power={power!r} is not allowed: give 0 to 127.")

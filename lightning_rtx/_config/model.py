@@ -93,6 +93,10 @@ class Settings(BaseModel):
         """Two configs never share a section or a list."""
         return self.__deepcopy__()
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Give the fields that are newer than the pickle their defaults."""
+        super().__setstate__(state | {"__dict__": dict(type(self)()) | state["__dict__"]})
+
     def _check(self) -> None:
         """Compare the fields with each other. Not on assignment, so that its order is free."""
 

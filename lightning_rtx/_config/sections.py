@@ -61,7 +61,9 @@ class AmpConfig(Settings):
     incr_ratio: Annotated[Positive, Field(gt=1)] = 2.0
     """The factor by which it grows."""
     decr_every_n_nan_or_inf: Count = 2
-    """The scale shrinks after this many overflows in a row. Every overflow skips its step."""
+    """The scale shrinks after this many overflows. Every overflow skips its step."""
+    consecutive_overflows: bool = False
+    """False counts overflows until the scale next moves. True counts only those in a row."""
     decr_ratio: Annotated[Positive, Field(lt=1)] = 0.8
     """The factor by which it shrinks."""
     min_loss_scaling: Positive = 1.0

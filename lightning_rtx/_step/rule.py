@@ -8,11 +8,14 @@ from lightning_rtx._config import AmpConfig
 
 @dataclass(frozen=True)
 class Scale:
+    """The loss scale, with the counts that decide when it next grows or shrinks."""
+
     rule: AmpConfig
     value: float
     clean_steps: int = 0
+    """The steps since the last overflow or the last move of the scale."""
     overflows: int = 0
-    """Both count steps in a row, since the last of the other kind or the last move."""
+    """The overflows since the last move. With `consecutive_overflows`, a clean step resets it."""
 
     @classmethod
     def start(cls, rule: AmpConfig) -> Self:
@@ -44,4 +47,5 @@ class Scale:
             return replace(self, clean_steps=0, overflows=self.overflows + 1)
         if self.clean_steps + 1 >= rule.incr_every_n_steps:
             return self.moved_to(self.value * rule.incr_ratio)
-        return replace(self, clean_steps=self.clean_steps + 1, overflows=0)
+        overflows = 0 if rule.consecutive_overflows else self.overflows
+        return replace(self, clean_steps=self.clean_steps + 1, overflows=overflows)

@@ -16,6 +16,7 @@ def test_a_real_file_is_carried_over_and_the_rest_is_listed(tmp_path):
             "initial_scale_power": 32,
             "loss_scale_window": 500,
             "hysteresis": 3,
+            "consecutive_hysteresis": True,
             "min_loss_scale": 0.5,
         },
         "bf16": {"enabled": False},
@@ -38,6 +39,7 @@ def test_a_real_file_is_carried_over_and_the_rest_is_listed(tmp_path):
             "min_loss_scaling": 0.5,
             "incr_every_n_steps": 500,
             "decr_every_n_nan_or_inf": 3,
+            "consecutive_overflows": True,
             "decr_ratio": 0.5,
         },
     )

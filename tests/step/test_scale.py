@@ -31,7 +31,7 @@ class Run:
 def test_the_scale_follows_paddles_sequences(rank, world_size):
     ring = rtx.Ring()
     for case in cases("loss_scale"):
-        run = Run(ring=ring, **case["config"])
+        run = Run(ring=ring, consecutive_overflows=True, **case["config"])
         found = [
             run.step(overflow=flag == "1" and step % world_size == rank)
             for step, flag in enumerate(case["overflow"])
@@ -40,6 +40,38 @@ def test_the_scale_follows_paddles_sequences(rank, world_size):
         assert run.scaler.skipped_steps == case["overflow"].count("1")
         assert all(theirs == found for theirs in gathered(found))
     ring.close()
+
+
+@pytest.mark.parametrize(
+    ("fields", "flags", "expected"),
+    [
+        ({}, "1010101", [64, 64, 32, 32, 32, 32, 16]),
+        ({}, "1111", [64, 32, 32, 16]),
+        ({}, "1000101", [64, 64, 64, 128, 128, 128, 64]),
+        ({"consecutive_overflows": True}, "1010110", [64, 64, 64, 64, 64, 32, 32]),
+    ],
+)
+def test_overflows_count_until_the_scale_next_moves(fields, flags, expected):
+    run = Run(init_loss_scaling=64, incr_every_n_steps=3, decr_ratio=0.5, **fields)
+    assert [run.step(overflow=flag == "1") for flag in flags] == expected
+
+
+@pytest.mark.parametrize(
+    ("fp16", "flags", "deepspeeds"),
+    [
+        ({}, "1010101010", [16, 16, 15, 15, 14, 14, 13, 13, 12, 12]),
+        ({}, "111111", [16, 15, 14, 13, 12, 11]),
+        ({"hysteresis": 1}, "10101", [15, 15, 14, 14, 13]),
+        ({"hysteresis": 3}, "1010101", [16, 16, 16, 16, 15, 15, 14]),
+        ({"consecutive_hysteresis": True}, "10101101011", [16] * 5 + [15] * 5 + [14]),
+    ],
+)
+def test_a_deepspeed_config_stays_within_one_halving_of_its_scale(fp16, flags, deepspeeds):
+    """`deepspeeds` holds the powers of 2 that DeepSpeed's rule gives."""
+    run = Run(**dict(rtx.RTXConfig.from_deepspeed({"fp16": {"enabled": True} | fp16}).amp))
+    ours = [math.log2(run.step(overflow=flag == "1")) for flag in flags]
+    assert {theirs - mine for theirs, mine in zip(deepspeeds, ours, strict=True)} <= {0, 1}
+    assert ours.count(16) == deepspeeds.count(16)
 
 
 def test_set_scale_lands_within_the_bounds():
