@@ -18,7 +18,7 @@ class BatchPlan:
 
     global_batch_size: int
     micro_batch_size: int
-    """The samples in one forward on one rank. With uneven shares, the most."""
+    """The samples in one forward on one rank. If the micro-batches differ, the most."""
     accumulation_steps: int
     world_size: int
     valid_world_sizes: list[int]
@@ -34,6 +34,8 @@ class BatchPlan:
 
 @dataclass(frozen=True)
 class Planner:
+    """The global batch that a config stands for, and its plan for each world size."""
+
     config: ElasticityConfig
     batch: int
     sizes: range
@@ -89,9 +91,20 @@ class Planner:
         return search.fitting_sizes(self.batch, micros or self._micros(), self.sizes)
 
     def plan(
-        self, world_size: int, *, most: int | None = None, fixed: int | None = None
+        self,
+        world_size: int,
+        *,
+        most: int | None = None,
+        fixed: int | None = None,
+        equal: bool = False,
     ) -> BatchPlan:
-        """`most` is the loader's own batch size, or `fixed` is, if that cannot be changed."""
+        """Cut a rank's share into the fewest micro-batches of an allowed size.
+
+        Args:
+            most: The loader's batch size in samples. It is the limit if the config lists no sizes.
+            fixed: The same for a loader that cannot be re-batched, and so the only size.
+            equal: Take more micro-batches rather than let their sizes differ by an item.
+        """
         allowed = self.config.micro_batch_sizes
         if fixed and allowed and fixed not in allowed:
             raise ElasticityConfigError(
@@ -104,9 +117,12 @@ class Planner:
             raise ElasticityIncompatibleWorldSize(self._misfit(world_size, micros, valid, fixed))
         share, rest = math.ceil(self.batch / world_size), self.batch % world_size
         if not (fixed or allowed):
-            micros = search.fitting_sizes(share, [1], range(1, (most or share) + 1))
-            if rest:
-                micros = [math.ceil(share / math.ceil(share / (most or share)))]
+            per_item = self.config.samples_per_item
+            items, limit = math.ceil(share / per_item), max((most or self.batch) // per_item, 1)
+            size = math.ceil(items / math.ceil(items / limit))
+            if equal and not rest:
+                size = max(search.fitting_sizes(items, [1], range(1, limit + 1)))
+            micros = [size * per_item]
         even = [micro for micro in micros if not rest and share % micro == 0]
         steps = math.ceil(share / max(even or micros))
         micro = max(even) if even else min(micro for micro in micros if micro * steps >= share)

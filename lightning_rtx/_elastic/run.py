@@ -96,20 +96,20 @@ class ElasticRun:
 
     def resize(self, loader: DataLoader[Any], reason: str) -> DataLoader[Any]:
         """Change only the batch size, for a front end that cannot weigh micro-batches."""
-        self._plan_for(loader)
+        self._plan_for(loader, equal=True)
         self._keep_order(loader, reason)
         micro = self.plan.micro_batch_size // self.config.samples_per_item
         probe.check_collation(loader, micro, self.config.samples_per_item)
         return loader if loader.batch_sampler is None else loaders.resized(loader, micro)
 
-    def _plan_for(self, loader: DataLoader[Any]) -> None:
+    def _plan_for(self, loader: DataLoader[Any], *, equal: bool = False) -> None:
         """For a loader whose batch size we may change."""
         per_item, own = self.config.samples_per_item, loaders.items_per_batch(loader)
         self._require_same("the loader's batch size", self._gather(own))
         if per_item > 1 or own is None:
             self.plan = self._planner.plan(self._size, fixed=(own or 1) * per_item)
         else:
-            self.plan = self._planner.plan(self._size, most=own)
+            self.plan = self._planner.plan(self._size, most=own, equal=equal)
 
     def accept(self, loader: Any, obstacle: str) -> None:
         """Hold the global batch with a loader that stays as it is."""

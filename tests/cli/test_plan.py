@@ -22,6 +22,11 @@ def test_the_table_has_a_row_for_each_world_size():
     assert (64, 17, 9) in rows
 
 
+def test_the_table_says_where_micro_batches_differ():
+    output = plan("--global-batch-size 1000 --loader-batch-size 24 --world-size 8").stdout
+    assert re.search(r"8\W+up to 21\W+6", output)
+
+
 def test_json_from_flags_our_file_and_deepspeeds(tmp_path):
     block = {"enabled": True, "max_train_batch_size": 100, "micro_batch_sizes": [2, 4]}
     (tmp_path / "ours.yaml").write_text("elasticity: {global_batch_size: 24, max_gpus: 3}")

@@ -2,7 +2,9 @@ import json
 import math
 import warnings
 
+import lightning as L
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -210,3 +212,82 @@ def test_every_step_holds_its_items_once_on_any_world_size(
             assert 1 <= len(items) <= plan.micro_batch_size
             steps[index // plan.accumulation_steps] += items[: len(mine.span(index))]
     assert [sorted(step) for step in steps] == expected
+
+
+@pytest.mark.parametrize(
+    ("batch", "size", "most", "text"),
+    [
+        (254, 2, 32, "2 x up to 32 x 4"),
+        (1000, 8, 24, "8 x up to 21 x 6"),
+        (240, 2, 32, "2 x 30 x 4"),
+        (240, 2, None, "2 x 120 x 1"),
+    ],
+)
+def test_an_awkward_share_does_not_collapse_the_micro_batch(batch, size, most, text):
+    assert f" as {text} " in str(planner(global_batch_size=batch).plan(size, most=most))
+
+
+shares = given(
+    share=st.integers(1, 130),
+    size=st.integers(1, 8),
+    most=st.integers(1, 40),
+    per_item=st.sampled_from([1, 1, 3]),
+)
+
+
+@seeded
+@shares
+def test_a_share_runs_in_the_fewest_micro_batches_that_fit(share, size, most, per_item):
+    """`share` and `most` count items."""
+    ours = planner(global_batch_size=share * size * per_item, samples_per_item=per_item)
+    plan = ours.plan(size, most=most * per_item + per_item - 1)
+    micro, rest = divmod(plan.micro_batch_size, per_item)
+    assert not rest
+    assert plan.accumulation_steps == next(n for n in range(1, share + 1) if n * most >= share)
+    sizes = [
+        len(items)
+        for rank in range(size)
+        for items in ElasticSampler(share * size, share * size, micro, rank, size, False, False, 0)
+    ]
+    assert (len(sizes), sum(sizes)) == (size * plan.accumulation_steps, share * size)
+    assert micro - 1 <= min(sizes) <= max(sizes) == micro <= most
+    is_even = share % plan.accumulation_steps == 0
+    assert (min(sizes) == micro) == ("up to" not in str(plan)) == is_even
+
+
+@seeded
+@shares
+def test_equal_micro_batches_are_the_largest_that_divide_the_share(share, size, most, per_item):
+    ours = planner(global_batch_size=share * size * per_item, samples_per_item=per_item)
+    plan = ours.plan(size, most=most * per_item, equal=True)
+    micro = max(each for each in range(1, most + 1) if share % each == 0)
+    assert (plan.micro_batch_size, plan.accumulation_steps) == (micro * per_item, share // micro)
+
+
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.sizes = torch.nn.Parameter(torch.zeros(())), []
+
+    def training_step(self, batch):
+        self.sizes.append(len(batch))
+        return (self.weight * batch).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1.0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("strategy", "sizes"), [("rtx", [3, 2, 2]), ("ddp", [1] * 7)])
+def test_micro_batches_differ_only_where_they_can_be_weighed(strategy, sizes):
+    module, data = Module(), torch.arange(14.0) ** 2
+    L.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy=strategy,
+        callbacks=rtx.ElasticityCallback(global_batch_size=14),
+        max_epochs=1,
+        barebones=True,
+    ).fit(module, torch.utils.data.DataLoader(data, 3))
+    assert module.sizes == sizes
+    assert module.weight.item() == pytest.approx(-data.mean().item())
