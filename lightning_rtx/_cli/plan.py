@@ -1,6 +1,7 @@
 """`lightning-rtx plan`."""
 
 import json
+import os
 import re
 import warnings
 from pathlib import Path
@@ -13,8 +14,9 @@ from typer import Argument, Option
 
 from lightning_rtx._cli.output import errors_as_one_line
 from lightning_rtx._config import ElasticityConfig, RTXConfig, resolve_config
-from lightning_rtx._config.deepspeed import TELLTALE_KEYS
-from lightning_rtx._config.files import read_mapping
+from lightning_rtx._config.deepspeed import BATCH_KEYS, is_deepspeed
+from lightning_rtx._config.files import opened
+from lightning_rtx._config.root import PATH_VARIABLE
 from lightning_rtx._elastic.planner import BatchPlan, Planner
 from lightning_rtx._errors import ConfigError
 
@@ -47,7 +49,7 @@ def plan(
     with errors_as_one_line():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            planner = Planner.of(_overridden(_read(file, config, deepspeed), flags))
+            planner = Planner.of(_section([file, config, deepspeed], flags))
         sizes = [world_size] if world_size else planner.valid_sizes()
         plans = [planner.plan(size, most=loader_batch_size) for size in sizes]
     for warning in caught:
@@ -55,27 +57,40 @@ def plan(
     (_print_json if as_json else _print_table)(plans, planner.config.min_time)
 
 
-def _read(file: Path | None, config: Path | None, deepspeed: Path | None) -> ElasticityConfig:
-    given = [path for path in (file, config, deepspeed) if path is not None]
+def _section(paths: list[Path | None], flags: dict[str, Any]) -> ElasticityConfig:
+    """Read the elasticity settings from the one file, and override them with the flags."""
+    given = [path for path in paths if path is not None]
     if len(given) > 1:
         raise ConfigError(f"Give one file, not {' and '.join(map(str, given))}.")
-    if not given:
-        return resolve_config(None).elasticity
-    try:
-        keys = read_mapping(given[0]).keys()
-    except ConfigError as error:
-        raise ConfigError(f"{given[0]}: {error}") from None
-    is_theirs = deepspeed is not None or not keys.isdisjoint(TELLTALE_KEYS)
-    return (RTXConfig.from_deepspeed if is_theirs else RTXConfig.load)(given[0]).elasticity
-
-
-def _overridden(section: ElasticityConfig, flags: dict[str, Any]) -> ElasticityConfig:
-    if flags["global_batch_size"] is not None or flags["max_train_batch_size"] is not None:
+    has_batch = flags["global_batch_size"] is not None or flags["max_train_batch_size"] is not None
+    if not (path := given[0] if given else os.environ.get(PATH_VARIABLE)):
+        section = ElasticityConfig()
+    else:
+        with opened(path) as content:
+            is_theirs = bool(flags["deepspeed"]) or is_deepspeed(content, RTXConfig.model_fields)
+            if is_theirs and not has_batch and "elasticity" not in content:
+                content["elasticity"] = _take_batch(content)
+            section = (RTXConfig.from_deepspeed if is_theirs else resolve_config)(
+                content
+            ).elasticity
+    if has_batch:
         section.global_batch_size = section.max_train_batch_size = None
     for name in ElasticityConfig.model_fields:
         if flags.get(name) is not None:
             setattr(section, name, flags[name])
     return section
+
+
+def _take_batch(content: dict[str, Any]) -> dict[str, Any]:
+    """Remove DeepSpeed's batch settings from `content`, and return them as an elasticity block."""
+    batch, micro, _ = (content.pop(key, "auto") for key in BATCH_KEYS)
+    if batch == "auto":
+        raise ConfigError(
+            "The file has no elasticity block and no number for train_batch_size. Add one, or "
+            "give --global-batch-size."
+        )
+    micros = None if micro == "auto" else [micro]
+    return {"global_batch_size": batch, "micro_batch_sizes": micros, "version": None}
 
 
 def _print_json(plans: list[BatchPlan], min_time: float) -> None:

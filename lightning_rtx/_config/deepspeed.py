@@ -1,6 +1,6 @@
 """Read DeepSpeed's config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_rtx._config.elasticity import ElasticityConfig
@@ -9,16 +9,33 @@ from lightning_rtx._errors import ConfigError, ElasticityConfigError
 
 DEFAULT_VERSION = 0.2
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-TELLTALE_KEYS = (
+_TELLTALE_KEYS = (
     *BATCH_KEYS,
     *("fp16", "bf16", "bfloat16", "zero_optimization", "optimizer", "scheduler"),
-    *("gradient_clipping", "steps_per_print", "wall_clock_breakdown"),
+    *("gradient_clipping", "steps_per_print", "wall_clock_breakdown", "prescale_gradients"),
+    *("activation_checkpointing", "zero_allow_untested_optimizer", "flops_profiler"),
 )
 _SCALE_FIELDS = {
     "loss_scale_window": "incr_every_n_steps",
     "hysteresis": "decr_every_n_nan_or_inf",
     "min_loss_scale": "min_loss_scaling",
 }
+
+
+def is_deepspeed(source: Mapping[str, Any], our_sections: Iterable[str]) -> bool:
+    """Whether `source` has a key that only DeepSpeed has. One of ours beside it is an error."""
+    if not (theirs := [key for key in source if key in _TELLTALE_KEYS]):
+        return False
+    # DeepSpeed has an `elasticity` block too, and an `amp` block with the settings of Apex.
+    amp = source.get("amp")
+    is_apex = isinstance(amp, Mapping) and amp.keys().isdisjoint(AmpConfig.model_fields)
+    shared = ("elasticity", "amp") if is_apex else ("elasticity",)
+    if ours := [name for name in our_sections if name in source and name not in shared]:
+        raise ConfigError(
+            f"DeepSpeed's key '{theirs[0]}' is not allowed beside the section '{ours[0]}'. Keep "
+            "to one format: RTXConfig.from_deepspeed(...).save(...) converts DeepSpeed's to ours."
+        )
+    return True
 
 
 def translate(source: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:

@@ -1,7 +1,9 @@
 """Read and write config files. Nothing in a file is ever executed."""
 
+import contextlib
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +24,16 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
-    """The mapping in a YAML or JSON file. The caller adds the file's name to an error."""
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    """Yield the mapping in a YAML or JSON file, and add the file's name to any `ConfigError`."""
+    try:
+        yield _read_mapping(Path(path).expanduser())
+    except ConfigError as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from lightning_rtx._config import deepspeed
 from lightning_rtx._config.elasticity import ElasticityConfig
-from lightning_rtx._config.files import read_mapping, write_mapping
+from lightning_rtx._config.files import opened, write_mapping
 from lightning_rtx._config.model import Settings
 from lightning_rtx._config.sections import AmpConfig, GradientMergeConfig, RingConfig
 from lightning_rtx._config.transforms import (
@@ -21,7 +21,7 @@ from lightning_rtx._config.transforms import (
 )
 from lightning_rtx._errors import ConfigError
 
-_PATH_VARIABLE = "LIGHTNING_RTX_CONFIG"
+PATH_VARIABLE = "LIGHTNING_RTX_CONFIG"
 
 
 class RTXConfig(Settings):
@@ -41,29 +41,29 @@ class RTXConfig(Settings):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a YAML or JSON file."""
-        try:
-            return cls(**read_mapping(Path(path).expanduser()))
-        except ConfigError as error:
-            raise type(error)(f"{path}: {error}") from None
+        """Read a YAML or JSON file. One of DeepSpeed's is read as by `from_deepspeed`."""
+        with opened(path) as content:
+            return cls._from_mapping(content)
 
     @classmethod
     def from_deepspeed(cls, path_or_dict: Mapping[str, Any] | str | os.PathLike[str]) -> Self:
-        """Carry over DeepSpeed's elasticity, fp16, bf16 and accumulation. Warns of the rest."""
-        if isinstance(path_or_dict, str | os.PathLike):
-            try:
-                sections, left = deepspeed.translate(read_mapping(Path(path_or_dict).expanduser()))
-                config = cls(**sections)
-            except ConfigError as error:
-                raise type(error)(f"{path_or_dict}: {error}") from None
-        elif isinstance(path_or_dict, Mapping):
-            sections, left = deepspeed.translate(path_or_dict)
-            config = cls(**sections)
-        else:
+        """Carry over DeepSpeed's elasticity, fp16, bf16 and accumulation, and warn of the rest."""
+        if isinstance(path_or_dict, Mapping):
+            return cls._from_mapping(path_or_dict, as_deepspeed=True)
+        if not isinstance(path_or_dict, str | os.PathLike):
             raise ConfigError(f"from_deepspeed got {path_or_dict!r}. It takes a path or a mapping.")
+        with opened(path_or_dict) as content:
+            return cls._from_mapping(content, as_deepspeed=True)
+
+    @classmethod
+    def _from_mapping(cls, content: Mapping[str, Any], *, as_deepspeed: bool = False) -> Self:
+        if not (as_deepspeed or deepspeed.is_deepspeed(content, cls.model_fields)):
+            return cls(**{str(name): section for name, section in content.items()})
+        sections, left = deepspeed.translate(content)
+        config = cls(**sections)
         if left:
             warnings.warn(
-                f"These DeepSpeed settings were not carried over: {', '.join(left)}.", stacklevel=2
+                f"These DeepSpeed settings were not carried over: {', '.join(left)}.", stacklevel=3
             )
         return config
 
@@ -82,11 +82,11 @@ ConfigSource: TypeAlias = RTXConfig | Mapping[str, Any] | str | os.PathLike[str]
 def resolve_config(source: ConfigSource) -> RTXConfig:
     """The config that `source` stands for. An `RTXConfig` is kept, so later edits to it act."""
     if source is None:
-        source = os.environ.get(_PATH_VARIABLE) or {}
+        source = os.environ.get(PATH_VARIABLE) or {}
     if isinstance(source, RTXConfig):
         return source
     if isinstance(source, str | os.PathLike):
         return RTXConfig.load(source)
     if isinstance(source, Mapping):
-        return RTXConfig(**{str(name): section for name, section in source.items()})
+        return RTXConfig._from_mapping(source)
     raise ConfigError(f"config={source!r} is not allowed: give an RTXConfig, a mapping or a path.")

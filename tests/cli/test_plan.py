@@ -53,3 +53,25 @@ def test_an_error_is_one_line(arguments, message):
     result = plan(arguments)
     assert (result.exit_code, result.stdout) == (1, "")
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("arguments", ["{}", "--deepspeed {}", ""])
+def test_a_deepspeed_file_without_elasticity_gives_its_batch(tmp_path, monkeypatch, arguments):
+    path = tmp_path / "ds.json"
+    if not arguments:
+        monkeypatch.setenv("LIGHTNING_RTX_CONFIG", str(path))
+
+    def run(batch, micro, flags=""):
+        content = {"train_batch_size": batch, "train_micro_batch_size_per_gpu": micro}
+        path.write_text(json.dumps(content | {"zero_optimization": {}}))
+        return plan(f"{arguments.format(path)} --json {flags}")
+
+    def rows(result):
+        return [tuple(row.values()) for row in json.loads(result.stdout)["plans"]]
+
+    assert rows(result := run(16, 4)) == [(1, 4, 4), (2, 4, 2), (4, 4, 1)]
+    assert result.stderr.endswith("carried over: zero_optimization.\n")
+    assert (
+        rows(run(3, "auto")) == rows(run(16, 4, "--global-batch-size 3")) == [(1, 3, 1), (3, 1, 1)]
+    )
+    assert "ds.json: The file has no elasticity block and no number" in run("auto", 4).stderr

@@ -76,3 +76,50 @@ def test_auto_bf16_a_fixed_scale_and_accumulation():
 def test_a_bad_file_is_refused(content, message):
     with pytest.raises(rtx.ConfigError, match=message):
         rtx.RTXConfig.from_deepspeed(content)
+
+
+def test_a_deepspeed_config_is_recognised_wherever_a_config_is_taken(tmp_path, monkeypatch):
+    content = {
+        "fp16": {"enabled": True, "hysteresis": 1},
+        "amp": {"enabled": False, "opt_level": "O1"},
+        "elasticity": ELASTICITY,
+    }
+    (path := tmp_path / "ds.json").write_text(json.dumps(content))
+    monkeypatch.setenv("LIGHTNING_RTX_CONFIG", str(path))
+    expected = rtx.RTXConfig(
+        elasticity=ELASTICITY | {"version": 0.2},
+        amp={
+            "enable": True,
+            "init_loss_scaling": 2**16,
+            "decr_every_n_nan_or_inf": 1,
+            "decr_ratio": 0.5,
+        },
+    )
+    for read in [
+        lambda: rtx.RTXConfig.load(path),
+        lambda: rtx.RTXStrategy(path).config,
+        lambda: rtx.RTXStrategy(content).config,
+        lambda: rtx.fabric.RTXStrategy().config,
+    ]:
+        with pytest.warns(UserWarning, match=r"not carried over: amp\.$"):
+            assert read() == expected
+
+
+def test_a_config_with_only_the_shared_sections_is_ours():
+    config = rtx.RTXStrategy({"elasticity": ELASTICITY, "amp": {"enable": True}}).config
+    assert (config.elasticity.version, config.amp.enable) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"ring": {}, "fp16": {"enabled": True}}, "'fp16' .* beside the section 'ring'"),
+        ({"amp": {"enable": True}, "optimizer": {}}, "'optimizer' .* beside the section 'amp'"),
+        ({"shardng": {"enable": True}}, "Did you mean 'sharding'"),
+        ({"amp": {"enabled": True}}, "Did you mean 'amp.enable'"),
+    ],
+)
+def test_a_mixed_file_and_a_typo_are_refused(tmp_path, content, message):
+    (tmp_path / "bad.json").write_text(json.dumps(content))
+    with pytest.raises(rtx.ConfigError, match=rf"bad\.json: .*{message}"):
+        rtx.RTXStrategy(tmp_path / "bad.json")
