@@ -1,4 +1,4 @@
-"""`lightning-rtx bench`."""
+"""`lightning-rtx bench` times the all-reduce with each codec."""
 
 import json
 from typing import Annotated
@@ -8,9 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from typer import Option
 
-from lightning_rtx._cli import measure, ranks
-from lightning_rtx._cli.output import errors_as_one_line
-from lightning_rtx._cli.ranks import BackendOption, DeviceOption, JsonOption, RanksOption, Setup
+from lightning_rtx._cli import measure
+from lightning_rtx._cli.measure import BackendOption, DeviceOption, JsonOption, RanksOption
 
 
 def bench(
@@ -23,19 +22,18 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Time an all-reduce with each codec beside the backend's. Use torchrun across machines."""
-    with errors_as_one_line():
-        setup = Setup.choose(device, backend, local_ranks)
-    outcome = ranks.run(measure.all_reduces, setup, timeout, size_mb, repeats)
+    setup = measure.Setup.choose(device, backend, local_ranks)
+    outcome = measure.run(measure.all_reduces, setup, timeout, size_mb, repeats)
     if outcome.fault:
         advice = "`lightning-rtx doctor` may say why."
         typer.echo(f"Error: While {outcome.stage}: {outcome.fault}. {advice}", err=True)
-    elif ranks.is_speaker() and as_json:
+    elif measure.is_main_process() and as_json:
         about = {"world_size": setup.ranks, "device": setup.device, "backend": setup.backend}
         typer.echo(json.dumps(about | {"size_mb": size_mb, "results": outcome.result}, indent=2))
-    elif ranks.is_speaker():
+    elif measure.is_main_process():
         typer.echo(f"All-reduce of {size_mb:g} MiB on {setup.ranks} ranks, on {setup.device}")
         Console().print(speed_table(outcome.result, setup.backend))
-    ranks.leave(int(bool(outcome.fault)), outcome)
+    measure.leave(int(bool(outcome.fault)), outcome)
 
 
 def speed_table(results: dict[str, dict[str, float]], backend: str) -> Table:

@@ -1,4 +1,4 @@
-"""`lightning-rtx doctor`."""
+"""`lightning-rtx doctor` examines the machines and their link."""
 
 import importlib.metadata
 import itertools
@@ -14,17 +14,9 @@ import typer
 from rich.console import Console
 from typer import Option
 
-from lightning_rtx._cli import findings, measure, ranks
+from lightning_rtx._cli import findings, measure
 from lightning_rtx._cli.bench import speed_table
-from lightning_rtx._cli.output import errors_as_one_line
-from lightning_rtx._cli.ranks import (
-    BackendOption,
-    DeviceOption,
-    JsonOption,
-    RanksOption,
-    Say,
-    Setup,
-)
+from lightning_rtx._cli.measure import BackendOption, DeviceOption, JsonOption, RanksOption
 from lightning_rtx._ring.codecs.select import codec_for
 
 _PACKAGES = ("lightning-rtx", "torch", "lightning", "accelerate", "numba", "triton")
@@ -41,11 +33,9 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Check the machines and their link, and recommend a config. Use torchrun across machines."""
-    with errors_as_one_line():
-        setup = Setup.choose(device, backend, local_ranks)
-    outcome = ranks.run(_examine, setup, timeout)
-    result: Any = outcome.result or (None, None)
-    machines, link = result
+    setup = measure.Setup.choose(device, backend, local_ranks)
+    outcome = measure.run(_examine, setup, timeout)
+    machines, link = outcome.result or (None, {})
     machines = machines or [_machine()]
     found = findings.of_machines(machines)
     if outcome.fault:
@@ -59,13 +49,13 @@ def doctor(
         "device": setup.device,
         "backend": setup.backend,
         "machines": machines,
-        "link": link,
+        "link": link or None,
         "findings": [finding._asdict() for finding in found],
         "recommendation": findings.recommend(link) if is_sound else None,
     }
-    if ranks.is_speaker() or outcome.fault:
+    if measure.is_main_process() or outcome.fault:
         typer.echo(json.dumps(report, indent=2)) if as_json else _print(report)
-    ranks.leave(int(not is_sound), outcome)
+    measure.leave(int(not is_sound), outcome)
 
 
 def _machine() -> dict[str, Any]:
@@ -95,7 +85,7 @@ def _machine() -> dict[str, Any]:
     }
 
 
-def _examine(device: torch.device, say: Say) -> tuple[list[Any] | None, dict[str, Any]]:
+def _examine(device: torch.device, say: measure.Say) -> tuple[list[Any] | None, dict[str, Any]]:
     say("checking that a transfer arrives intact")
     if damaged := measure.damaged_ranks(device):
         return None, {"damaged_ranks": damaged}  # nothing more that travels can be trusted

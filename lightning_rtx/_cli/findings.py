@@ -1,4 +1,4 @@
-"""Turn what the doctor has seen into findings and a config. Pure."""
+"""Turn what the doctor has seen into findings and a recommended config."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -11,6 +11,8 @@ _P2P_FIX = "On GeForce cards, try NCCL_P2P_DISABLE=1."
 
 
 class Finding(NamedTuple):
+    """One thing that the doctor reports, with a stable `code` for scripts."""
+
     level: Literal["error", "warning", "note"]
     code: str
     text: str

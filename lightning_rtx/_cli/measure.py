@@ -1,23 +1,165 @@
-"""Measure the link. Every rank runs these, and gets the same answers."""
+"""Measure the link, on local ranks or on torchrun's, within a time limit."""
 
+import os
 import statistics
+import sys
+import tempfile
+import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from typer import Option
 
-from lightning_rtx._cli.ranks import Say
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._ring.peers import duration
 from lightning_rtx._ring.ring import Ring
+from lightning_rtx.testing._spawn import RankError, RankPool, RankTimeoutError, pack
 
+RanksOption = Annotated[
+    int | None, Option("--ranks", min=2, help="Local ranks. Default: one a card, or 2.")
+]
+DeviceOption = Annotated[str | None, Option(help="cuda or cpu. Default: cuda if there is a card.")]
+BackendOption = Annotated[str | None, Option(help="nccl or gloo. Default: nccl on cuda.")]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON.")]
+
+Say = Callable[[str], None]
 CODECS = ("none", "fp16", "bf16", "int8", "int4")
 BACKEND = "backend"
 _WIDTH = 1024
 
 
+@dataclass(frozen=True)
+class Setup:
+    """The device type, the backend and the number of ranks that a measurement runs on."""
+
+    device: str
+    backend: str
+    ranks: int
+
+    @classmethod
+    def choose(cls, device: str | None, backend: str | None, ranks: int | None) -> "Setup":
+        cards = torch.cuda.device_count()
+        device = device or ("cuda" if cards else "cpu")
+        backend = backend or ("nccl" if device == "cuda" and dist.is_nccl_available() else "gloo")
+        if (device, backend) not in [("cpu", "gloo"), ("cuda", "gloo"), ("cuda", "nccl")]:
+            raise ConfigError(
+                f"--device {device} --backend {backend} is not allowed: give cpu with gloo, or "
+                "cuda with nccl or gloo."
+            )
+        if device == "cuda" and not cards:
+            raise ConfigError("--device cuda is not allowed: torch sees no card.")
+        if not dist.is_torchelastic_launched():
+            return cls(device, backend, ranks or max(2, cards * (device == "cuda")))
+        launched = int(os.environ["WORLD_SIZE"])
+        if launched < 2 or ranks not in (None, launched):
+            raise ConfigError(
+                f"torchrun has started {launched} rank(s). Start at least 2, and leave --ranks out."
+            )
+        return cls(device, backend, launched)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The result of a job on the ranks, or the fault that ended it."""
+
+    result: Any = None
+    stage: str = ""
+    """The stage that the job was in when it failed."""
+    fault: str | None = None
+    has_hung: bool = False
+
+
+def is_main_process() -> bool:
+    """Say whether this process prints the results. Under torchrun only rank 0 does."""
+    return not dist.is_torchelastic_launched() or os.environ["RANK"] == "0"
+
+
+def run(job: Callable[..., Any], setup: Setup, limit: float, *args: Any) -> Measurement:
+    """Call `job(device, say, *args)` on every rank. The job names each stage to `say`."""
+    with tempfile.TemporaryDirectory(prefix="rtx-stage-") as folder:
+        stage = Path(folder, "stage")
+        _Progress(stage, is_main_process())(f"starting {setup.ranks} ranks")
+        launch = _under_torchrun if dist.is_torchelastic_launched() else _locally
+        try:
+            return Measurement(launch(setup, limit, (job, setup, stage, *args)))
+        except TimeoutError:
+            return Measurement(None, stage.read_text(), f"no end within {limit:g} s", has_hung=True)
+        except RankError as error:
+            return Measurement(None, stage.read_text(), _last_lines(str(error)))
+
+
+def leave(status: int, outcome: Measurement) -> NoReturn:
+    """Exit with `status`, and do not wait for a thread that may hang in the transport."""
+    if outcome.fault and dist.is_torchelastic_launched():
+        sys.stdout.flush()
+        os._exit(status)
+    raise SystemExit(status)
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """Prints the stage that begins, and writes it to a file that outlives a hung rank."""
+
+    path: Path
+    is_shown: bool
+
+    def __call__(self, stage: str) -> None:
+        if self.is_shown:
+            print(f"... {stage}", file=sys.stderr, flush=True)
+        if self.is_shown or dist.is_torchelastic_launched():
+            self.path.write_text(stage)
+
+
+def _serve(rank: int, job: Callable[..., Any], setup: Setup, stage: Path, *args: Any) -> Any:
+    name = f"cuda:{torch.cuda.current_device()}" if setup.device == "cuda" else "cpu"
+    return job(torch.device(name), _Progress(stage, rank == 0), *args)
+
+
+def _locally(setup: Setup, limit: float, args: tuple[Any, ...]) -> Any:
+    with RankPool(setup.ranks, setup.backend, cuda=setup.device == "cuda") as pool:
+        return pool.run(pack(_serve, args), limit)[0]
+
+
+def _under_torchrun(setup: Setup, limit: float, args: tuple[Any, ...]) -> Any:
+    results: list[Any] = []
+
+    def work() -> None:
+        try:
+            if setup.device == "cuda":
+                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            # Longer than our own limit, since NCCL's watchdog would end the process without a word.
+            dist.init_process_group(setup.backend, timeout=duration(2 * limit))
+            result = _serve(dist.get_rank(), *args)
+            dist.barrier()
+            dist.destroy_process_group()
+        except Exception as error:  # a finding, which the caller reports
+            result = RankError(f"{type(error).__name__}: {error}")
+        results.append(result)
+
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    thread.join(limit)
+    if not results:
+        raise RankTimeoutError
+    if isinstance(results[0], RankError):
+        raise results[0]
+    return results[0]
+
+
+def _last_lines(tracebacks: str) -> str:
+    """Return the error of the first rank that failed, without its traceback."""
+    first = tracebacks.split("\n\nRank ")[0].strip()
+    return first.splitlines()[-1 if "Traceback" in first else 0]
+
+
 def seconds(call: Callable[[], object], device: torch.device, repeats: int) -> float:
-    """The median of the slowest rank's times, after one call to warm up."""
+    """Time `call` on all ranks after a warm-up, and return the median of the slowest times."""
     finish = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
     times = []
     for _ in range(1 + repeats):
@@ -35,7 +177,7 @@ def seconds(call: Callable[[], object], device: torch.device, repeats: int) -> f
 def all_reduces(
     device: torch.device, say: Say, mib: float, repeats: int, codecs: tuple[str, ...] = CODECS
 ) -> dict[str, dict[str, float]]:
-    """For the backend and each codec: its time, its speed over the backend's, and its error."""
+    """Measure the time, speed-up and error of the backend's all-reduce and of each codec's."""
     rows = max(1, round(mib * 2**20 / 4 / _WIDTH))
     generator = torch.Generator().manual_seed(dist.get_rank())
     values = torch.randn(rows, _WIDTH, generator=generator).to(device)
@@ -62,7 +204,7 @@ def all_reduces(
 
 
 def damaged_ranks(device: torch.device) -> list[int]:
-    """The ranks at which known values from the previous rank arrive wrong."""
+    """Send known values round the ring, and return the ranks at which they arrive wrong."""
     rank, size = dist.get_rank(), dist.get_world_size()
     where = device if dist.get_backend() == "nccl" else torch.device("cpu")
 
@@ -76,7 +218,7 @@ def damaged_ranks(device: torch.device) -> list[int]:
     ):
         work.wait()
     is_intact = received.cpu().equal(pattern((rank - 1) % size))
-    # As a positive answer, since a link that delivers zeros would also carry this one.
+    # Intact is sent as 1, so that a link that delivers only zeros cannot pass.
     answers = [torch.zeros(1, dtype=torch.int32, device=where) for _ in range(size)]
     dist.all_gather(answers, torch.tensor([int(is_intact)], dtype=torch.int32, device=where))
     return [index for index, answer in enumerate(answers) if answer.item() != 1]

@@ -1,4 +1,4 @@
-"""`lightning-rtx plan`."""
+"""`lightning-rtx plan` shows how a global batch is split on each world size."""
 
 import json
 import os
@@ -12,12 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
-from lightning_rtx._cli.output import errors_as_one_line
 from lightning_rtx._config import ElasticityConfig, RTXConfig, resolve_config
 from lightning_rtx._config.deepspeed import BATCH_KEYS, is_deepspeed
-from lightning_rtx._config.files import opened
-from lightning_rtx._config.root import PATH_VARIABLE
-from lightning_rtx._elastic.planner import BatchPlan, Planner
+from lightning_rtx._config.root import PATH_VARIABLE, opened
+from lightning_rtx._elastic.planner import BatchPlan, Planner, micro_batch_text
 from lightning_rtx._errors import ConfigError
 
 
@@ -46,12 +44,11 @@ def plan(
     flags: dict[str, Any] = dict(locals())
     if micro_batch_sizes:
         flags["micro_batch_sizes"] = re.findall(r"[^\s,\[\]]+", " ".join(micro_batch_sizes))
-    with errors_as_one_line():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            planner = Planner.of(_section([file, config, deepspeed], flags))
-        sizes = [world_size] if world_size else planner.valid_sizes()
-        plans = [planner.plan(size, most=loader_batch_size) for size in sizes]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        planner = Planner.of(_section([file, config, deepspeed], flags))
+    sizes = [world_size] if world_size else planner.valid_sizes()
+    plans = [planner.plan(size, most=loader_batch_size) for size in sizes]
     for warning in caught:
         typer.echo(f"Warning: {warning.message}", err=True)
     (_print_json if as_json else _print_table)(plans, planner.config.min_time)
@@ -111,7 +108,5 @@ def _print_table(plans: list[BatchPlan], min_time: float) -> None:
         typer.echo(f"min_time: a scheduler should leave the job alone for {min_time:g} minutes.")
     table = Table("world size", "micro batch", "accumulation")
     for each in plans:
-        is_even = each.world_size * each.micro_batch_size * each.accumulation_steps == batch
-        micro = f"{'up to ' * (not is_even)}{each.micro_batch_size}"
-        table.add_row(str(each.world_size), micro, str(each.accumulation_steps))
+        table.add_row(str(each.world_size), micro_batch_text(each), str(each.accumulation_steps))
     Console().print(table)

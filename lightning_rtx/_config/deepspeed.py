@@ -1,4 +1,4 @@
-"""Read DeepSpeed's config."""
+"""Recognise a DeepSpeed config, and translate it into our sections."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -23,7 +23,7 @@ _SCALE_FIELDS = {
 
 
 def is_deepspeed(source: Mapping[str, Any], our_sections: Iterable[str]) -> bool:
-    """Whether `source` has a key that only DeepSpeed has. One of ours beside it is an error."""
+    """Say whether `source` has a key that only DeepSpeed has. Raise if it has ours as well."""
     if not (theirs := [key for key in source if key in _TELLTALE_KEYS]):
         return False
     # DeepSpeed has an `elasticity` block too, and an `amp` block with the settings of Apex.
@@ -39,7 +39,7 @@ def is_deepspeed(source: Mapping[str, Any], our_sections: Iterable[str]) -> bool
 
 
 def translate(source: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Our sections, and the keys that were not carried over. "auto" is for the front end to say."""
+    """Return our sections and the keys that have no counterpart. "auto" values are left out."""
     rest = {str(key): value for key, value in source.items()}
     sections: dict[str, Any] = {}
     left: list[str] = []
@@ -57,7 +57,7 @@ def translate(source: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def read_elasticity(source: Mapping[str, Any]) -> tuple[ElasticityConfig, list[str]]:
-    """The block, and its keys that mean nothing to us. DeepSpeed passes over those too."""
+    """Return the elasticity block and its unknown keys, which DeepSpeed ignores too."""
     block = source["elasticity"]
     if not isinstance(block, Mapping):
         raise ElasticityConfigError(f"elasticity={block!r} is not allowed: give a mapping.")
@@ -83,7 +83,7 @@ def _block(source: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _amp(fp16: dict[str, Any], bf16: dict[str, Any]) -> AmpConfig:
-    """Takes the keys that it reads out of both blocks."""
+    """Build the `amp` section, and remove the keys that it uses from both blocks."""
     flags = [block.pop("enabled", False) for block in (fp16, bf16)]
     is_fp16, is_bf16 = (flag != "auto" and AmpConfig(enable=flag).enable for flag in flags)
     if is_fp16 and is_bf16:
@@ -93,7 +93,7 @@ def _amp(fp16: dict[str, Any], bf16: dict[str, Any]) -> AmpConfig:
         fp16.clear()
         return amp
     for key, field in _SCALE_FIELDS.items():
-        if fp16.get(key) != 0:  # which has no counterpart
+        if fp16.get(key) != 0:  # our fields have no counterpart for 0
             setattr(amp, field, fp16.pop(key, getattr(amp, field)))
     amp.consecutive_overflows = fp16.pop("consecutive_hysteresis", False)
     # Once its hysteresis is spent, DeepSpeed halves the scale at every overflow until it next

@@ -8,7 +8,7 @@ from lightning_rtx._config.model import Count, NonNegative, Positive, Settings
 from lightning_rtx._errors import ElasticityConfigError
 
 MAX_BATCH = 20_000_000
-"""The search takes time and memory in proportion to the cap."""
+"""The largest batch or cap, since the planner's search takes time and memory in proportion."""
 
 
 def _known_version(version: float) -> float:
@@ -40,7 +40,7 @@ class ElasticityConfig(Settings):
     min_gpus: Count = 1
     """The smallest world size to plan for and to accept."""
     max_gpus: Count = 10000
-    """The largest."""
+    """The largest world size to plan for and to accept."""
     samples_per_item: Count = 1
     """For a dataset of ready-made batches: the samples in each. The loader's batch size is kept."""
     allow_uneven: bool = False
@@ -52,7 +52,7 @@ class ElasticityConfig(Settings):
     num_gpus_per_node: Count = 1
     """World sizes are multiples of this. Version 0.1 ignores it, as DeepSpeed does."""
     model_parallel_size: Annotated[Count, AfterValidator(_no_model_parallelism)] = 1
-    """Only 1 is allowed."""
+    """DeepSpeed's degree of model parallelism. Only 1 is allowed."""
     min_time: NonNegative = 0
     """Minutes to run before a cluster scheduler rescales the job. A hint that `plan` shows."""
     ignore_non_elastic_batch_info: bool = False

@@ -29,12 +29,12 @@ def lower_case(value: object) -> object:
 
 
 def _name(value: object) -> object:
-    return str(value) if type(value) is int else value  # such as a Sequential's layers have
+    return str(value) if type(value) is int else value  # a Sequential's layers have numbers
 
 
 def listed(value: object) -> object:
-    """One item stands for a list of it, and an empty key in a file for an empty list."""
-    if isinstance(value, set | frozenset):  # whose order differs between ranks
+    """Read a single item as a list of one, and an empty key in a file as an empty list."""
+    if isinstance(value, set | frozenset):  # a set's order differs between ranks
         return sorted(value, key=str)
     return [] if value is None else [value] if isinstance(value, str | int) else value
 
@@ -51,7 +51,7 @@ def near_names(name: str, known: Iterable[str]) -> list[str]:
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str], prefix: str = "") -> ConfigError:
-    """The error for a name that is not among `known`, with the nearest that is."""
+    """Build the error for a name that is not among `known`. It suggests the nearest one."""
     spelt = {each.lower(): each for each in known}
     nearest = difflib.get_close_matches(str(name).lower(), spelt, n=1)
     hint = f" Did you mean '{prefix}{spelt[nearest[0]]}'?" if nearest else ""
@@ -60,13 +60,13 @@ def unknown_name(kind: str, name: object, known: Iterable[str], prefix: str = ""
 
 
 class Settings(BaseModel):
-    """Mutable fields, validated on construction and on assignment."""
+    """A group of settings whose fields are validated on construction and on assignment."""
 
     model_config = ConfigDict(
         extra="forbid", validate_assignment=True, use_attribute_docstrings=True
     )
     prefix: ClassVar[str] = ""
-    """What stands before a field's name in messages, such as `ring.`."""
+    """The text that messages put before a field's name, such as `ring.`."""
     error: ClassVar[type[ConfigError]] = ConfigError
 
     def __init__(self, /, **fields: Any) -> None:
@@ -90,7 +90,7 @@ class Settings(BaseModel):
             raise self._explain(error, {name: value}) from None
 
     def __copy__(self) -> Self:
-        """Two configs never share a section or a list."""
+        """Copy deeply, so that two configs never share a section or a list."""
         return self.__deepcopy__()
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
@@ -98,7 +98,7 @@ class Settings(BaseModel):
         super().__setstate__(state | {"__dict__": dict(type(self)()) | state["__dict__"]})
 
     def _check(self) -> None:
-        """Compare the fields with each other. Not on assignment, so that its order is free."""
+        """Raise if fields conflict. This runs at setup, so they may be assigned in any order."""
 
     @classmethod
     def _admit(cls, name: str, value: Any) -> Any:
@@ -130,17 +130,20 @@ class Settings(BaseModel):
 
 
 def check(settings: Settings) -> None:
-    """At setup. The fields are validated again, since a list may have been edited in place."""
+    """Raise if the fields conflict, or if an edit in place has made a list invalid."""
     type(settings)(**dict(settings))._check()
 
 
 def changed(settings: Settings) -> dict[str, Any]:
-    """The fields that differ from their defaults. A saved file names all, so that says nothing."""
+    """Return the fields that differ from their defaults.
+
+    Whether a field was given says nothing, since a saved file gives them all.
+    """
     return settings.model_dump(exclude_defaults=True)
 
 
 def merge(config: S, fields: Mapping[str, Any], given_to: str) -> S:
-    """A config's section, together with the `fields` that a component was constructed with."""
+    """Combine a config's section with a constructor's `fields`, and raise where they differ."""
     ours, theirs = changed(config), type(config)(**fields)
     for name in ours.keys() & fields.keys():
         if ours[name] != getattr(theirs, name):
@@ -152,7 +155,7 @@ def merge(config: S, fields: Mapping[str, Any], given_to: str) -> S:
 
 
 def flatten(settings: Settings) -> dict[str, Any]:
-    """Every value under its dotted name, for ranks to compare."""
+    """Return every value under its dotted name, for the ranks to compare."""
     found: dict[str, Any] = {}
     for name, value in settings:
         found |= flatten(value) if isinstance(value, Settings) else {settings.prefix + name: value}

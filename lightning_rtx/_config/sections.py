@@ -1,6 +1,7 @@
-"""The sections of the config and their fields."""
+"""The `ring`, `amp` and `gradient_merge` sections, and how they meet a front end's own flags."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -9,6 +10,7 @@ from lightning_rtx._errors import ConfigError
 
 _YEAR_SECONDS = 365 * 24 * 3600
 _HALF_TYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+_DTYPE_OF_PRECISION = {"16-mixed": "float16", "bf16-mixed": "bfloat16", "bf16-true": "bfloat16"}
 
 
 def _half_type(value: object) -> str:
@@ -32,7 +34,7 @@ class RingConfig(Settings):
     buffer_size: Count | None = None
     """Most elements in one message, rounded up to whole tiles when compressing. Null chooses."""
     streams: Count = 2
-    """Messages in flight."""
+    """The number of messages in flight at once."""
     error_feedback: bool = False
     """Carries rounding error into the next step. It needs twice the gradients' memory."""
     timeout: Annotated[Positive, Field(le=_YEAR_SECONDS)] = 1800.0
@@ -53,19 +55,19 @@ class AmpConfig(Settings):
     level: Annotated[Literal["o1", "o2", "o3"], BeforeValidator(lower_case)] = "o1"
     """`o1` casts each op, `o2` keeps half weights with fp32 masters, and `o3` has no masters."""
     init_loss_scaling: Positive = 32768.0
-    """The scale at the start."""
+    """The loss scale at the start."""
     use_dynamic_loss_scaling: bool = True
     """False holds the scale. An overflow still skips its step."""
     incr_every_n_steps: Count = 1000
     """The scale grows after this many clean steps in a row."""
     incr_ratio: Annotated[Positive, Field(gt=1)] = 2.0
-    """The factor by which it grows."""
+    """The factor by which the scale grows."""
     decr_every_n_nan_or_inf: Count = 2
     """The scale shrinks after this many overflows. Every overflow skips its step."""
     consecutive_overflows: bool = False
     """False counts overflows until the scale next moves. True counts only those in a row."""
     decr_ratio: Annotated[Positive, Field(lt=1)] = 0.8
-    """The factor by which it shrinks."""
+    """The factor by which the scale shrinks."""
     min_loss_scaling: Positive = 1.0
     """The scale's lower bound."""
     max_loss_scaling: Positive = 2.0**24
@@ -81,11 +83,10 @@ class AmpConfig(Settings):
     use_fp16_guard: bool = False
     """With float16: only code inside `amp_guard()` runs in half."""
     use_bf16_guard: bool = False
-    """The same with bfloat16."""
+    """With bfloat16: only code inside `amp_guard()` runs in half."""
 
     def _check(self) -> None:
-        if both := sorted({*self.custom_white_list} & {*self.custom_black_list}):
-            raise refuse_both_lists(both[0])
+        check_op_lists(self.custom_white_list, self.custom_black_list)
         low, high, start = self.min_loss_scaling, self.max_loss_scaling, self.init_loss_scaling
         if low > high:
             raise ConfigError(
@@ -106,10 +107,17 @@ CASTING_FIELDS = (
 """The fields of `amp` that say what runs in half. The others are about the loss scale."""
 
 
-def refuse_both_lists(op: str) -> ConfigError:
-    return ConfigError(
-        f"The op '{op}' is in both amp.custom_white_list and amp.custom_black_list. Keep it in one."
-    )
+def check_op_lists(white: Iterable[str], black: Iterable[str]) -> None:
+    """Raise if an op is listed to run both in half precision and in fp32."""
+    if both := sorted({*white} & {*black}):
+        raise ConfigError(
+            f"The op '{both[0]}' is in both amp.custom_white_list and amp.custom_black_list. Keep "
+            "it in one."
+        )
+
+
+def refuse_both_lists(op: str) -> Any:
+    check_op_lists([op], [op])
 
 
 class GradientMergeConfig(Settings):
@@ -123,3 +131,28 @@ class GradientMergeConfig(Settings):
     """Micro-batches in a step. Their gradients are exchanged once."""
     avg: bool = True
     """False sums the micro-batches' gradients, where true averages them."""
+
+
+def precision_for(flag: str, amp: AmpConfig) -> str:
+    """Combine the front end's precision `flag` with `amp`. Precisions have Lightning's names."""
+    if flag == "32-true":
+        return flag if not amp.enable else "16-mixed" if amp.dtype == "float16" else "bf16-mixed"
+    if (amp.enable or "dtype" in changed(amp)) and _DTYPE_OF_PRECISION.get(flag) != amp.dtype:
+        raise ConfigError(
+            f"amp.dtype={amp.dtype!r} conflicts with the precision {flag!r}. Choose the half type "
+            "in one place. (On CPU, Lightning turns precision='16-mixed' into 'bf16-mixed': for "
+            "float16 there, set amp.enable and leave the flag out.)"
+        )
+    return flag
+
+
+def accumulation_for(flag: int, flag_name: str, merge: GradientMergeConfig) -> int:
+    """Return the micro-batches in a step, from the front end's `flag` or `gradient_merge`."""
+    if not merge.enable or merge.k_steps == 1:
+        return flag
+    if flag not in (1, merge.k_steps):
+        raise ConfigError(
+            f"gradient_merge.k_steps={merge.k_steps} conflicts with {flag_name}={flag}. Set the "
+            "accumulation in one place."
+        )
+    return merge.k_steps

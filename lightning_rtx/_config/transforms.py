@@ -37,17 +37,17 @@ class ShardingConfig(Settings):
     partition_algor: Annotated[Literal["greedy_even", "use_order"], BeforeValidator(lower_case)] = (
         "greedy_even"
     )
-    """Stage 1: `greedy_even` gives each parameter to the lightest rank, `use_order` deals runs."""
+    """In stage 1, `greedy_even` balances the ranks, and `use_order` gives each a block in order."""
     enable_overlap: bool = False
-    """Gathers parameters during compute: in stage 1 the optimizer's, later the model's."""
+    """Overlaps all-gathers with the optimizer's step in stage 1, and with the model in 2 and 3."""
     param_comm_stream_num: Count = 1
-    """Gathers of parameters in flight."""
+    """The number of all-gathers of parameters in flight at once."""
     grad_comm_stream_num: Count = 1
-    """Transfers of gradients in flight."""
+    """The number of transfers of gradients in flight at once."""
     param_bucket_size_numel: Count = 1
-    """Least elements of parameters that are gathered together. 1 chooses."""
+    """The least elements in a bucket of parameters. With 1, the package chooses."""
     grad_bucket_size_numel: Count = 1
-    """Least elements of gradients that are reduced together. 1 chooses."""
+    """The least elements in a bucket of gradients. With 1, the package chooses."""
     segment_broadcast_MB: Positive = 32.0
     """Most megabytes that a rank sends in one transfer of parameters."""
     enable_hierarchical_comm: bool = False
@@ -87,7 +87,7 @@ class TuningConfig(Settings):
     profile_start_step: Count = 1
     """The first step of a trial that is timed, after the warm-up."""
     profile_end_step: Count = 1
-    """The last."""
+    """The last step of a trial that is timed."""
     run_after_tuning: bool = True
     """False saves the winner and stops, where true trains with it."""
     debug: bool = False

@@ -24,12 +24,15 @@ class BatchPlan:
     valid_world_sizes: list[int]
 
     def __str__(self) -> str:
-        dealt = self.world_size * self.micro_batch_size * self.accumulation_steps
         return (
-            f"global batch {self.global_batch_size} as {self.world_size} x "
-            f"{'up to ' * (dealt != self.global_batch_size)}{self.micro_batch_size} x "
-            f"{self.accumulation_steps} (ranks x micro batch x accumulation)"
+            f"global batch {self.global_batch_size} as {self.world_size} x {micro_batch_text(self)}"
+            f" x {self.accumulation_steps} (ranks x micro batch x accumulation)"
         )
+
+
+def micro_batch_text(plan: BatchPlan) -> str:
+    dealt = plan.world_size * plan.micro_batch_size * plan.accumulation_steps
+    return f"{'up to ' * (dealt != plan.global_batch_size)}{plan.micro_batch_size}"
 
 
 @dataclass(frozen=True)
