@@ -1,6 +1,6 @@
-"""Read DeepSpeed's config."""
+"""Recognise a DeepSpeed config, and translate it into our sections."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_rtx._config.elasticity import ElasticityConfig
@@ -9,10 +9,11 @@ from lightning_rtx._errors import ConfigError, ElasticityConfigError
 
 DEFAULT_VERSION = 0.2
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-TELLTALE_KEYS = (
+_TELLTALE_KEYS = (
     *BATCH_KEYS,
     *("fp16", "bf16", "bfloat16", "zero_optimization", "optimizer", "scheduler"),
-    *("gradient_clipping", "steps_per_print", "wall_clock_breakdown"),
+    *("gradient_clipping", "steps_per_print", "wall_clock_breakdown", "prescale_gradients"),
+    *("activation_checkpointing", "zero_allow_untested_optimizer", "flops_profiler"),
 )
 _SCALE_FIELDS = {
     "loss_scale_window": "incr_every_n_steps",
@@ -21,8 +22,24 @@ _SCALE_FIELDS = {
 }
 
 
+def is_deepspeed(source: Mapping[str, Any], our_sections: Iterable[str]) -> bool:
+    """Say whether `source` has a key that only DeepSpeed has. Raise if it has ours as well."""
+    if not (theirs := [key for key in source if key in _TELLTALE_KEYS]):
+        return False
+    # DeepSpeed has an `elasticity` block too, and an `amp` block with the settings of Apex.
+    amp = source.get("amp")
+    is_apex = isinstance(amp, Mapping) and amp.keys().isdisjoint(AmpConfig.model_fields)
+    shared = ("elasticity", "amp") if is_apex else ("elasticity",)
+    if ours := [name for name in our_sections if name in source and name not in shared]:
+        raise ConfigError(
+            f"DeepSpeed's key '{theirs[0]}' is not allowed beside the section '{ours[0]}'. Keep "
+            "to one format: RTXConfig.from_deepspeed(...).save(...) converts DeepSpeed's to ours."
+        )
+    return True
+
+
 def translate(source: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Our sections, and the keys that were not carried over. "auto" is for the front end to say."""
+    """Return our sections and the keys that have no counterpart. "auto" values are left out."""
     rest = {str(key): value for key, value in source.items()}
     sections: dict[str, Any] = {}
     left: list[str] = []
@@ -40,7 +57,7 @@ def translate(source: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def read_elasticity(source: Mapping[str, Any]) -> tuple[ElasticityConfig, list[str]]:
-    """The block, and its keys that mean nothing to us. DeepSpeed passes over those too."""
+    """Return the elasticity block and its unknown keys, which DeepSpeed ignores too."""
     block = source["elasticity"]
     if not isinstance(block, Mapping):
         raise ElasticityConfigError(f"elasticity={block!r} is not allowed: give a mapping.")
@@ -66,7 +83,7 @@ def _block(source: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _amp(fp16: dict[str, Any], bf16: dict[str, Any]) -> AmpConfig:
-    """Takes the keys that it reads out of both blocks."""
+    """Build the `amp` section, and remove the keys that it uses from both blocks."""
     flags = [block.pop("enabled", False) for block in (fp16, bf16)]
     is_fp16, is_bf16 = (flag != "auto" and AmpConfig(enable=flag).enable for flag in flags)
     if is_fp16 and is_bf16:
@@ -75,10 +92,14 @@ def _amp(fp16: dict[str, Any], bf16: dict[str, Any]) -> AmpConfig:
     if not is_fp16 and flags[0] != "auto":
         fp16.clear()
         return amp
-    amp.decr_ratio = 0.5
     for key, field in _SCALE_FIELDS.items():
-        if fp16.get(key) != 0:  # which has no counterpart
+        if fp16.get(key) != 0:  # our fields have no counterpart for 0
             setattr(amp, field, fp16.pop(key, getattr(amp, field)))
+    amp.consecutive_overflows = fp16.pop("consecutive_hysteresis", False)
+    # Once its hysteresis is spent, DeepSpeed halves the scale at every overflow until it next
+    # grows. Our count restarts at each move, so we halve twice to come down as fast.
+    is_slower = amp.decr_every_n_nan_or_inf > 1 and not amp.consecutive_overflows
+    amp.decr_ratio = 0.25 if is_slower else 0.5
     fixed, power = fp16.pop("loss_scale", 0), fp16.pop("initial_scale_power", 16)
     if not isinstance(power, int | float) or not 0 <= power <= 127:
         raise ConfigError(f"fp16.initial_scale_power={power!r} is not allowed: give 0 to 127.")
