@@ -1,21 +1,37 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# pip would compile every module that it installs. Python compiles and keeps the few that we import.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
+# Each worker has its own ranks. With 0, the tests run in pytest's own process.
+WORKERS ?= 2
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
+QUICK := not gpu and not triton and not slow
 
-.PHONY: demo test test-slow test-triton test-gpu lint bench docs
+.PHONY: demo test test-all test-quick test-slow test-triton test-triton-quick test-gpu lint bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
 
-test: lint
-	$(BIN)/python -m pytest -m "not gpu and not triton and not slow" $(ARGS)
+test: $(VENV)/.dev
+	$(MAKE) --jobs 2 --no-print-directory lint test-quick
 
-test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest -m "slow and not gpu" $(ARGS)
+# The quick and the slow tests share one run of pytest, and so its imports and its ranks.
+test-all: $(VENV)/.dev
+	$(MAKE) --no-print-directory test QUICK="not gpu and not triton"
+
+test-quick: $(VENV)/.compiled
+	$(PYTEST) -m "$(QUICK)" $(ARGS)
+
+test-slow: $(VENV)/.compiled
+	$(PYTEST) -m "slow and not gpu and not triton" $(ARGS)
 
 test-triton: $(VENV)/.dev $(VENV)/.triton
-	TRITON_INTERPRET=1 $(BIN)/python -m pytest -m "triton and not gpu" $(ARGS)
+	TRITON_INTERPRET=1 $(PYTEST) -m "triton and not gpu" $(ARGS)
+
+test-triton-quick: $(VENV)/.dev $(VENV)/.triton
+	TRITON_INTERPRET=1 $(PYTEST) -m "triton and not gpu and not slow" $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m "gpu and not triton" -rfEs $(ARGS)
@@ -37,6 +53,11 @@ $(BIN)/python:
 
 $(VENV)/.examples $(VENV)/.bench $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# Bytecode and the CPU kernels are compiled once here, and not by every process at the same moment.
+$(VENV)/.compiled: $(VENV)/.dev
+	$(BIN)/python -c "import tests.preload"
 	touch $@
 
 # A CUDA build of torch brings the Triton that it needs. Only a CPU build gets this one.

@@ -6,7 +6,7 @@ from functools import partial
 import lightning_rtx as rtx
 from benchmarks import workload
 from benchmarks.harness import show
-from lightning_rtx._comm.pipeline import Arena
+from lightning_rtx._comm.links import Arena
 
 LATER_STEPS = 10
 

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import lightning_rtx as rtx
 from benchmarks import workload
 from benchmarks.harness import show
-from lightning_rtx._step import start
+from lightning_rtx._session.ddp import ddp_arguments
 
 SEEDS, STEPS, LOOKS = (0, 1, 2), 300, 10
 RINGS = {
@@ -75,9 +75,7 @@ def train(task, name, seed, device):
     module = task().to(device)
     batches = rest[torch.randint(len(rest), (STEPS, size, task.batch))][:, rank]
     peers_bucket = {} if name in RINGS else {"bucket_cap_mb": 100 if "PowerSGD" in name else 2}
-    model = DistributedDataParallel(
-        module, **start.ddp_arguments(rtx.RTXConfig(), peers_bucket, module)
-    )
+    model = DistributedDataParallel(module, **ddp_arguments(rtx.RTXConfig(), peers_bucket, module))
     optimizer = torch.optim.AdamW(module.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=STEPS)
     scaler, curve, seconds = torch.amp.GradScaler(enabled=False), [], 0.0

@@ -8,14 +8,14 @@ from lightning.pytorch.strategies import DDPStrategy
 import lightning_rtx as rtx
 from benchmarks import workload
 from benchmarks.harness import show, take_turns
-from lightning_rtx._step import start, stepping
+from lightning_rtx._session.ddp import ddp_arguments
 
 
 class RingAlone(DDPStrategy):
     """The ring under Lightning's own precision plugin."""
 
     def __init__(self):
-        super().__init__(**start.ddp_arguments(rtx.RTXConfig(), {}, workload.Transformer()))
+        super().__init__(**ddp_arguments(rtx.RTXConfig(), {}, workload.Transformer()))
 
     def _register_ddp_hooks(self):
         rtx.Ring().attach(self.model)
@@ -45,7 +45,7 @@ def updates(options):
     def update(scaler, clip):
         scaler.scale(parameters[0].flatten()[0].detach())
         if clip and isinstance(scaler, rtx.LossScaler):  # as the front ends clip
-            stepping.clip(scaler._transaction, optimizer, clip, in_step=True)
+            scaler._session.clip([optimizer], clip, in_step=True)
         elif clip:
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(parameters, clip)

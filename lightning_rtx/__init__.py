@@ -3,11 +3,10 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from lightning_rtx._lightning import imports as _imports  # noqa: F401  (before any other of ours)
+from lightning_rtx._compat import lightning as _lightning  # noqa: F401  (before any other of ours)
 
 # isort: split
-from lightning_rtx import fabric, pytorch_lightning  # noqa: F401  (each registers its strategy)
-from lightning_rtx._comm.ring import Ring
+from lightning_rtx import _legacy, fabric, pytorch_lightning  # noqa: F401  (each registers its strategy)
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._data.deepspeed import compute_elastic_config
 from lightning_rtx._data.planner import BatchPlan
@@ -20,11 +19,13 @@ from lightning_rtx._errors import (
     RingError,
     RTXError,
 )
-from lightning_rtx._lightning.elasticity import ElasticityCallback
-from lightning_rtx._lightning.public import RTXPrecision, RTXStrategy
-from lightning_rtx._step.scaler import LossScaler
+from lightning_rtx._frontends.ddp import LossScaler, Ring
+from lightning_rtx._frontends.trainer import RTXPrecision, RTXStrategy
+from lightning_rtx._frontends.trainer.elasticity import ElasticityCallback
 from lightning_rtx._transforms.casts import amp_guard
 from lightning_rtx._transforms.qat import export_quantized
+
+_legacy.install()
 
 __version__ = "0.2.0"
 __all__ = [

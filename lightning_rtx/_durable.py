@@ -1,4 +1,4 @@
-"""Replace a file so that a kill or a power cut leaves the old one or the new one, whole."""
+"""What is stored: the number of its format, and how a file is replaced without harm."""
 
 import contextlib
 import os
@@ -6,11 +6,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from lightning_rtx._errors import RTXError
+
+FORMAT = 1
+"""Every stored state carries this number. A later version must read every earlier one."""
+
+
+def check_format(what: str, found: int, error: type[RTXError] = RTXError) -> None:
+    if found > FORMAT:
+        raise error(
+            f"{what} has format {found}, and this version reads up to {FORMAT}. Upgrade "
+            "lightning-rtx."
+        )
+
 
 @contextlib.contextmanager
 def replacing(path: Path, *, sole_writer: bool = False) -> Iterator[BinaryIO]:
-    """The draft lies beside the target, since a move between file systems is a copy.
+    """Write a file so that a kill or a power cut leaves the old one or the new one, whole.
 
+    The draft lies beside the target, since a move between file systems is a copy.
     A `sole_writer` of the file also removes the drafts of it that a kill has left.
     """
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,5 @@
 """`RTXAccelerator`, in place of `accelerate.Accelerator`."""
 
-from lightning_rtx._accelerate.accelerator import RTXAccelerator
+from lightning_rtx._frontends.accelerate.accelerator import RTXAccelerator
 
 __all__ = ["RTXAccelerator"]

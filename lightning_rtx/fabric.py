@@ -6,8 +6,8 @@ from typing import ClassVar as _ClassVar
 import lightning.fabric as _fabric
 import lightning_fabric as _older
 
-from lightning_rtx._lightning.fabric import FabricPrecision as _FabricPrecision
-from lightning_rtx._lightning.fabric import FabricStrategy as _FabricStrategy
+from lightning_rtx._frontends.fabric import FabricPrecision as _FabricPrecision
+from lightning_rtx._frontends.fabric import FabricStrategy as _FabricStrategy
 
 __all__ = ["RTXPrecision", "RTXStrategy"]
 

@@ -5,9 +5,9 @@ from typing import ClassVar as _ClassVar
 
 import pytorch_lightning as _pl
 
-from lightning_rtx._lightning.elasticity import ElasticityCallback
-from lightning_rtx._lightning.precision import TrainerPrecision as _TrainerPrecision
-from lightning_rtx._lightning.strategy import TrainerStrategy as _TrainerStrategy
+from lightning_rtx._frontends.trainer.elasticity import ElasticityCallback
+from lightning_rtx._frontends.trainer.precision import TrainerPrecision as _TrainerPrecision
+from lightning_rtx._frontends.trainer.strategy import TrainerStrategy as _TrainerStrategy
 
 __all__ = ["ElasticityCallback", "RTXPrecision", "RTXStrategy"]
 

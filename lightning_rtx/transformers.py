@@ -7,6 +7,6 @@ except ImportError as _error:
         "lightning_rtx.transformers needs transformers: pip install 'lightning-rtx[transformers]'"
     ) from _error
 
-from lightning_rtx._accelerate.trainer import RTXTrainer
+from lightning_rtx._frontends.transformers import RTXTrainer
 
 __all__ = ["RTXTrainer"]

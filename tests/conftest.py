@@ -3,7 +3,10 @@
 `@pytest.mark.ranks(2, 4)` runs the test's body on every rank of a group of 2, and then of 4. The
 body may take `rank` and `world_size`. A test that takes `device` also runs on CUDA where there is a
 card, and one that takes `nccl_device` runs only there.
-Groups stay alive between tests, since starting one costs seconds.
+Groups stay alive between tests, in `tests/pools.py`.
+
+torch and the package are imported inside the hooks, so that the process that only hands out tests
+to the workers of pytest-xdist starts at once.
 """
 
 import gc
@@ -11,25 +14,30 @@ import multiprocessing
 import os
 
 import pytest
-import torch
 
-from lightning_rtx.testing import _spawn
-from lightning_rtx.testing._spawn import RankPool, pack
+from tests.package.scripts import START_METHOD
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("LIGHTNING_RTX_CONFIG", None)
-torch.set_num_threads(1)
 
-# Ranks are forked from a server that has done the imports, which take ten seconds.
-if "forkserver" in multiprocessing.get_all_start_methods():
-    multiprocessing.set_forkserver_preload(["tests.preload"])
-    _spawn._START_METHOD = "forkserver"
+NEEDS_GPU = [pytest.mark.gpu]
 
-NEEDS_GPU = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
-_pools = {}
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_ranks():
+    """Ranks are forked from a server that has done the imports, which take ten seconds."""
+    import torch
+
+    from lightning_rtx.testing import _spawn
+    from tests import pools
+
+    torch.set_num_threads(1)
+    _spawn._START_METHOD = START_METHOD
+    if START_METHOD == "forkserver":
+        multiprocessing.set_forkserver_preload(["tests.preload"])
+    gc.freeze()  # no later collection need look at what the imports made
+    yield
+    pools.end_all()
 
 
 def pytest_generate_tests(metafunc):
@@ -67,27 +75,27 @@ def rank():
 def pytest_pyfunc_call(pyfuncitem):
     if not pyfuncitem.get_closest_marker("ranks"):
         return None
+    from tests.pools import on_ranks
+
     given = pyfuncitem.funcargs
     arguments = {name: given[name] for name in pyfuncitem._fixtureinfo.argnames}
     size, backend = given["world_size"], given["backend"]
     cuda = backend == "nccl" or given.get("device") == "cuda"
-    key = size, backend, cuda
-    pool = _pools.pop(key, None) or RankPool(size, backend, cuda=cuda)  # one that fails ends itself
-    pool.run(pack(_run_body, (pyfuncitem.obj, arguments)), timeout=200)
-    if size > 4:  # rarely used, and each CUDA rank holds much memory
-        pool.close()
-    else:
-        _pools[key] = pool
+    on_ranks(size, _run_body, pyfuncitem.obj, arguments, backend=backend, cuda=cuda)
     return True
 
 
-def _run_body(rank, body, arguments):
-    torch.manual_seed(0)
-    body(**(arguments | {"rank": rank} if "rank" in arguments else arguments))
-    gc.collect()
-    gc.freeze()  # Lightning collects at every teardown, which takes long in a large heap
+def _run_body(body, arguments):
+    body(**(arguments | {"rank": int(os.environ["RANK"])} if "rank" in arguments else arguments))
 
 
-def pytest_sessionfinish():
-    while _pools:
-        _pools.popitem()[1].kill()
+def pytest_collection_modifyitems(items):
+    items[:] = [i for i in items if not all(map(i.get_closest_marker, ("cpu_only", "gpu")))]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

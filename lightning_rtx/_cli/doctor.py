@@ -17,7 +17,7 @@ from typer import Option
 from lightning_rtx._cli import findings, measure
 from lightning_rtx._cli.bench import speed_table
 from lightning_rtx._cli.measure import BackendOption, DeviceOption, JsonOption, RanksOption
-from lightning_rtx._comm.codecs.select import codec_for
+from lightning_rtx._comm import kernel_name
 
 _PACKAGES = ("lightning-rtx", "torch", "lightning", "accelerate", "numba", "triton")
 _MIB = 16
@@ -92,7 +92,7 @@ def _examine(device: torch.device, say: measure.Say) -> tuple[list[Any] | None, 
     say("loading the kernels")
     size = dist.get_world_size()
     everyone: list[Any] = [None] * size
-    dist.all_gather_object(everyone, (_machine(), codec_for(device).name))
+    dist.all_gather_object(everyone, (_machine(), kernel_name(device)))
     say("timing the latency")
     latency = measure.seconds(partial(dist.all_reduce, torch.zeros(1, device=device)), device, 20)
     results = measure.all_reduces(device, say, _MIB, 3, ("int8", "int4"))

@@ -10,15 +10,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, get_args
 
 import torch
 import torch.distributed as dist
 from typer import Option
 
 from lightning_rtx._comm.communicator import duration
-from lightning_rtx._comm.ring import Ring
+from lightning_rtx._config import RingConfig
 from lightning_rtx._errors import ConfigError
+from lightning_rtx._frontends.ddp import Ring
 from lightning_rtx.testing._spawn import RankError, RankPool, RankTimeoutError, pack
 
 RanksOption = Annotated[
@@ -29,7 +30,7 @@ BackendOption = Annotated[str | None, Option(help="nccl or gloo. Default: nccl o
 JsonOption = Annotated[bool, Option("--json", help="Print JSON.")]
 
 Say = Callable[[str], None]
-CODECS = ("none", "fp16", "bf16", "int8", "int4")
+CODECS: tuple[str, ...] = get_args(RingConfig.model_fields["compression"].annotation)
 BACKEND = "backend"
 _WIDTH = 1024
 

@@ -1,1 +1,42 @@
-"""The ring all-reduce: tiling, schedule, codecs, executors and the DDP hook."""
+"""Communication between the ranks: small collectives, and the compressed exchange of gradients.
+
+A DDP bucket enters at `hook`, and loose tensors at `tensors`. `tiling` and `schedule` say what is
+sent when, and `plan` binds that to the kernels of `codecs`. One of the `executors` then runs the
+plan over one of the `links`. `RingEngine` owns all of these.
+"""
+
+from torch.distributed import ProcessGroup
+
+from lightning_rtx._comm.barrier import StoreBarrier
+from lightning_rtx._comm.codecs import kernel_name
+from lightning_rtx._comm.communicator import (
+    Communicator,
+    SingleRank,
+    duration,
+    starting_group,
+    timeout_for,
+)
+from lightning_rtx._comm.engine import RingEngine, RingStats
+from lightning_rtx._comm.hierarchy import Hierarchy
+from lightning_rtx._comm.hook import parameter_facts
+from lightning_rtx._comm.plan import PlanCache
+from lightning_rtx._comm.residuals import Residuals
+from lightning_rtx._comm.tensors import as_real
+
+__all__ = [
+    "Communicator",
+    "Hierarchy",
+    "PlanCache",
+    "ProcessGroup",
+    "Residuals",
+    "RingEngine",
+    "RingStats",
+    "SingleRank",
+    "StoreBarrier",
+    "as_real",
+    "duration",
+    "kernel_name",
+    "parameter_facts",
+    "starting_group",
+    "timeout_for",
+]

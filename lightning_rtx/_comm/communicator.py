@@ -1,4 +1,4 @@
-"""The ranks of a process group: who they are, and whether they agree."""
+"""Wrap a process group: its timeout, its small collectives, and errors that name a lost peer."""
 
 import array
 import contextlib
@@ -7,7 +7,9 @@ import json
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -15,31 +17,84 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_rtx._compat import distributed as c10d
+from lightning_rtx._compat.modules import broadcast_coalesced
+from lightning_rtx._config import RingConfig, changed
 from lightning_rtx._errors import AgreedRingError, RingError
 
 # Tags of our own, clear of the small numbers that other users of a shared group pick.
-_GATHER_TAG, _GOODBYE_TAG, _UNUSED_TAG = range(0x3FFFFF00, 0x3FFFFF03)
-_GOODBYE_SECONDS = 5.0
+_GATHER_TAG, _SHUTDOWN_TAG, _UNUSED_TAG = range(0x3FFFFF00, 0x3FFFFF03)
+_SHUTDOWN_SECONDS = 5.0
 _MAGIC = b"rtx1"  # every version must send this header, or versions could not be compared
 _HOST_BYTES = 64
 _CPU = torch.device("cpu")
+# Starting the other ranks, or compiling their kernels, may outlast a timeout meant for training.
+_START_SECONDS = 300.0
+
+_timed_by_config: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+"""Default groups whose timeout came from `ring.timeout`, and so is not the framework's."""
+collectives_begun: Counter[tuple[int, ...]] = Counter()
+"""This process's count for each list of members, over all their groups."""
 
 
 def duration(seconds: float) -> timedelta:
     return timedelta(seconds=max(seconds, 0.001))  # torch reads 0 ms as no limit
 
 
-def timeout_of(group: dist.ProcessGroup) -> float:
-    backend = group._get_backend(group._device_types[0])
-    return backend.options._timeout.total_seconds()
+def timeout_for(config: RingConfig, group: dist.ProcessGroup | None = None) -> float:
+    """Seconds to wait for a peer: `ring.timeout` if it is set, and otherwise the framework's."""
+    if "timeout" in changed(config):
+        return config.timeout
+    return _framework_timeout(group) or config.timeout
+
+
+def _framework_timeout(group: dist.ProcessGroup | None) -> float | None:
+    """The timeout that the user gave this group, or else the default group, if there is one."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    for each in (group, dist.group.WORLD):
+        if isinstance(each, dist.ProcessGroup) and each not in _timed_by_config:
+            timeout = c10d.group_timeout(each)
+            if timeout != c10d.default_timeout(each):
+                return timeout.total_seconds()
+    return None
+
+
+def timeout_setting(timeout: float, group: dist.ProcessGroup | None) -> str:
+    """The name of the setting from which a timeout comes, for messages."""
+    is_frameworks = timeout == _framework_timeout(group)
+    return "the process group's timeout" if is_frameworks else "ring.timeout"
+
+
+@contextlib.contextmanager
+def starting_group(config: RingConfig) -> Iterator[timedelta]:
+    """Give the timeout with which the block is to start the default group.
+
+    It is long enough for start-up. Afterwards a group that the block started has `ring.timeout`.
+    """
+    was_started = dist.is_initialized()
+    yield duration(max(config.timeout, _START_SECONDS))
+    if dist.group.WORLD is not None and not was_started:
+        c10d.set_group_timeout(dist.group.WORLD, duration(config.timeout))
+        _timed_by_config.add(dist.group.WORLD)
 
 
 class Communicator:
-    """A group seen from one of its ranks. Ranks are numbered within the group."""
+    """A process group as one of its ranks sees it. Ranks are numbered within the group.
 
-    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+    Args:
+        timeout: Seconds to wait for a peer.
+        setting: The name that errors give the timeout, if the group does not tell.
+    """
+
+    device: torch.device | None = None
+    """This rank's device, if it is known. Over NCCL, small messages and objects pass through it."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float, setting: str = "") -> None:
         self.group = group
+        self.device = group.bound_device_id
         self.timeout = timeout
+        self.timeout_setting = setting or timeout_setting(timeout, group)
         self.members = dist.get_process_group_ranks(group)
         self.size = len(self.members)
         self.rank = dist.get_rank(group)
@@ -51,8 +106,12 @@ class Communicator:
         self.hosts: list[str] = []
 
     @staticmethod
-    def of(group: dist.ProcessGroup | None = None, timeout: float | None = None) -> "Communicator":
-        """For a group, else the default one, else a process that has none.
+    def of(
+        group: dist.ProcessGroup | None = None,
+        timeout: float | None = None,
+        device: torch.device | None = None,
+    ) -> "Communicator":
+        """Wrap the given group, or else the default one. Without either, give a `SingleRank`.
 
         Without a `timeout`, a wait for a rank lasts as long as the group's own.
         """
@@ -60,10 +119,24 @@ class Communicator:
             return SingleRank()
         group = group or dist.group.WORLD
         assert group is not None
-        return Communicator(group, timeout or timeout_of(group))
+        comm = Communicator(group, timeout or c10d.group_timeout(group).total_seconds())
+        comm.device = device or comm.device
+        return comm
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Lengthen a short timeout for the block, since start-up is slower than a step."""
+        ours, groups = self.timeout, c10d.group_timeout(self.group)
+        self.timeout = max(ours, _START_SECONDS)
+        c10d.set_group_timeout(self.group, max(groups, duration(_START_SECONDS)))
+        try:
+            yield
+        finally:
+            self.timeout = ours
+            c10d.set_group_timeout(self.group, groups)
 
     def learn_hosts(self) -> None:
-        """For messages, and while the peers can still be asked."""
+        """Gather the host names while the peers can still be asked, for later error messages."""
         names = self.gather(socket.gethostname().encode()[:_HOST_BYTES].ljust(_HOST_BYTES), _CPU)
         self.hosts = [name.decode(errors="replace").strip() for name in names]
 
@@ -71,11 +144,25 @@ class Communicator:
     def has_gloo(self) -> bool:
         return self.backends.get("cpu") == "gloo"
 
-    def comm_device(self, device: torch.device) -> torch.device:
-        """Where a small message must lie, for work that is on `device`."""
-        if "cpu" in self.backends:
+    def comm_device(self, device: torch.device = _CPU) -> torch.device:
+        """The device on which a small message must lie, for work that is on `device`.
+
+        The current card is the last resort: without `torch.cuda.set_device` all ranks have card 0.
+        """
+        if "cpu" in self.backends or not self.backends:
             return _CPU
-        return device if device.type in self.backends else torch.device(next(iter(self.backends)))
+        usable = (each for each in (device, self.device) if each and each.type in self.backends)
+        return next(usable, torch.device(next(iter(self.backends))))
+
+    def _begin(self) -> None:
+        """Count a collective, so that a `StoreBarrier` can tell that this rank has gone on."""
+        collectives_begun[tuple(self.members)] += 1
+
+    def _begin_objects(self) -> contextlib.AbstractContextManager[Any]:
+        """Begin a collective of objects, which torch sends through the current card."""
+        self._begin()
+        device = self.comm_device()
+        return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
     # These three run for every message, so they go straight to the group.
     def send(self, tensor: Tensor, rank: int, tag: int) -> dist.Work:
@@ -99,6 +186,7 @@ class Communicator:
 
     @contextlib.contextmanager
     def contact(self, rank: int) -> Iterator[None]:
+        """Turn a transport's error in the block into a `RingError` that names `rank`."""
         try:
             yield
         except RuntimeError as error:
@@ -110,14 +198,17 @@ class Communicator:
         return RingError(
             f"Rank {self.members[self.rank]} lost contact with rank {self.members[rank]}{host}. "
             "That rank has failed, has lost a peer itself, has fewer batches, or did not reach the "
-            f"same exchange within ring.timeout ({self.timeout:g} s). Its own log may say why. The "
-            f"transport said: {error}"
+            f"same exchange within {self.timeout_setting} ({self.timeout:g} s). Its own log may "
+            f"say why. The transport said: {error}"
         )
 
     def gather(
         self, payload: bytes, device: torch.device, timeout: float | None = None
     ) -> list[bytes]:
-        """Every rank's payload. All must be of one length: gloo aborts on a long message."""
+        """All-gather bytes. All payloads must have one length, or gloo aborts the process."""
+        if self.size == 1:
+            return [payload]
+        self._begin()
         mine = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
         mine = mine.to(self.comm_device(device))
         parts = [mine.clone() for _ in range(self.size)]
@@ -132,7 +223,7 @@ class Communicator:
         return [part.cpu().numpy().tobytes() for part in parts]
 
     def all_gather_numbers(self, measured: Tensor, known: Sequence[float]) -> list[list[float]]:
-        """Every rank's float64 tensor, followed by its numbers. The host waits for the card."""
+        """All-gather a float64 tensor followed by some numbers. The host waits for the card."""
         if self.size == 1:
             return [[*measured.tolist(), *known]]
         if self.has_gloo:
@@ -153,38 +244,44 @@ class Communicator:
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> None:
         """Reduce in place, exactly, with the backend's own all-reduce."""
         if self.size > 1:
+            self._begin()
             dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), self.group)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite a contiguous tensor with the first rank's."""
         if self.size > 1:
+            self._begin()
             dist.broadcast(tensor, self.members[0], self.group)
 
     def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
+            with self._begin_objects():
+                dist.all_gather_object(values, value, self.group)
         return values
 
     def gather_object(self, value: Any) -> list[Any] | None:
-        """Every rank's value on the first rank, and None on the others."""
+        """Give every rank's value on the first rank, and None on the others."""
         values = [value] * self.size if self.rank == 0 else None
         if self.size > 1:
-            dist.gather_object(value, values, self.members[0], self.group)
+            with self._begin_objects():
+                dist.gather_object(value, values, self.members[0], self.group)
         return values
 
     def broadcast_object(self, value: Any, source: int) -> Any:
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, self.members[source], self.group)
+            with self._begin_objects():
+                dist.broadcast_object_list(box, self.members[source], self.group)
         return box[0]
 
     def barrier(self) -> None:
         if self.size > 1:
+            self._begin()
             dist.barrier(self.group)
 
     def _wait_all(self, works: list[tuple[dist.Work, int]], timeout: float | None) -> None:
-        """On a thread, since Ctrl-C cannot interrupt gloo's own wait."""
+        """Wait for transfers on a thread, since Ctrl-C cannot interrupt gloo's own wait."""
         errors: list[RingError] = []
 
         def wait() -> None:
@@ -200,8 +297,13 @@ class Communicator:
         if errors:
             raise errors[0]
 
-    def require_same(self, facts: Mapping[str, Any], device: torch.device = _CPU) -> None:
-        """Raise on every rank unless all give the same facts, and run the same version."""
+    def require_same(
+        self,
+        facts: Mapping[str, Any],
+        device: torch.device = _CPU,
+        error: type[Exception] = AgreedRingError,
+    ) -> None:
+        """Raise `error` on every rank unless all give the same facts, and run the same version."""
         if self.size == 1:
             return
         version = sys.modules["lightning_rtx"].__version__
@@ -213,7 +315,7 @@ class Communicator:
         if any(other != header for other in headers):
             longest = max(int.from_bytes(other[4:12]) for other in headers)
             given = [json.loads(other) for other in self.gather(text.ljust(longest), device)]
-            raise AgreedRingError(self._first_difference(given))
+            raise error(self._first_difference(given))
 
     def _first_difference(self, given: list[dict[str, Any]]) -> str:
         for name in dict.fromkeys(name for facts in given for name in facts):
@@ -233,10 +335,10 @@ class Communicator:
         if self.size == 1 or not self.has_gloo:
             return
         with contextlib.suppress(RingError):  # a peer that has closed needs nothing more
-            heard = self.receive(torch.zeros(1), self.next, _GOODBYE_TAG)
-            said = self.send(torch.zeros(1), self.previous, _GOODBYE_TAG)
-            self.wait(heard, self.next, _GOODBYE_SECONDS)
-            self.wait(said, self.previous, _GOODBYE_SECONDS)
+            heard = self.receive(torch.zeros(1), self.next, _SHUTDOWN_TAG)
+            said = self.send(torch.zeros(1), self.previous, _SHUTDOWN_TAG)
+            self.wait(heard, self.next, _SHUTDOWN_SECONDS)
+            self.wait(said, self.previous, _SHUTDOWN_SECONDS)
 
     def abort(self) -> None:
         """Fail every transfer of a gloo group, here and at the peers.
@@ -248,16 +350,33 @@ class Communicator:
                 with contextlib.suppress(RingError):
                     self.wait(self.receive(torch.zeros(1), rank, _UNUSED_TAG), rank, 0.001)
 
+    def start_all_gather(self, segments: Sequence[Tensor]) -> Callable[[], object]:
+        """Start to fill `segments[r]` with rank r's, on a card. Gives the function that waits."""
+        with self.contact(self.previous):
+            work = dist.all_gather(list(segments), segments[self.rank].clone(), self.group, True)
+        return work.wait
+
+    def broadcast_coalesced(self, tensors: Sequence[Tensor], bucket_bytes: int) -> None:
+        """Overwrite many tensors with the first rank's, in few messages."""
+        if self.size > 1 and tensors:
+            broadcast_coalesced(self.group, tensors, bucket_bytes)
+
 
 class SingleRank(Communicator):
-    """A process that has no group."""
+    """The communicator of a process that has no group. Each collective returns its input."""
 
     def __init__(self) -> None:
-        self.members, self.size, self.backends = [0], 1, {}
+        self.members, self.size, self.backends, self.hosts = [0], 1, {}, []
         self.rank = self.next = self.previous = 0
+        self.timeout, self.timeout_setting = RingConfig().timeout, "ring.timeout"
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        yield
 
 
 def wrong_data(evidence: str) -> RingError:
+    """Make the error for a link that has delivered wrong bytes."""
     return RingError(
         f"The ring's self-check failed: {evidence}. The link delivers wrong data without an error. "
         "On GeForce cards the usual cause is faulty peer-to-peer access: set NCCL_P2P_DISABLE=1."

@@ -1,8 +1,8 @@
-"""The ring's state: its group, and a planner and an executor for each device in use."""
+"""Own a ring's process group, and a planner and an executor for each device that it serves."""
 
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,40 +10,86 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
 
-from lightning_rtx._comm.codecs.format import Kind
-from lightning_rtx._comm.codecs.select import codec_for
-from lightning_rtx._comm.communicator import Communicator, SingleRank, duration
-from lightning_rtx._comm.executor import Executor
+from lightning_rtx._comm import hook
+from lightning_rtx._comm.bucket_views import BucketViews
+from lightning_rtx._comm.codecs import kernels_for
+from lightning_rtx._comm.codecs.formats import CODECS
+from lightning_rtx._comm.codecs.wire import EXACT, Codec
+from lightning_rtx._comm.communicator import (
+    Communicator,
+    SingleRank,
+    duration,
+    timeout_for,
+    timeout_setting,
+)
+from lightning_rtx._comm.executors import Executor, Meter, executor_for
+from lightning_rtx._comm.hierarchy import Hierarchy
 from lightning_rtx._comm.plan import ExchangePlanner
 from lightning_rtx._comm.residuals import Residuals
 from lightning_rtx._comm.self_check import self_check
-from lightning_rtx._comm.stats import Meter, RingStats
-from lightning_rtx._comm.transports import executor_for
+from lightning_rtx._comm.tensors import TensorReducer
+from lightning_rtx._compat import distributed as c10d
+from lightning_rtx._compat.autograd import sparse_values
 from lightning_rtx._config import RingConfig, flatten
-from lightning_rtx._errors import ConfigError, RingError
+from lightning_rtx._errors import AGREED_ERRORS, ConfigError, RingError
 
-_KINDS = {"none": Kind.EXACT} | {kind.name.lower(): kind for kind in Kind}
 _rings_made: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
+class RingStats:
+    """A snapshot of how much this rank has sent, and how long it has waited."""
+
+    bytes_sent: int = 0
+    bytes_uncompressed: int = 0
+    """What the same messages would take in the gradients' own dtype."""
+    wait_seconds: float = 0.0
+    """Time for which the caller had nothing to do but wait for the ring."""
+
+    @property
+    def compression_ratio(self) -> float:
+        return self.bytes_uncompressed / self.bytes_sent if self.bytes_sent else 1.0
+
+    def __sub__(self, earlier: "RingStats") -> "RingStats":
+        return RingStats(
+            self.bytes_sent - earlier.bytes_sent,
+            self.bytes_uncompressed - earlier.bytes_uncompressed,
+            self.wait_seconds - earlier.wait_seconds,
+        )
+
+
+@dataclass(frozen=True)
 class Route:
-    """How tensors on one device are exchanged."""
+    """The planner and the executor that exchange the tensors of one device."""
 
     planner: ExchangePlanner
     executor: Executor
 
 
 class RingEngine:
-    def __init__(self, group: dist.ProcessGroup | SingleRank | None, config: RingConfig) -> None:
+    """One compressed ring over a process group. It carries DDP's buckets and loose tensors.
+
+    Args:
+        group: With None, all ranks make a new group together. A given group is left open.
+        parent: Only `branch` gives it. The branch takes its timeout, and owns its group.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | SingleRank | None,
+        config: RingConfig,
+        *,
+        parent: Communicator | None = None,
+    ) -> None:
         self.config = config
-        self._owns_group = group is None
+        self._owns_group = group is None or parent is not None
         self._comm: Communicator | None
         if isinstance(group, SingleRank):
             self._comm, self._serial = group, 0
         else:
-            self._comm = Communicator(_join(group, config.timeout), config.timeout)
+            self._comm = _join(group, config, parent)
             self._serial = _rings_made[self.comm.group] = _rings_made.get(self.comm.group, 0) + 1
         self.world_size = self.comm.size
         self._routes: dict[torch.device, Route] = {}
@@ -51,7 +97,13 @@ class RingEngine:
         self._branches: dict[object, RingEngine] = {}
         self._warned_of_sparse = False
         self.residuals: Residuals | None = None
-        """Set by the scaler that is linked to the ring."""
+        """The state of error feedback. The object that knows which steps are taken assigns it."""
+        self.all_reduce_calls = 0
+        self._tensors = TensorReducer()
+        self._models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._bucket_views: weakref.WeakSet[BucketViews] = weakref.WeakSet()
+        self._attached = 0
+        self._followers: list[Callable[[DistributedDataParallel], None]] = []
         weakref.finalize(self, _stop, self._routes)
         # Over NCCL the comparison needs a card, so it waits for the first tensors.
         if self.comm.has_gloo:
@@ -69,6 +121,10 @@ class RingEngine:
         return self._comm
 
     @property
+    def is_closed(self) -> bool:
+        return self._comm is None
+
+    @property
     def stats(self) -> RingStats:
         meters = [m for engine in (self, *self._branches.values()) for m in engine._meters]
         return RingStats(
@@ -77,40 +133,78 @@ class RingEngine:
             sum(meter.wait_seconds for meter in meters),
         )
 
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor, in place, by its mean over the ranks."""
+        self.all_reduce_calls += 1
+        self._tensors.all_reduce(self, tensors)
+
+    def attach(
+        self,
+        ddp: DistributedDataParallel,
+        hierarchy: Hierarchy | None = None,
+        number: int | None = None,
+    ) -> None:
+        """Send a model's gradients through this ring.
+
+        `number` is the prefix of its residuals' names. By default it counts the models so far.
+        """
+        reducer = hook.attach(self, ddp, self._attached if number is None else number, hierarchy)
+        if reducer and reducer.views:
+            self._bucket_views.add(reducer.views)
+        self._attached += 1
+        self._models.add(ddp)
+        for follower in self._followers:
+            follower(ddp)
+
+    def follow_models(self, follower: Callable[[DistributedDataParallel], None]) -> None:
+        """Call `follower` with each model that is attached, now or later."""
+        self._followers.append(follower)
+        for model in self._models:
+            follower(model)
+
+    def before_backward(self) -> None:
+        """Call this as a backward starts, before it writes to the attached models' buckets."""
+        for views in self._bucket_views:
+            views.before_backward()
+
     def branch(
         self, subgroups: Sequence[Sequence[int]], role: str = "", backend: str | None = None
     ) -> "RingEngine":
-        """The ring of this rank's team, on a group of its own for each `role`.
+        """Give the ring of this rank's subgroup. Each `role` gets a process group of its own.
 
-        All ranks call this together. It is counted and closed with this ring.
+        All ranks call this together. The branch counts in this ring's `stats`, and closes with it.
         """
         key = tuple(map(tuple, subgroups)), role
         if len(subgroups) == 1 and not role:
             return self
         if key not in self._branches:
-            lists, timeout = [list(team) for team in subgroups], duration(self.config.timeout)
+            lists, timeout = [list(ranks) for ranks in subgroups], duration(self.comm.timeout)
             group, _ = dist.new_subgroups_by_enumeration(lists, timeout, backend)
-            self._branches[key] = RingEngine(group, self.config)
-            self._branches[key]._owns_group = True
+            self._branches[key] = RingEngine(group, self.config, parent=self.comm)
         return self._branches[key]
 
-    def kind_for(self, dtype: torch.dtype) -> Kind:
-        """Whoever trains in float64 wants the digits, and a half type saves nothing on another."""
-        kind = _KINDS[self.config.compression]
-        saves = kind.row_bytes(2) < 2 * dtype.itemsize
-        return kind if saves and dtype != torch.float64 else Kind.EXACT
+    def codec_for(self, dtype: torch.dtype) -> Codec:
+        """Choose the configured codec, unless it saves nothing or the gradients are float64."""
+        codec = CODECS[self.config.compression]
+        return codec if codec.bits < 8 * dtype.itemsize and dtype != torch.float64 else EXACT
 
     def require_same(self, facts: Mapping[str, Any], device: torch.device) -> None:
+        """Compare these facts and the ring's settings. `device` is where this rank's work is."""
+        if device.type != "cpu":
+            self.comm.device = device
         self.comm.require_same({**flatten(self.config), **facts}, device)
 
     def route(self, device: torch.device) -> Route:
-        """The first call for a device runs the self-check, so all ranks must make it together."""
+        """Give a device's route. All ranks make the first call together, for the self-check."""
         comm = self.comm
         if device not in self._routes:
+            if device.type != "cpu":
+                comm.device = device
             abort = comm.abort if self._owns_group else lambda: None
             executor = executor_for(comm, device, abort)
+            codec = self.codec_for(torch.float32)
             planner = ExchangePlanner(
-                codec_for(device),
+                kernels_for(device, codec),
                 device,
                 comm.rank,
                 comm.size,
@@ -120,9 +214,10 @@ class RingEngine:
             )
             self._routes[device] = Route(planner, executor)
             try:
-                if not comm.hosts:
-                    comm.learn_hosts()
-                self_check(comm, planner, executor, self.kind_for(torch.float32))
+                with comm.starting():
+                    if not comm.hosts:
+                        comm.learn_hosts()
+                    self_check(comm, planner, executor, codec)
             except BaseException:
                 self.close()  # a ring that has not passed must never carry a gradient
                 raise
@@ -140,7 +235,8 @@ class RingEngine:
                 stacklevel=1,
             )
         if tensor.is_sparse:  # each rank's entries go to every other
-            nbytes = (tensor._values().nbytes + tensor._indices().nbytes) * (self.world_size - 1)
+            nbytes = sparse_values(tensor).nbytes + c10d.sparse_indices(tensor).nbytes
+            nbytes *= self.world_size - 1
         else:
             nbytes = tensor.nbytes * 2 * (self.world_size - 1) // self.world_size
         self._meters[0].bytes_sent += nbytes
@@ -149,15 +245,21 @@ class RingEngine:
         future: Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
         return future
 
-    def close(self, *, orderly: bool = True) -> None:
-        """With `orderly` false, assume that the peers will not come."""
+    def close(self, error: BaseException | None = None, *, orderly: bool = True) -> None:
+        """Free the threads, the buffers and the groups that the ring made.
+
+        After an `error` of this rank alone, or with `orderly` false, it does not wait for the
+        peers. After an error that all ranks raise it does: aborting could fail a rank that has yet
+        to read our last message.
+        """
+        orderly = orderly and (error is None or isinstance(error, AGREED_ERRORS | SystemExit))
         comm, self._comm = self._comm, None
         if comm is None:
             return
         for branch in self._branches.values():
             branch.close(orderly=orderly)
         # The user may have destroyed all groups already.
-        ends_group = self._owns_group and comm.group in dist.distributed_c10d._world.pg_map
+        ends_group = self._owns_group and c10d.is_alive(comm.group)
         orderly = orderly and all(route.executor.is_idle for route in self._routes.values())
         if ends_group and orderly:
             comm.shut_down()
@@ -166,31 +268,40 @@ class RingEngine:
         _stop(self._routes)
         if ends_group and not orderly and "nccl" in comm.backends.values():
             # Destroying the group would wait for transfers that no peer will match.
-            dist.distributed_c10d._abort_process_group(comm.group)
+            c10d.abort_group(comm.group)
         elif ends_group:
             dist.destroy_process_group(comm.group)
 
 
-def _join(group: dist.ProcessGroup | None, timeout: float) -> dist.ProcessGroup:
+def carries_ring(group: dist.ProcessGroup) -> bool:
+    return group in _rings_made
+
+
+def _join(
+    group: dist.ProcessGroup | None, config: RingConfig, parent: Communicator | None
+) -> Communicator:
     if not (dist.is_available() and dist.is_initialized()):
         raise RingError(
             "A Ring needs a process group. Call torch.distributed.init_process_group first."
         )
+    timeout = parent.timeout if parent else timeout_for(config, group)
+    setting = parent.timeout_setting if parent else timeout_setting(timeout, group)
     if group is None:
         try:
-            made: dist.ProcessGroup = dist.new_group(timeout=duration(timeout))
+            group = dist.new_group(timeout=duration(timeout))
         except RuntimeError as error:
             raise RingError(
-                f"The ring's group could not be formed within ring.timeout ({timeout:g} s). Every "
+                f"The ring's group could not be formed within {setting} ({timeout:g} s). Every "
                 f"rank must construct the Ring. The transport said: {error}"
             ) from error
-        return made
     if not isinstance(group, dist.ProcessGroup):
         raise ConfigError(
             f"group={group!r} is not allowed: give None, or a process group that this rank is a "
             "member of. Settings are keywords, as in Ring(compression='int8')."
         )
-    return group
+    comm = Communicator(group, timeout, setting)
+    comm.device = parent.device if parent else comm.device
+    return comm
 
 
 def _stop(routes: dict[torch.device, Route]) -> None:

@@ -1,10 +1,12 @@
-"""The DDP communication hook.
+"""The DDP communication hook, which sends each bucket of gradients through the ring.
 
 DDP inspects the hook's annotations, so this file must not postpone them.
 """
 
+import weakref
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -12,31 +14,29 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_rtx._comm import subgroups, tiling
-from lightning_rtx._comm.engine import RingEngine
-from lightning_rtx._comm.hierarchy import HierarchicalReduce
-from lightning_rtx._comm.plan import Plan
-from lightning_rtx._comm.side_stream import new_future
+from lightning_rtx._comm import tiling
+from lightning_rtx._comm.bucket_views import BucketViews
+from lightning_rtx._comm.executors import new_future
+from lightning_rtx._comm.hierarchy import HierarchicalReduce, Hierarchy, stages_to_all
+from lightning_rtx._comm.plan import Plan, PlanCache
 from lightning_rtx._comm.tensors import as_real, describe
+from lightning_rtx._compat import distributed as c10d
+from lightning_rtx._compat.autograd import optimizers_in_backward
 from lightning_rtx._errors import ConfigError
 
-_Job = tuple[Plan, Tensor, Tensor | None]
+if TYPE_CHECKING:
+    from lightning_rtx._comm.engine import RingEngine
 
-
-class Hierarchy(NamedTuple):
-    """Reduce inside each machine first."""
-
-    machine_size: int
-    in_flight: int
+_attached: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 
 
 def attach(
-    engine: RingEngine,
+    engine: "RingEngine",
     model: DistributedDataParallel,
     number: int,
     hierarchy: Hierarchy | None = None,
-) -> None:
-    """`number` tells the ring's models apart."""
+) -> "BucketReducer | None":
+    """Register the hook on a model, unless the ring is off. `number` tells models apart."""
     if not isinstance(model, DistributedDataParallel):
         raise ConfigError(
             f"attach got a {type(model).__name__}. It takes a model that is wrapped in "
@@ -48,28 +48,26 @@ def attach(
         "DDP's static_graph": model.static_graph,
     }
     engine.require_same({**settings, **parameter_facts(model.module)}, model.device)
-    if engine.config.enable:
-        _refuse_bypasses(engine, model)
-        hook = (
-            _HierarchicalHook(engine, model, hierarchy)
-            if hierarchy
-            else _Hook(engine, model, number)
-        )
-        model.register_comm_hook(hook, ring_hook)
+    if not engine.config.enable:
+        return None
+    _check_no_bypass(engine, model)
+    reducer = BucketReducer(engine, model, number, hierarchy)
+    c10d.register_unlisted_comm_hook(model, reducer, ring_hook)
+    _attached.add(model)
+    return reducer
 
 
 def parameter_facts(module: nn.Module) -> dict[str, Any]:
-    """All that ranks must agree on about a model."""
+    """Describe a model's parameters by all that the ranks must agree on."""
     return {
         f"parameter {name}": describe(parameter).rpartition(" on ")[0]
         + ", frozen" * (not parameter.requires_grad)
         for name, parameter in module.named_parameters()
-        if name not in getattr(module, "_ddp_params_and_buffers_to_ignore", ())
-        and not nn.parameter.is_lazy(parameter)
+        if name not in c10d.names_ignored_by_ddp(module) and not nn.parameter.is_lazy(parameter)
     }
 
 
-def _refuse_bypasses(engine: RingEngine, model: DistributedDataParallel) -> None:
+def _check_no_bypass(engine: "RingEngine", model: DistributedDataParallel) -> None:
     members = dist.get_process_group_ranks(model.process_group)
     if sorted(members) != sorted(engine.comm.members):
         raise ConfigError(
@@ -77,15 +75,13 @@ def _refuse_bypasses(engine: RingEngine, model: DistributedDataParallel) -> None
             "Give Ring a group of the model's ranks."
         )
     conflicts = {
-        "delay_all_reduce_named_params": model._delay_all_reduce_params,
+        "delay_all_reduce_named_params": c10d.delays_all_reduce(model),
         "skip_all_reduce_unused_params": getattr(model, "skip_all_reduce_unused_params", False),
         "mixed_precision": model.mixed_precision,
-        "the Python reducer": model._use_python_reducer,
+        "the Python reducer": c10d.has_python_reducer(model),
         "a module on several devices": model.is_multi_device_module,
-        "an optimizer in backward": any(
-            hasattr(parameter, "_in_backward_optimizers") for parameter in model.parameters()
-        ),
-        "a communication hook already": getattr(model, "_comm_hooks", ()),
+        "an optimizer in backward": any(map(optimizers_in_backward, model.parameters())),
+        "a communication hook already": model in _attached or c10d.has_comm_hook(model),
     }
     for name, is_set in conflicts.items():
         if is_set:
@@ -95,124 +91,122 @@ def _refuse_bypasses(engine: RingEngine, model: DistributedDataParallel) -> None
             )
 
 
-def _layout(engine: RingEngine, parameter: Tensor) -> tiling.Layout:
+def _layout(engine: "RingEngine", parameter: Tensor) -> tiling.Layout:
     # A bucket holds a gradient in the memory order of its parameter, such as channels last.
     real = as_real(parameter.detach())
     by_stride = sorted(zip(real.stride(), real.shape, strict=True), reverse=True)
     shape = [side for _, side in by_stride]
     is_dense = real.as_strided(shape, [stride for stride, _ in by_stride]).is_contiguous()
-    return tiling.parameter_layout(shape if is_dense else real.shape, engine.kind_for(real.dtype))
+    return tiling.parameter_layout(shape if is_dense else real.shape, engine.codec_for(real.dtype))
 
 
-class _Hook:
-    def __init__(self, engine: RingEngine, model: DistributedDataParallel, number: int) -> None:
-        self._engine = engine
-        self._device = model.device
-        parameters = [p for p in model._module_parameters if p.requires_grad]
+class BucketReducer:
+    """Averages one DDP model's buckets, in one ring or in the stages of a hierarchy."""
+
+    def __init__(
+        self,
+        engine: "RingEngine",
+        model: DistributedDataParallel,
+        number: int,
+        hierarchy: Hierarchy | None,
+    ) -> None:
+        self._engine, self._device = engine, model.device
+        parameters = c10d.reduced_parameters(model)
         layouts = tiling.balance((_layout(engine, p) for p in parameters), engine.world_size)
         # The model's reducer keeps these parameters alive for as long as it calls the hook.
         self._layouts = dict(zip(map(id, parameters), layouts, strict=True))
         self._names = {id(p): f"{number}.{name}" for name, p in model.module.named_parameters()}
-        self._plans: dict[int, tuple[list[int], Plan, Tensor | None]] = {}
-        self._held: list[tuple[_Job, Future[Tensor]]] = []
-        if engine.world_size > 1:
+        self._plans: PlanCache[tuple[list[Plan], Tensor | None]] = PlanCache(len(parameters))
+        self._held: list[Callable[[], object]] = []
+        """Without overlap, these calls start the exchanges once the last bucket has come."""
+        self._promised: list[Callable[[], None]] = []
+        """These calls complete the futures that DDP got for the held exchanges."""
+        self._stages: HierarchicalReduce | None = None
+        if hierarchy:
+            size, in_flight = hierarchy
+            stages = stages_to_all(engine.world_size, size)
+            self._stages = HierarchicalReduce(engine, stages, size, self._device, in_flight)
+        elif engine.world_size > 1:
             engine.route(self._device)  # compile and self-check now, not in the first step
+        self.views = BucketViews(model) if model.gradient_as_bucket_view else None
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        """Start to average a bucket. At the last bucket of a backward, wait for all of them."""
         engine, buffer = self._engine, bucket.buffer()
+        if self.views:
+            self.views.on_bucket(bucket)
         if engine.world_size == 1:
             future = new_future(buffer.device)
             future.set_result(buffer)
             return future
-        executor = engine.route(self._device).executor
         if bucket.index() == 0:
-            self._held.clear()  # left by a backward that raised
-        if buffer.is_sparse:
-            future = engine.backend_mean(buffer)
-        elif engine.config.overlap:
-            future = executor.submit(*self._job(bucket, buffer))
-        else:
+            self._held, self._promised = [], []  # left by a backward that raised
+        future = engine.backend_mean(buffer) if buffer.is_sparse else self._start(bucket, buffer)
+        if bucket.is_last():
+            self._finish()
+        return future
+
+    def _start(self, bucket: dist.GradBucket, buffer: Tensor) -> Future[Tensor]:
+        flat, parameters = as_real(buffer).view(-1), bucket.parameters()
+        # DDP rebuilds its buckets, so an index says nothing about the contents.
+        contents = tuple(map(id, parameters))
+        plans, residue = self._plans.get(
+            contents, lambda: self._plan(contents, flat), bucket.index()
+        )
+        if residue is not None:
+            self._feed_residuals(parameters, flat, residue)
+        overlap = self._engine.config.overlap
+        if self._stages is None:
+            executor = self._engine.route(self._device).executor
+            if overlap:
+                return executor.submit(plans[0], flat, residue)
             # DDP reads no result before the last bucket's hook has returned.
             future = new_future(buffer.device)
-            self._held.append((self._job(bucket, buffer), future))
-        if bucket.is_last():
-            held, self._held = self._held, []
-            for job, _ in held:
-                executor.submit(*job)
-            # DDP is about to wait anyway. Waiting here times that, and lets an error keep its type.
-            executor.join()
-            for (_, flat, _), promised in held:
-                promised.set_result(flat)
-        return future
-
-    def _job(self, bucket: dist.GradBucket, buffer: Tensor) -> _Job:
-        flat = as_real(buffer).view(-1)
-        # DDP rebuilds its buckets, so an index says nothing about the contents.
-        parameters = bucket.parameters()
-        contents = list(map(id, parameters))
-        known = self._plans.get(bucket.index())
-        if known is None or known[0] != contents:
-            planner = self._engine.route(self._device).planner
-            plan = planner.plan([self._layouts[key] for key in contents], flat.dtype)
-            has_residue = plan.is_lossy and self._engine.config.error_feedback
-            residue = torch.empty_like(flat) if has_residue else None
-            known = self._plans[bucket.index()] = contents, plan, residue
-        _, plan, residue = known
-        if residue is not None:
-            if self._engine.residuals is None:
-                raise ConfigError(
-                    "ring.error_feedback=True needs to know which steps are taken. Step through "
-                    "LossScaler(ring=ring), with enable=False outside fp16."
-                )
-            named = [(self._names[id(parameter)], parameter) for parameter in parameters]
-            self._engine.residuals.feed(named, flat, residue)
-        return plan, flat, residue
-
-
-class _HierarchicalHook:
-    """A machine's ranks share out its sum, and each takes only its part to the other machines."""
-
-    def __init__(
-        self, engine: RingEngine, model: DistributedDataParallel, hierarchy: Hierarchy
-    ) -> None:
-        stages = subgroups.stages_to_all(engine.world_size, hierarchy.machine_size)
-        self._engine = engine
-        self._staged_reduce = HierarchicalReduce(
-            engine, stages, hierarchy.machine_size, model.device, hierarchy.in_flight
-        )
-        self._plans: dict[int, tuple[list[int], list[Plan]]] = {}
-        self._held: list[tuple[list[Plan], Tensor, Any]] = []
-
-    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        buffer = bucket.buffer()
-        if bucket.index() == 0:
-            self._held.clear()  # left by a backward that raised
-        if buffer.is_sparse:
-            future = self._engine.backend_mean(buffer)
+            self._held.append(partial(executor.submit, plans[0], flat, residue))
+            self._promised.append(partial(future.set_result, flat))
+            return future
+        future = new_future(buffer.device)
+        submit = partial(self._stages.submit, plans, flat, partial(future.set_result, buffer))
+        if overlap:
+            submit()
         else:
-            future, flat = new_future(buffer.device), as_real(buffer).view(-1)
-            done = partial(future.set_result, buffer)
-            self._held.append((self._plans_for(bucket, flat.dtype), flat, done))
-        while self._held and (self._engine.config.overlap or bucket.is_last()):
-            self._staged_reduce.submit(*self._held.pop(0))
-        if bucket.is_last():
-            self._staged_reduce.drain()
+            self._held.append(submit)
         return future
 
-    def _plans_for(self, bucket: dist.GradBucket, dtype: torch.dtype) -> list[Plan]:
-        contents = list(map(id, bucket.parameters()))
-        known = self._plans.get(bucket.index())
-        if known is None or known[0] != contents:
+    def _finish(self) -> None:
+        """Wait for all buckets before DDP does, to time the wait and to keep an error's type."""
+        held, promised, self._held, self._promised = self._held, self._promised, [], []
+        for submit in held:
+            submit()
+        if self._stages:
+            self._stages.drain()
+        else:
+            self._engine.route(self._device).executor.join()
+        for fulfil in promised:
+            fulfil()
+
+    def _plan(self, contents: tuple[int, ...], flat: Tensor) -> tuple[list[Plan], Tensor | None]:
+        """Make a bucket's plan for each stage, and the buffer for its rounding error, if any."""
+        layouts = [self._layouts[key] for key in contents]
+        if self._stages:
             pieces = []
-            for parameter in bucket.parameters():
-                whole = _layout(self._engine, parameter)
-                rows = whole.numel // (1 if whole.numel % whole.width else whole.width)
-                pieces += self._staged_reduce.pieces(whole, rows)
-            known = self._plans[bucket.index()] = contents, self._staged_reduce.plans(pieces, dtype)
-        return known[1]
+            for layout in layouts:
+                rows = layout.numel // (1 if layout.numel % layout.width else layout.width)
+                pieces += self._stages.pieces(layout, rows)
+            return self._stages.plans(pieces, flat.dtype), None
+        plan = self._engine.route(self._device).planner.plan(layouts, flat.dtype)
+        has_residue = plan.is_lossy and self._engine.config.error_feedback
+        return [plan], torch.empty_like(flat) if has_residue else None
+
+    def _feed_residuals(self, parameters: list[Tensor], flat: Tensor, residue: Tensor) -> None:
+        if self._engine.residuals is None:
+            raise ConfigError(
+                "ring.error_feedback=True needs to know which steps are taken. Step through "
+                "LossScaler(ring=ring), with enable=False outside fp16."
+            )
+        named = [(self._names[id(parameter)], parameter) for parameter in parameters]
+        self._engine.residuals.feed(named, flat, residue)
 
 
-def ring_hook(
-    state: _Hook | _HierarchicalHook, bucket: dist.GradBucket
-) -> torch.futures.Future[torch.Tensor]:
+def ring_hook(state: BucketReducer, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     return state.reduce(bucket)

@@ -1,6 +1,6 @@
-"""One rank's part in the all-reduce of one buffer, as plain data. Pure.
+"""List one rank's sends and receives for the ring all-reduce of one buffer. This module is pure.
 
-Lane k holds the messages whose sum starts at rank k. A round takes one message from each lane
+Chunk k holds the messages whose sum starts at rank k. A round takes one message from each chunk
 through n - 1 hops of reduce-scatter and n - 1 of all-gather. `streams` rounds are under way at
 once and take turns, so that one is on the link while another is in the codec.
 
@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from enum import Enum
 from itertools import zip_longest
 
-from lightning_rtx._comm.codecs.format import Message, Mix, Op
+from lightning_rtx._comm.codecs.wire import Message, Mix, Op
 
 
 @dataclass(frozen=True)
 class Hop:
-    """Send to the next rank and receive from the previous. None stands for an empty lane."""
+    """One send to the next rank and one receive from the previous. Either may be None."""
 
     stream: int
     """Hops of one stream share an outgoing buffer, and run one after another."""
@@ -34,17 +34,18 @@ class Hop:
 
 
 class Part(Enum):
-    """Which hops are run."""
+    """Says whether a plan runs the whole all-reduce or one half of it."""
 
     BOTH = "all-reduce"
     SCATTER = "reduce-scatter"
     GATHER = "all-gather"
-    """By itself only for exact tiles, since the owner does not decode what it sends."""
+    """Only exact tiles may use this half alone, since the owner does not decode what it sends."""
 
 
 def schedule(
     chunks: Sequence[Sequence[Message]], rank: int, streams: int, part: Part = Part.BOTH
 ) -> list[Hop]:
+    """List the hops of `rank` in order. `chunks[k]` holds the messages that start at rank k."""
     size = len(chunks)
     steps = range((size - 1) * (part is Part.GATHER), (size - 1) * (2 - (part is Part.SCATTER)))
     rounds = list(zip_longest(*chunks))

@@ -3,44 +3,40 @@
 import dataclasses
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_rtx._comm import tiling
-from lightning_rtx._comm.codecs.format import SIDE, Kind
+from lightning_rtx._comm.codecs.wire import SIDE, Codec
 from lightning_rtx._comm.communicator import Communicator, wrong_data
-from lightning_rtx._comm.executor import Executor
+from lightning_rtx._comm.executors import Executor
 from lightning_rtx._comm.plan import ExchangePlanner
 
-# Ranks compile their kernels before they meet here, and one may have them cached.
-_COMPILE_SECONDS = 300.0
-_TOLERANCES = {Kind.EXACT: 1e-4, Kind.INT4: 0.12}
 _PASSED, _RING_WRONG, _BACKEND_WRONG = b"P", b"R", b"B"
 
 
 def self_check(
-    comm: Communicator, planner: ExchangePlanner, executor: Executor, kind: Kind
+    comm: Communicator, planner: ExchangePlanner, executor: Executor, codec: Codec
 ) -> None:
     """Raise on every rank unless both the ring and the backend give the known mean."""
     device = planner.device
     # A tile for each rank, so that every link and every kind of hop is used.
-    layout = tiling.tensor_layout((SIDE * comm.size, SIDE), kind)
+    layout = tiling.tensor_layout((SIDE * comm.size, SIDE), codec)
     plan = dataclasses.replace(planner, buffer_size=None).plan([layout], torch.float32)
     pattern = torch.arange(layout.numel, dtype=torch.float32, device=device).sin()
     ours = pattern * (comm.rank + 1)
     theirs = ours / comm.size
     known = pattern * ((comm.size + 1) / 2)
 
-    comm.gather(_PASSED, device, max(comm.timeout, _COMPILE_SECONDS))
+    comm.gather(_PASSED, device)  # ranks compile their kernels first, and one may have them cached
     executor.submit(plan, ours)
     executor.join()
     with comm.contact(comm.previous):
-        dist.all_reduce(theirs, group=comm.group)
+        comm.all_reduce(theirs)
 
     verdict = _PASSED
     if not _is_near(theirs, known, 1e-4):
         verdict = _BACKEND_WRONG
-    elif not _is_near(ours, theirs, _TOLERANCES.get(kind, 0.02) * comm.size**0.5):
+    elif not _is_near(ours, theirs, codec.tolerance * comm.size**0.5):
         verdict = _RING_WRONG
     for member, found in zip(comm.members, comm.gather(verdict, device), strict=True):
         if found != _PASSED:

@@ -1,28 +1,30 @@
 """`Ring.all_reduce`: average loose tensors, which no bucket holds together."""
 
 import warnings
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lightning_rtx._comm import tiling
-from lightning_rtx._comm.codecs.interface import DTYPES
-from lightning_rtx._comm.engine import RingEngine, Route
-from lightning_rtx._comm.plan import Plan
+from lightning_rtx._comm.codecs import DTYPES
+from lightning_rtx._comm.plan import Plan, PlanCache
 from lightning_rtx._errors import ConfigError
+
+if TYPE_CHECKING:
+    from lightning_rtx._comm.engine import RingEngine
 
 _PACK_ELEMENTS = 1 << 20
 """Smaller tensors are copied together, so that they share messages."""
 _KEPT_CALLS = 16
 
 _Pack = tuple[list[int], Plan]
-"""Which of a call's tensors lie end to end in one buffer, and that buffer's plan."""
+"""The indices of the tensors that are packed into one buffer, and that buffer's plan."""
 
 
 def describe(tensor: object) -> str:
-    """All that ranks must agree on about a tensor."""
+    """Describe a tensor by all that the ranks must agree on."""
     if not isinstance(tensor, Tensor):
         return type(tensor).__name__
     sparse = "sparse " * (tensor.layout != torch.strided)
@@ -31,19 +33,18 @@ def describe(tensor: object) -> str:
 
 
 def as_real(tensor: Tensor) -> Tensor:
+    """View a complex tensor as pairs of real numbers. Any other is returned as it is."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 class TensorReducer:
-    def __init__(self, engine: RingEngine) -> None:
-        self.calls = 0
-        self._engine = engine
-        self._packs: OrderedDict[object, list[_Pack]] = OrderedDict()
+    """Packs loose tensors into buffers for a ring, and keeps the plans of recent calls."""
+
+    def __init__(self) -> None:
+        self._packs: PlanCache[list[_Pack]] = PlanCache(_KEPT_CALLS)
 
     @torch.no_grad()
-    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        engine = self._engine
-        self.calls += 1
+    def all_reduce(self, engine: "RingEngine", tensors: Sequence[Tensor]) -> None:
         devices = [tensor.device for tensor in tensors if isinstance(tensor, Tensor)]
         device = devices[0] if devices else torch.device("cpu")
         # Compared at every call, and before any check of our own, so that all ranks raise or none.
@@ -53,7 +54,7 @@ class TensorReducer:
             _check(tensor, index, device)
         if engine.world_size == 1:
             return
-        if engine.config.error_feedback and self.calls == 1:
+        if engine.config.error_feedback and engine.all_reduce_calls == 1:
             warnings.warn(
                 "ring.error_feedback acts on attached models. all_reduce keeps no residuals.",
                 stacklevel=1,
@@ -65,10 +66,12 @@ class TensorReducer:
             elif tensor.numel():
                 dense.append(as_real(tensor.detach()))
         if dense:
-            self._exchange(dense, engine.route(device))
+            self._exchange(engine, dense)
 
-    def _exchange(self, tensors: list[Tensor], route: Route) -> None:
-        for indices, plan in self._plan(tensors, route):
+    def _exchange(self, engine: "RingEngine", tensors: list[Tensor]) -> None:
+        route = engine.route(tensors[0].device)
+        contents = (tensors[0].device, *((tensor.shape, tensor.dtype) for tensor in tensors))
+        for indices, plan in self._packs.get(contents, lambda: _plan(engine, tensors)):
             members = [tensors[index] for index in indices]
             in_place = len(members) == 1 and members[0].is_contiguous() and not members[0].is_neg()
             flat = members[0].view(-1) if in_place else torch.cat([t.flatten() for t in members])
@@ -80,28 +83,19 @@ class TensorReducer:
             for member, mean in zip(members, flat.split([t.numel() for t in members]), strict=True):
                 member.copy_(mean.view(member.shape))
 
-    def _plan(self, tensors: list[Tensor], route: Route) -> list[_Pack]:
-        key = (tensors[0].device, *((tensor.shape, tensor.dtype) for tensor in tensors))
-        if key not in self._packs:
-            layouts = tiling.balance(
-                (tiling.tensor_layout(t.shape, self._engine.kind_for(t.dtype)) for t in tensors),
-                self._engine.world_size,
-            )
-            self._packs[key] = [
-                (
-                    indices,
-                    route.planner.plan([layouts[i] for i in indices], tensors[indices[0]].dtype),
-                )
-                for indices in _pack(tensors)
-            ]
-            if len(self._packs) > _KEPT_CALLS:
-                self._packs.popitem(last=False)
-        self._packs.move_to_end(key)
-        return self._packs[key]
+
+def _plan(engine: "RingEngine", tensors: list[Tensor]) -> list[_Pack]:
+    planner = engine.route(tensors[0].device).planner
+    each = (tiling.tensor_layout(t.shape, engine.codec_for(t.dtype)) for t in tensors)
+    layouts = tiling.balance(each, engine.world_size)
+    return [
+        (indices, planner.plan([layouts[i] for i in indices], tensors[indices[0]].dtype))
+        for indices in _pack(tensors)
+    ]
 
 
 def _pack(tensors: list[Tensor]) -> Iterator[list[int]]:
-    """Group by size and dtype alone, since strides may differ between ranks."""
+    """Group the tensors by size and dtype alone, since strides may differ between ranks."""
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
         if tensor.numel() >= _PACK_ELEMENTS:

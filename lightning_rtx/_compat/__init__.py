@@ -1,7 +1,7 @@
 """Every private name of torch, Lightning, Accelerate and transformers that the package uses.
 
-Each stands in a small function that `uses` declares, so that a framework which has dropped one
-gives an error with its name and version, and never a silently different run.
+Each is a `Private`, or stands in a small function that `uses` declares. So a framework which has
+dropped one gives an error with its name and version, and never a silently different run.
 """
 
 import functools
@@ -29,26 +29,78 @@ def uses(owner: str, *names: str) -> Callable[[F], F]:
     def declare(function: F) -> F:
         @functools.wraps(function)
         def fail(*_: Any, **__: Any) -> NoReturn:
-            framework = owner.partition(".")[0]
-            raise RTXError(
-                f"lightning-rtx needs {owner}.{missing[0]}, which {framework} "
-                f"{sys.modules[framework].__version__} does not have. Upgrade lightning-rtx, or "
-                f"install a version of {framework} that it supports."
-            )
+            raise _missing(owner, missing[0])
 
         return cast(F, fail) if missing else function
 
     return declare
 
 
+class Private:
+    """A private attribute or method of the classes at the paths `owners`. A call reads it."""
+
+    def __init__(self, name: str, *owners: str) -> None:
+        self.name, self._owners = name, owners
+        USED.update((owner, name) for owner in owners)
+
+    @functools.cached_property
+    def _lacking(self) -> str | None:
+        return next((owner for owner in self._owners if not exists(owner, self.name)), None)
+
+    def check(self) -> None:
+        if self._lacking:
+            raise _missing(self._lacking, self.name)
+
+    def __call__(self, holder: object, *default: object) -> Any:
+        self.check()
+        return getattr(holder, self.name, *default)
+
+    def set(self, holder: object, value: object) -> None:
+        self.check()
+        setattr(holder, self.name, value)
+
+    def remove(self, holder: object) -> Any:
+        """Take it out of an instance's own attributes, if it is there, and return it."""
+        self.check()
+        return vars(holder).pop(self.name, None)
+
+    def override(self, method: F) -> F:
+        """Decorate a method of a subclass, which then overrides this one under whatever name."""
+        return cast(F, _Override(self, method))
+
+
+class _Override:
+    """Puts a method in its class under the private name. Without that name, no instance is made."""
+
+    def __init__(self, private: Private, method: Callable[..., Any]) -> None:
+        self._private, self._method = private, method
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        delattr(owner, name)
+        try:
+            self._private.check()
+        except RTXError:
+            owner.__new__ = lambda *_, **__: self._private.check()  # type: ignore[assignment]
+        setattr(owner, self._private.name, self._method)
+
+
+def _missing(owner: str, name: str) -> RTXError:
+    framework = owner.partition(".")[0]
+    return RTXError(
+        f"lightning-rtx needs {owner}.{name}, which {framework} "
+        f"{sys.modules[framework].__version__} does not have. Upgrade lightning-rtx, or install a "
+        f"version of {framework} that it supports."
+    )
+
+
 def exists(owner: str, name: str) -> bool:
-    """Whether the module or class has the attribute, or the class's methods set it on instances."""
+    """Whether the module or class has the attribute, or its methods or the function set it."""
     try:
         found = pkgutil.resolve_name(owner)
     except (ImportError, AttributeError):
         return False
     if hasattr(found, name):
         return True
-    members = (member for base in getattr(found, "__mro__", ()) for member in vars(base).values())
+    members = [found, *(m for base in getattr(found, "__mro__", ()) for m in vars(base).values())]
     codes = (getattr(getattr(each, "__wrapped__", each), "__code__", None) for each in members)
     return any(name in code.co_names for code in codes if code)

@@ -47,6 +47,11 @@ def local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that implements torch's ops itself."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 @uses("torch.Tensor", "_values")
 def sparse_values(tensor: Tensor) -> Tensor:
     """The values of a sparse tensor, coalesced or not, as a view that may be edited."""

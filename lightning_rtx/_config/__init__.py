@@ -12,7 +12,6 @@ from lightning_rtx._config.sections import (
     accumulation_for,
     check_op_lists,
     precision_for,
-    refuse_both_lists,
 )
 from lightning_rtx._config.transforms import (
     SKIP_QUANT,

@@ -1,7 +1,7 @@
 """The `ring`, `amp` and `gradient_merge` sections, and how they meet a front end's own flags."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -38,7 +38,7 @@ class RingConfig(Settings):
     error_feedback: bool = False
     """Carries rounding error into the next step. It needs twice the gradients' memory."""
     timeout: Annotated[Positive, Field(le=_YEAR_SECONDS)] = 1800.0
-    """Seconds to wait for a peer. A process group that the package starts gets it too."""
+    """Seconds to wait for a peer. If it is not set, a timeout given to the framework applies."""
     bucket_mb: Positive | None = None
     """The size of a bucket of gradients, in MiB. Null chooses, and is left out of files."""
 
@@ -114,10 +114,6 @@ def check_op_lists(white: Iterable[str], black: Iterable[str]) -> None:
             f"The op '{both[0]}' is in both amp.custom_white_list and amp.custom_black_list. Keep "
             "it in one."
         )
-
-
-def refuse_both_lists(op: str) -> Any:
-    check_op_lists([op], [op])
 
 
 class GradientMergeConfig(Settings):

@@ -17,9 +17,11 @@ from torch.utils.data import (
 
 @dataclass(frozen=True)
 class Order:
+    """The order in which a loader gives its items."""
+
     shuffle: bool
     seed: int | None
-    """If the user chose one for this loader."""
+    """It is None unless the user chose one for this loader."""
 
 
 def obstacle(loader: object) -> str | None:
@@ -30,7 +32,7 @@ def obstacle(loader: object) -> str | None:
         return "its dataset is iterable or has no length"
     if hasattr(loader, "load_state_dict"):
         return "it keeps a state of its own"
-    if type(loader.batch_sampler) not in (BatchSampler, type(None)):
+    if has_own_batch_sampler(loader):
         return f"it has a batch sampler of its own, {type(loader.batch_sampler).__name__}"
     sampler, length = _sampler(loader), len(loader.dataset)
     if type(sampler) is DistributedSampler and len(sampler.dataset) == length:  # type: ignore[arg-type]
@@ -41,6 +43,14 @@ def obstacle(loader: object) -> str | None:
     if is_plain and len(sampler) == length:
         return None
     return f"it has a sampler of its own, {type(sampler).__name__}"
+
+
+def has_own_batch_sampler(loader: object) -> bool:
+    is_loader = isinstance(loader, DataLoader)
+    return is_loader and type(getattr(loader, "batch_sampler", None)) not in (
+        BatchSampler,
+        type(None),
+    )
 
 
 def order_of(loader: DataLoader[Any]) -> Order:
@@ -57,7 +67,7 @@ def is_shuffled(loader: DataLoader[Any]) -> bool:
 
 
 def items_per_batch(loader: object) -> int | None:
-    """None where the loader does not say."""
+    """The batch size that the loader states, if it states one."""
     if not isinstance(loader, DataLoader):
         return None
     size = getattr(loader.batch_sampler, "batch_size", None)
@@ -65,7 +75,7 @@ def items_per_batch(loader: object) -> int | None:
 
 
 def dataset_length(loader: object) -> int | None:
-    """Of a map-style dataset. An iterable one may count only this rank's part."""
+    """The length of a map-style dataset. An iterable one may count only this rank's part."""
     dataset = loader.dataset if isinstance(loader, DataLoader) else None
     is_known = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
     return len(dataset) if is_known else None  # type: ignore[arg-type]
@@ -78,7 +88,7 @@ def drops_last(loader: DataLoader[Any]) -> bool:
 def with_batches(
     loader: DataLoader[Any], batches: Iterable[list[int]], size: int, **attributes: Any
 ) -> DataLoader[Any]:
-    """A copy, so that a subclass and every setting stay whatever its constructor takes."""
+    """Copy the loader, which keeps a subclass and its settings whatever its constructor takes."""
     made = copy.copy(loader)
     if loader.batch_sampler is None:
         vars(made).update(sampler=_Single(batches))

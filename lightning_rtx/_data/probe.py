@@ -1,7 +1,9 @@
 """Look at a loader's first batches, to see that an item is as many samples as the plan counts."""
 
 import contextlib
+import copy
 import dataclasses
+import itertools
 import random
 import zlib
 from collections.abc import Iterator, Mapping
@@ -18,21 +20,23 @@ _ADVICE = (
     "If each item of the dataset is a ready-made batch, set elasticity.samples_per_item to its "
     "size: the loader's own batch size is then kept."
 )
-_MAX_DEPTH = 6
+_MAX_DEPTH, _MAX_BATCHES = 6, 20_000
 
 
 @dataclasses.dataclass
 class Look:
-    """A batch, whatever its structure."""
+    """What can be seen of a batch, whatever its structure."""
 
     shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
-    """Of its arrays, and of its lists of like things."""
+    """The shapes of its arrays, and the lengths of its lists of like things."""
     values: int = 0
     digest: int = 0
+    reads: bool = True
 
     @classmethod
-    def at(cls, batch: object) -> "Look":
-        look = cls()
+    def at(cls, batch: object, *, reads: bool = True) -> "Look":
+        """Unless it `reads` the values, the digest says nothing."""
+        look = cls(reads=reads)
         look._add(batch, 0)
         return look
 
@@ -48,7 +52,7 @@ class Look:
             self._note(part.numel(), None)
         elif isinstance(part, torch.Tensor | np.ndarray):
             self.shapes += [tuple(part.shape)] * (part.ndim > 0)
-            flat = part.reshape(-1)
+            flat = part.reshape(-1)[: None if self.reads else 0]
             self._note(len(flat), flat[:: len(flat) // 4096 + 1].tolist())
         elif isinstance(part, str | bytes | int | float):
             self._note(1, part)
@@ -101,6 +105,19 @@ def check_collation(loader: DataLoader[Any], micro_items: int, samples_per_item:
     return usual.digest
 
 
+def batch_sizes(loader: Any) -> set[int]:
+    """The sizes that a batch sampler of the user's own gives, other than that of its last batch."""
+    if not loaders.has_own_batch_sampler(loader):
+        return set()
+    try:  # a pass may move the sampler's state
+        sampler = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
+        with _own_random_numbers():
+            sizes = list(map(len, itertools.islice(sampler, _MAX_BATCHES)))
+    except Exception:  # the user's own code; its batches are still checked as they come
+        return set()
+    return {*sizes[:-1], max(sizes)} if sizes else set()
+
+
 def _drops(items: int) -> ElasticityConfigError:
     return ElasticityConfigError(
         f"The loader's collate function drops items, or fails, when it is given {items}. {_ADVICE} "
@@ -125,7 +142,7 @@ def _collate(loader: DataLoader[Any], sizes: list[int]) -> list[Look]:
 
 @contextlib.contextmanager
 def _own_random_numbers() -> Iterator[None]:
-    """The same on all ranks, and without a trace in the run's."""
+    """Draw numbers that are the same on all ranks, and leave the run's streams as they were."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         random.seed(0)

@@ -1,4 +1,4 @@
-"""Which optimizers can step on masters or on parts of the parameters."""
+"""Which optimizers can step on masters or on shards of the parameters."""
 
 import copy
 import inspect
@@ -9,24 +9,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from lightning_rtx._compat.autograd import has_step_hooks
 from lightning_rtx._errors import ConfigError
 
-_NEED_WHOLE_TENSORS = ("Adafactor", "Muon", "SparseAdam")
+_NEED_FULL_TENSORS = ("Adafactor", "Muon", "SparseAdam")
 _ROWS, _STEPS = 64, 4
 
 
-def is_torchs(optimizer: Optimizer) -> bool:
+def _is_from_torch(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim")
 
 
 def can_step_in_pieces(optimizer: Optimizer) -> bool:
-    """Nobody would notice that one step is several calls, each on some of the parameters."""
-    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    return is_torchs(optimizer) and not any(hooks)
+    """Whether a step may be several calls, each on some of the parameters, without harm."""
+    return _is_from_torch(optimizer) and not has_step_hooks(optimizer)
 
 
-def clone(optimizer: Optimizer, parameters: Mapping[Tensor, Tensor]) -> Optimizer:
-    """One with the same settings, on other parameters, without hooks or a scheduler."""
+def clone_optimizer(optimizer: Optimizer, parameters: Mapping[Tensor, Tensor]) -> Optimizer:
+    """Copy an optimizer onto the parameters' counterparts, without its hooks or its scheduler."""
     twin = object.__new__(type(optimizer))
     own = {k: v for k, v in vars(optimizer).items() if k != "step" and not k.endswith("_hooks")}
     vars(twin).update({name: copy.copy(value) for name, value in own.items()})
@@ -43,38 +43,40 @@ def clone(optimizer: Optimizer, parameters: Mapping[Tensor, Tensor]) -> Optimize
 def check_masters_supported(optimizer: Optimizer, setting: str) -> None:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if isinstance(optimizer, LBFGS) or (closure and closure.default is closure.empty):
-        raise _refuse(optimizer, setting, "it evaluates the model again within its step")
+        raise _unsupported(optimizer, setting, "it evaluates the model again within its step")
     if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
-        raise _refuse(optimizer, setting, "it wraps another optimizer, whose state is out of reach")
+        raise _unsupported(
+            optimizer, setting, "it wraps another optimizer, whose state is out of reach"
+        )
 
 
 def check_shardable(optimizer: Optimizer, stage: int, *, in_pieces: bool) -> None:
-    """`in_pieces` says that one step will be several calls, each on some of the parameters."""
+    """Raise unless it steps alike on shards. With `in_pieces`, a step will be several calls."""
     setting = f"sharding.stage={stage}"
     check_masters_supported(optimizer, setting)
     by_tensor = "its update of a row depends on the rest of the tensor. Stage 1 keeps tensors whole"
-    if is_torchs(optimizer):
-        if stage > 1 and type(optimizer).__name__ in _NEED_WHOLE_TENSORS:
-            raise _refuse(optimizer, setting, by_tensor)
+    if _is_from_torch(optimizer):
+        if stage > 1 and type(optimizer).__name__ in _NEED_FULL_TENSORS:
+            raise _unsupported(optimizer, setting, by_tensor)
         return
     if in_pieces:
         reason = "stage 1 then steps in pieces, which only torch's optimizers are known to bear"
-        raise _refuse(optimizer, "sharding.enable_overlap", reason)
+        raise _unsupported(optimizer, "sharding.enable_overlap", reason)
     try:
-        whole = _trial(optimizer, [[0, 1]], 1)
+        unsharded = _trial(optimizer, [[0, 1]], 1)
         by_owner = _trial(optimizer, [[0], [1]], 1)
-        by_rows = _trial(optimizer, [[0, 1]], 2) if stage > 1 else whole
+        by_rows = _trial(optimizer, [[0, 1]], 2) if stage > 1 else unsharded
     except Exception as error:  # anybody's code, on tensors of our own and with no collective
         reason = f"a trial on small tensors, to see whether it can be sharded, raised {error!r}"
-        raise _refuse(optimizer, setting, reason) from error
-    if not whole.allclose(by_owner, rtol=1e-4, atol=1e-9):
-        raise _refuse(optimizer, setting, "its update of a parameter depends on the others")
-    if not whole.allclose(by_rows, rtol=1e-4, atol=1e-9):
-        raise _refuse(optimizer, setting, by_tensor)
+        raise _unsupported(optimizer, setting, reason) from error
+    if not unsharded.allclose(by_owner, rtol=1e-4, atol=1e-9):
+        raise _unsupported(optimizer, setting, "its update of a parameter depends on the others")
+    if not unsharded.allclose(by_rows, rtol=1e-4, atol=1e-9):
+        raise _unsupported(optimizer, setting, by_tensor)
 
 
 def _trial(optimizer: Optimizer, owners: list[list[int]], cuts: int) -> Tensor:
-    """How far it moves two matrices, if each list of `owners` has an optimizer to itself."""
+    """Measure how far it moves two matrices, if each list of `owners` has a copy to itself."""
     device = optimizer.param_groups[0]["params"][0].device
     generator = torch.Generator().manual_seed(0)
     sizes = torch.logspace(0, -2, 2 * _ROWS, device="cpu").view(2, _ROWS, 1)
@@ -83,7 +85,7 @@ def _trial(optimizer: Optimizer, owners: list[list[int]], cuts: int) -> Tensor:
     ).to(device)
     values = start.clone()
     for owned in owners:
-        twin = clone(optimizer, {})
+        twin = clone_optimizer(optimizer, {})
         parts = [nn.Parameter(part) for index in owned for part in values[index].chunk(cuts)]
         twin.param_groups = [twin.param_groups[0] | {"params": parts}]
         if twin.param_groups[0].get("lr") is not None:  # a warm-up may start at zero
@@ -100,7 +102,7 @@ def _trial(optimizer: Optimizer, owners: list[list[int]], cuts: int) -> Tensor:
     return values - start
 
 
-def _refuse(optimizer: Optimizer, setting: str, reason: str) -> ConfigError:
+def _unsupported(optimizer: Optimizer, setting: str, reason: str) -> ConfigError:
     return ConfigError(
         f"{type(optimizer).__name__} cannot be used with {setting}: {reason}. Choose another "
         "optimizer, such as AdamW, or change that setting."

@@ -1,1 +1,1 @@
-"""The optimizer step as a transaction: it happens on every rank, or on none."""
+"""The parts of an optimizer step: the loss scale, sample counts, the decision and the rollback."""

@@ -1,23 +1,20 @@
-"""The arithmetic of weighted micro-batches. Pure.
+"""The arithmetic of weighted micro-batches. It uses no tensors.
 
-A loss of weight w is multiplied by w / R before backward. The reference R is the same on all ranks
-and close to the weights, so the gradients keep their usual size. Once the ranks have agreed on the
-total weight, one factor turns what was summed into the mean. If all weights equal R, it is 1.
+A loss of weight w is multiplied by w / R before backward. The loss normaliser R is the same on all
+ranks and close to the weights, so the gradients keep their usual size. Once the ranks know the
+total weight, one factor turns what was summed into the mean.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lightning_rtx._errors import ConfigError
 
-# In fp16, w / R may shift the gradients' range by this much.
-_LEAST_RATIO, _MOST_RATIO = 1 / 16, 2.0
-
 
 class Counts(NamedTuple):
-    """Some backward passes, summed up."""
+    """The number and the weights of some backward passes."""
 
     passes: float = 0
     weight: float = 0
@@ -27,15 +24,11 @@ class Counts(NamedTuple):
     """How many had a ratio w / R that could by itself make fp16 overflow."""
     heaviest: float = 0
     lightest: float = math.inf
-    """Of the positive weights."""
+    """The smallest positive weight."""
 
     @classmethod
-    def of(cls, weight: float, *, stated: bool = False, out_of_range: bool = False) -> "Counts":
-        return cls(1, weight, stated and weight > 0, out_of_range, weight, weight or math.inf)
-
-    @classmethod
-    def total(cls, tallies: Iterable["Counts"]) -> "Counts":
-        *sums, heaviest, lightest = zip(cls(), *tallies, strict=True)
+    def total(cls, parts: Iterable["Counts"]) -> "Counts":
+        *sums, heaviest, lightest = zip(cls(), *parts, strict=True)
         passes, weight, stated, out_of_range = map(math.fsum, sums)
         return cls(passes, weight, stated, out_of_range, max(heaviest), min(lightest))
 
@@ -48,45 +41,67 @@ class Counts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reduction:
-    """How a front end combines the backward passes of one step."""
+class MicroBatch:
+    """What a front end knows of one backward pass. The defaults add losses up, as torch does."""
 
-    kind: Literal["mean", "sum", "stock", "shares"] = "stock"
-    """A sum counts a weightless pass as an average one. Stock is the sum, as in torch, unless a
-    `num_items` says that the losses are plain means. Shares of one loss are just added up."""
-    divisor: int = 1
-    """What the front end has already divided each loss by."""
-    micro_batches: int = 1
-    """What a stock sum is to be divided by."""
+    index: int | None = None
+    """The place in the epoch, if it is known. Several passes on one batch share it."""
+    samples: int | None = None
+    """How many samples the elastic sampler put in it. With 0, it only fills a gap."""
+    num_items: float | None = None
+    """The number of items over which the loss is a mean, if the user gave one."""
+    accumulation: int = 1
+    """How many micro-batches a full step has."""
+    divided_by: int = 1
+    """What the loss has been divided by already."""
+    window: int = 1
+    """How many micro-batches this step has, which is fewer at the end of an epoch."""
+    reduction: Literal["mean", "sum", "shares"] = "mean"
+    """How the window's losses combine. `shares` are parts of one loss, normalised already."""
+    closes_step: bool = True
+    """Whether this may be the step's last backward, after which the user can read `.grad`."""
 
-    def multiple(self, total: Counts, world_size: int) -> float:
-        """How many times the weighted mean the step's gradient is."""
-        if self.kind == "mean" or (self.kind == "stock" and total.stated):
-            return 1.0
-        if self.kind == "shares":
-            return total.weight / world_size
-        return total.passes / world_size / (self.micro_batches if self.kind == "stock" else 1)
+    @property
+    def counts(self) -> Counts:
+        is_stated = self.num_items is not None and self.samples != 0
+        given = self.num_items if is_stated else self.samples
+        weight = 1 if given is None else given
+        return Counts(1, weight, is_stated and weight > 0, 0, weight, weight or math.inf)
 
-    def factor(self, total: Counts, world_size: int, normaliser: float) -> float:
-        """From the ranks' mean of their summed gradients, unscaled, to the step's gradient."""
-        if not total.weight:
-            return 1.0
-        factor = self.multiple(total, world_size) * world_size * normaliser * self.divisor
-        return 1.0 if math.isclose(factor, total.weight, rel_tol=1e-12) else factor / total.weight
+    def factor(self, total: Counts, world_size: int) -> float:
+        """What turns the ranks' mean of their weighted sums into the step's gradient.
+
+        `total` counts the step's passes on all ranks. In a sum, an empty pass counts as an
+        average one.
+        """
+        if self.reduction == "shares":
+            return 1 / total.heaviest
+        if self.reduction == "mean" and total.stated:
+            return world_size / total.weight
+        return total.passes / total.weight / (self.window if self.reduction == "mean" else 1)
 
 
 def is_fp16_safe(ratio: float) -> bool:
-    return _LEAST_RATIO <= ratio <= _MOST_RATIO
+    """Whether a loss may be multiplied by this ratio w / R without leaving the range of fp16."""
+    return 1 / 16 <= ratio <= 2
 
 
-def as_weight(num_items: object) -> float:
+def snapped(factor: float) -> float:
+    """The factor, or exactly 1 if only rounding sets it apart, which saves a pass over `.grad`."""
+    return 1.0 if math.isclose(factor, 1, rel_tol=1e-12) else factor
+
+
+def as_num_items(given: Any) -> float | None:
+    """Check the user's `num_items`. One that lies on a card makes the host wait for it."""
+    if given is None:
+        return None
     try:
-        weight = math.nan if isinstance(num_items, str | bytes) else float(num_items)  # type: ignore[arg-type]
+        count = math.nan if isinstance(given, str | bytes) else float(given)
     except (TypeError, ValueError, RuntimeError):
-        weight = math.nan
-    if not 0 <= weight < math.inf:
+        count = math.nan
+    if not 0 <= count < math.inf:
         raise ConfigError(
-            f"num_items={num_items!r} is not allowed: give one finite number of at least 0, the "
+            f"num_items={given!r} is not allowed: give one finite number of at least 0, the "
             "count of items over which the loss is a mean."
         )
-    return weight
+    return count

@@ -1,13 +1,16 @@
-"""Passes over many gradients. None makes the host wait for a card."""
+"""Passes over many gradients. None of them makes the host wait for a card."""
 
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
+
+from lightning_rtx._comm import Communicator
+from lightning_rtx._compat.autograd import foreach, local_shard, sparse_values
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -15,14 +18,23 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return list(found.values())
 
 
-def own_part(tensor: Tensor) -> Tensor:
-    """This rank's rows of a `DTensor`, whose module is slow to import. Any other is whole."""
-    return getattr(tensor, "_local_tensor", tensor)
+Reference = Callable[[], Tensor | None]
 
 
-def whole(tensor: Any) -> Tensor:
+def weakly(parameter: Tensor) -> Reference:
+    """A weak reference to a parameter, or a strong one if `Module.to` would swap its contents.
+
+    torch refuses to swap a tensor that has a weak reference.
+    """
+    is_plain = type(parameter) in (Tensor, torch.nn.Parameter)
+    if is_plain and not torch.__future__.get_swap_module_params_on_conversion():
+        return weakref.ref(parameter)
+    return lambda: parameter
+
+
+def full_tensor(tensor: Any) -> Tensor:
     """A copy on the CPU. For a `DTensor`, all ranks call this together."""
-    full = tensor if own_part(tensor) is tensor else tensor.full_tensor()
+    full = tensor if local_shard(tensor) is tensor else tensor.full_tensor()
     return full.detach().to("cpu", copy=True)
 
 
@@ -33,11 +45,11 @@ def _groups(parameters: Iterable[Tensor]) -> list[dict[int, Tensor]]:
         if (values := parameter.grad) is None:
             continue
         if type(values) is not Tensor:
-            values = own_part(values)
+            values = local_shard(values)
         dtype = values.dtype
         if values.is_sparse:
             parameter.grad = values.coalesce()
-            values = parameter.grad._values()
+            values = sparse_values(parameter.grad)
         if dtype.is_complex:
             values, dtype = torch.view_as_real(values), dtype.to_real()
         if values.numel():
@@ -54,7 +66,7 @@ def multiply(parameters: Iterable[Tensor], factor: float) -> None:
 
 def _multiply(tensors: list[Tensor], factor: float) -> None:
     if tensors[0].is_cuda:
-        torch._foreach_mul_(tensors, factor)
+        foreach("mul_", tensors, factor)
     else:  # where foreach would first round the factor to a half type
         for tensor in tensors:
             tensor.mul_(factor)
@@ -63,12 +75,12 @@ def _multiply(tensors: list[Tensor], factor: float) -> None:
 @torch.no_grad()
 def zero(parameters: Iterable[Tensor]) -> None:
     for group in _groups(parameters):
-        torch._foreach_zero_(list(group.values()))
+        foreach("zero_", list(group.values()))
 
 
 @torch.no_grad()
 def squares(parameters: Sequence[Tensor], device: torch.device, factor: float = 1.0) -> Tensor:
-    """Multiply the gradients by `factor`. Gives each one's sum of squares, in float64."""
+    """Multiply the gradients by `factor`, and return each one's sum of squares in float64."""
     sums = [torch.zeros((), dtype=torch.float32, device=device)] * len(parameters)
     for group in _groups(parameters):
         tensors = list(group.values())
@@ -89,42 +101,38 @@ def _squares(tensors: list[Tensor], factor: float) -> Tensor:
         return torch.stack([flat.dot(flat) for flat in flats])
     if factor != 1:
         _multiply(tensors, factor)
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).square()
+    return torch.stack(foreach("norm", tensors, 2, dtype=wide)).square()
 
 
 @torch.no_grad()
-def norm(parameters: Sequence[Tensor], order: float = 2, shards: int = 1) -> Tensor:
-    """Of all their gradients. If those are in `shards`, all ranks call this together."""
+def norm(parameters: Sequence[Tensor], order: float, comm: Communicator, shards: int) -> Tensor:
+    """The norm of all their gradients. If `shards` ranks hold those, all ranks call this."""
     device = parameters[0].device if parameters else torch.device("cpu")
     norms = [torch.zeros((), dtype=torch.float32, device=device)]
     for group in _groups(parameters):
         tensors = list(group.values())
         wide = torch.promote_types(tensors[0].dtype, torch.float32)
-        norms += [each.to(device) for each in torch._foreach_norm(tensors, order, dtype=wide)]
+        norms += [each.to(device) for each in foreach("norm", tensors, order, dtype=wide)]
     found = torch.linalg.vector_norm(torch.stack(norms), order)
     if shards == 1:
         return found
-    ranks = found.new_zeros(dist.get_world_size())
-    ranks[dist.get_rank()] = found
-    dist.all_reduce(ranks)
+    ranks = found.new_zeros(comm.size)
+    ranks[comm.rank] = found
+    comm.all_reduce(ranks)
     return torch.linalg.vector_norm(ranks[:shards], order)
 
 
 @torch.no_grad()
-def clip_by_norm(
-    parameters: Sequence[Tensor], max_norm: float, order: float = 2, shards: int = 1
-) -> Tensor:
-    """As torch's, which fails on sparse gradients and rounds the norm of half ones."""
-    found = norm(parameters, order, shards)
+def clip_by_norm(parameters: Sequence[Tensor], max_norm: float, found: Tensor) -> None:
+    """Clip gradients whose norm is `found`. torch's own function fails on sparse ones."""
     factor = (max_norm / (found + 1e-6)).clamp(max=1.0).float()
     for group in _groups(parameters):
         tensors = list(group.values())
-        torch._foreach_mul_(tensors, factor.to(tensors[0].device))
-    return found
+        foreach("mul_", tensors, factor.to(tensors[0].device))
 
 
 @torch.no_grad()
 def clip_by_value(parameters: Iterable[Tensor], limit: float) -> None:
     for group in _groups(parameters):
-        torch._foreach_clamp_min_(tensors := list(group.values()), -limit)
-        torch._foreach_clamp_max_(tensors, limit)
+        foreach("clamp_min_", tensors := list(group.values()), -limit)
+        foreach("clamp_max_", tensors, limit)

@@ -1,20 +1,33 @@
-"""What a backward pass from some tensors would reach."""
+"""What a backward pass would reach, and a loss of zero that reaches the same.
 
-from collections.abc import Iterable
+Multiplying a loss by zero would keep a NaN, and would give unused parameters a gradient to decay
+by. The loss of an empty micro-batch gives undefined gradients, which DDP counts as ready and as
+unused, so its backward takes part in every collective and adds nothing.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
+
+from lightning_rtx._compat import autograd
 
 
 @dataclass(frozen=True)
 class Reach:
+    """The part of autograd's graph that lies behind some tensors."""
+
     leaves: set[Tensor]
     has_custom: bool
     """It runs a function written in Python, which may hold a collective."""
     has_hidden: bool
-    """A reentrant checkpoint runs a backward of its own, to leaves that cannot be seen."""
+    """A reentrant checkpoint in it runs a backward of its own, to leaves that cannot be seen."""
+    has_batch_norm: bool
 
 
 def reach_of(roots: Iterable[Tensor]) -> Reach:
@@ -27,4 +40,76 @@ def reach_of(roots: Iterable[Tensor]) -> Reach:
                 pending.append(node)
     custom = [node.name() for node in seen if isinstance(node, BackwardCFunction)]
     leaves = {node.variable for node in seen if type(node).__name__ == "AccumulateGrad"}  # type: ignore[attr-defined]
-    return Reach(leaves, bool(custom), any("Checkpoint" in name for name in custom))
+    has_batch_norm = any("BatchNorm" in kind.__name__ for kind in set(map(type, seen)))
+    return Reach(leaves, bool(custom), any("Checkpoint" in name for name in custom), has_batch_norm)
+
+
+class _Touch(torch.autograd.Function):
+    """A zero that depends on its inputs, and gives them undefined gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, begin: Callable[[], None], sparse: set[Tensor], *inputs: Tensor
+    ) -> Tensor:
+        ctx.begin = begin
+        ctx.gradients = [_empty_sparse(tensor) if tensor in sparse else None for tensor in inputs]
+        return torch.zeros((), dtype=torch.float32, device=inputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.begin()
+        return None, None, *ctx.gradients
+
+
+def _empty_sparse(like: Tensor) -> Tensor:
+    """DDP insists on a gradient for a sparse embedding."""
+    indices = like.new_zeros((1, 0), dtype=torch.int64)
+    values = like.new_zeros((0, *like.shape[1:]))
+    return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False)
+
+
+class EmptyLosses:
+    """Makes the losses of empty micro-batches, and removes the hooks that they need."""
+
+    def __init__(self) -> None:
+        self._handles: list[RemovableHandle] = []
+        self.drops_gradients = False
+        """Whether the latest loss throws away all gradients of the backward that it is part of."""
+
+    def make(self, roots: list[Tensor], models: Iterable[nn.Module], *, touch_all: bool) -> Tensor:
+        """A loss in the place of `roots`. Inside DDP's forward it must `touch_all` parameters."""
+        modules = [module for model in models for module in model.modules()]
+        held = (p for module in modules for p in module.parameters(recurse=False))
+        known = {p for p in held if p.requires_grad and p.is_leaf}
+        sparse: set[Tensor] = {
+            m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
+        }
+        roots = [root for root in roots if root.requires_grad]
+        reach = reach_of(roots)
+        inputs = reach.leaves
+        # A parameter that a hidden backward also reaches would be ready twice.
+        if not reach.has_hidden and (touch_all or inputs.isdisjoint(known)):
+            inputs = inputs | known
+        self.drops_gradients = reach.has_custom
+        if reach.has_custom:
+            # The graph must run, since other ranks may wait in it. What it gives is dropped.
+            dropped, inputs = inputs | known, inputs | set(roots)
+            return _Touch.apply(lambda: self._drop(dropped), sparse, *inputs)
+        if not inputs:
+            return torch.zeros((), dtype=torch.float32, requires_grad=True)
+        return _Touch.apply(lambda: None, sparse, *inputs)
+
+    def _drop(self, leaves: set[Tensor]) -> None:
+        def drop(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None]:
+            (found,) = gradients
+            return (_empty_sparse(found) if found is not None and found.is_sparse else None,)
+
+        # A leaf's node, and its hooks, live only as long as something holds it.
+        nodes = [get_gradient_edge(leaf).node for leaf in leaves]
+        self._handles += [node.register_prehook(drop) for node in nodes]
+        autograd.at_end_of_backward(lambda: self.remove_hooks(nodes))
+
+    def remove_hooks(self, _held: object = None) -> None:
+        """Call this before each backward too, since one that raised has left its hooks behind."""
+        while self._handles:
+            self._handles.pop().remove()

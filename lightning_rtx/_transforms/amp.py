@@ -1,4 +1,4 @@
-"""The amp section applied to a model: which weights are half, and who casts its ops."""
+"""The amp section applied to a model: which weights are downcast, and which ops are cast."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -6,19 +6,20 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from lightning_rtx._compat.modules import is_batch_or_instance_norm, parameter_dict
 from lightning_rtx._config import CASTING_FIELDS, AmpConfig, changed
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._transforms import names
-from lightning_rtx._transforms.casts import HALVES, Casts
+from lightning_rtx._modules import HALF_TYPES, outermost, retype, select, submodules
+from lightning_rtx._transforms.casts import Casts
 
 _DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 _GUARDS = {torch.float16: "use_fp16_guard", torch.bfloat16: "use_bf16_guard"}
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-_STAY_FP32 = (*_NORMS, nn.utils.parametrize.ParametrizationList)  # autocast knows few of its ops
+# Autocast knows few of a parametrization's ops.
+_STAY_FP32 = nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.utils.parametrize.ParametrizationList
 
 
 class Amp:
-    """Outside mixed precision the section is off, and all of this does nothing."""
+    """The amp section of one run, checked against its precision. Only a mixed one turns it on."""
 
     def __init__(self, config: AmpConfig, precision: str) -> None:
         given = [name for name in changed(config) if name in CASTING_FIELDS]
@@ -45,24 +46,26 @@ class Amp:
 
     @property
     def steps_in_fp32(self) -> bool:
-        """In fp16 itself, unscaled gradients and Adam's epsilon would be zero."""
+        """Whether optimizers compute in fp32. In fp16, Adam's epsilon would be zero."""
         return self.level == "o2" or (self.level == "o3" and self.dtype == torch.float16)
 
     def apply(
         self, model: nn.Module, others: Sequence[nn.Module], undo: ExitStack
     ) -> dict[Tensor, Tensor]:
-        """Gives each parameter that has become half, with its values from before."""
-        wide = self._black_parameters(model, others, undo)
+        """Downcast the model as the level says. Returns those parameters' former values."""
+        fp32 = self._black_parameters(model, others, undo)
         before: dict[Tensor, Tensor] = {}
         if self.level == "o1":
             return before
-        wide |= {p for m in model.modules() if isinstance(m, _STAY_FP32) for p in m.parameters()}
+        for module in model.modules():
+            if isinstance(module, _STAY_FP32) or is_batch_or_instance_norm(module):
+                fp32.update(module.parameters())
         for parameter in model.parameters():
-            if parameter.dtype in (torch.float32, *HALVES):
-                if parameter not in wide:
+            if parameter.dtype in (torch.float32, *HALF_TYPES):
+                if parameter not in fp32:
                     before[parameter] = parameter.data
                 retype(
-                    parameter, parameter.data.to(torch.float32 if parameter in wide else self.dtype)
+                    parameter, parameter.data.to(torch.float32 if parameter in fp32 else self.dtype)
                 )
         return before
 
@@ -71,25 +74,18 @@ class Amp:
     ) -> set[Tensor]:
         if self.casts is None or not self.config.custom_black_varnames:
             return set()
-        parts = names.submodules(model) | dict(model.named_parameters(remove_duplicate=False))
-        chosen = names.select(
+        parts = submodules(model) | dict(model.named_parameters(remove_duplicate=False))
+        chosen = select(
             "amp.custom_black_varnames", self.config.custom_black_varnames, parts, others
         )
         modules = [part for part in chosen if isinstance(part, nn.Module)]
-        wide: set[Tensor] = {part for part in chosen if isinstance(part, Tensor)}
-        wide |= {parameter for module in modules for parameter in module.parameters()}
+        fp32: set[Tensor] = {part for part in chosen if isinstance(part, Tensor)}
+        fp32 |= {parameter for module in modules for parameter in module.parameters()}
         slots = [
-            (module._parameters, name)
+            (parameter_dict(module), name)
             for module in model.modules()
-            for name, parameter in module._parameters.items()
-            if parameter in wide
+            for name, parameter in parameter_dict(module).items()
+            if parameter in fp32
         ]
-        undo.enter_context(self.casts.keep_wide(names.outermost(modules), slots))
-        return wide
-
-
-def retype(parameter: Tensor, values: Tensor) -> None:
-    """Never under a live DDP, whose hooks would be lost with the parameter's accumulator."""
-    if values.dtype != parameter.dtype:
-        parameter.grad = None
-    parameter.data = values
+        undo.enter_context(self.casts.keep_fp32(outermost(modules), slots))
+        return fp32

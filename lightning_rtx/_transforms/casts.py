@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -12,15 +12,33 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lightning_rtx._config import AmpConfig, refuse_both_lists
-from lightning_rtx._transforms import ops, scopes
+from lightning_rtx._compat.autograd import is_in_backward
+from lightning_rtx._compat.modules import aten_schemas
+from lightning_rtx._config import AmpConfig, check_op_lists, near_names
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._modules import HALF_TYPES, Slot, add_scope
 
-HALVES = (torch.float16, torch.bfloat16)
 # Python functions whose inner ops a mode would not see. Backward's are those of a recompute.
 _COMPOSITES = (functional.multi_head_attention_forward, Tensor.backward, torch.autograd.backward)
 _KEEP_STATISTICS = ("batch_norm", "instance_norm")  # a cast copy of those would take the update
+_SPELLINGS = {  # under which torch reports one op
+    **{"__rmatmul__": "matmul", "__matmul__": "matmul", "__rsub__": "sub", "subtract": "sub"},
+    **{"__rdiv__": "div", "__rtruediv__": "div", "true_divide": "div", "divide": "div"},
+    **{"__pow__": "pow", "__rpow__": "pow", "multiply": "mul", "concat": "cat"},
+}
+_OTHER_NAMES = {  # PaddlePaddle's, and the one that a profiler shows for a linear layer
+    "matmul_v2": ("matmul", "linear"),
+    "addmm": ("addmm", "linear"),
+    "depthwise_conv2d": ("conv2d",),
+    "conv2d_transpose": ("conv_transpose2d",),
+    "lookup_table": ("embedding",),
+    "lookup_table_v2": ("embedding",),
+    "softmax_with_cross_entropy": ("cross_entropy",),
+    "c_softmax_with_cross_entropy": ("cross_entropy",),
+    "sigmoid_cross_entropy_with_logits": ("binary_cross_entropy_with_logits",),
+}
 _guarded: list["Casts"] = []
-"""Global and not of a thread, since autograd recomputes on threads of its own."""
+"""The casts that `amp_guard` acts on. Not thread-local: autograd recomputes on other threads."""
 _open_guards: list[None] = []
 
 
@@ -39,13 +57,14 @@ def amp_guard() -> Iterator[None]:
 
 
 class Casts(TorchFunctionMode):
+    """Sees each op of a forward, and casts its inputs where the settings differ from autocast."""
+
     def __init__(self, amp: AmpConfig, dtype: torch.dtype, *, is_guarded: bool) -> None:
-        self._white = ops.ops_in("amp.custom_white_list", amp.custom_white_list)
-        self._black = ops.ops_in("amp.custom_black_list", amp.custom_black_list)
-        if both := sorted(self._white & self._black):
-            raise refuse_both_lists(both[0])
+        self._white = _ops_in("amp.custom_white_list", amp.custom_white_list)
+        self._black = _ops_in("amp.custom_black_list", amp.custom_black_list)
+        check_op_lists(self._white, self._black)
         self._dtype, self._is_guarded = dtype, is_guarded
-        self._black_slots: list[scopes.Slot] = []
+        self._black_slots: list[Slot] = []
         self._device_type = "cpu"
         self._is_on = self._is_paused = False
         self._black_modules_open = 0
@@ -53,12 +72,12 @@ class Casts(TorchFunctionMode):
     def autocast(self, *, enabled: bool) -> AbstractContextManager[Any]:
         return torch.autocast(self._device_type, self._dtype, enabled)
 
-    def keep_wide(self, modules: list[nn.Module], slots: list[scopes.Slot]) -> ExitStack:
-        """These modules, and any op on these parameters, run in fp32. Gives what undoes that."""
+    def keep_fp32(self, modules: list[nn.Module], slots: list[Slot]) -> ExitStack:
+        """Run these modules, and ops on these parameters, in fp32 until the result is closed."""
         self._black_slots += slots
         undo = ExitStack()
         for module in modules:
-            undo.enter_context(scopes.around(module, self._black_module))
+            undo.enter_context(add_scope(module, self._black_module))
         return undo
 
     @contextlib.contextmanager
@@ -72,7 +91,7 @@ class Casts(TorchFunctionMode):
 
     @contextlib.contextmanager
     def acting(self, device_type: str | None = None) -> Iterator[None]:
-        """Around a forward, and around its backward for what that recomputes."""
+        """Cast the ops of a forward or, without a `device_type`, those that backward recomputes."""
         if self._is_on:
             yield
             return
@@ -90,7 +109,7 @@ class Casts(TorchFunctionMode):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For an optimizer's step, which manual optimisation runs inside a forward."""
+        """Cast nothing in an optimizer's step, which manual optimisation runs inside a forward."""
         self._is_paused = True
         try:
             yield
@@ -99,7 +118,7 @@ class Casts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        op = ops.op_of(getattr(func, "__name__", "_"))
+        op = _op_of(getattr(func, "__name__", "_"))
         dtype = self._dtype_for(op, args, kwargs) if op else None
         if dtype is None and func in _COMPOSITES:
             with self:
@@ -114,10 +133,10 @@ class Casts(TorchFunctionMode):
             return func(*args, **kwargs)
 
     def _dtype_for(self, op: str, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
-        """None leaves the op to autocast."""
+        """The dtype that the op must run in, or None to leave it to autocast."""
         if self._is_paused or kwargs.get("inplace") or kwargs.get("out") is not None:
             return None
-        if scopes.is_in_backward() and not torch.is_grad_enabled():
+        if is_in_backward() and not torch.is_grad_enabled():
             return None
         if not torch.is_autocast_enabled(self._device_type):
             return torch.float32 if self._is_guarded or self._black_modules_open else None
@@ -131,13 +150,50 @@ class Casts(TorchFunctionMode):
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_cast(item, dtype) for item in value)
-    is_castable = isinstance(value, Tensor) and value.dtype in (torch.float32, *HALVES)
+    is_castable = isinstance(value, Tensor) and value.dtype in (torch.float32, *HALF_TYPES)
     return value.to(dtype) if is_castable else value
 
 
 @functools.cache
 def _without_dispatch(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy that runs its own body under a mode. `redispatch_function` needs a newer torch."""
+    """Copy a function so that a mode sees its inner ops, as torch's newer redispatch does."""
     checks = ("has_torch_function", "has_torch_function_unary")
     namespace = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
     return types.FunctionType(function.__code__, namespace, argdefs=function.__defaults__)
+
+
+@functools.cache
+def _op_of(name: str) -> str | None:
+    """The op that a function of this name computes, or None if it makes no new tensor."""
+    name = _SPELLINGS.get(name, name)
+    if name.startswith("_") or name.endswith("_") or name in ("type_as", "item"):
+        return None
+    if callable(vars(functional).get(name)) and name.islower():
+        return name
+    results = [
+        result
+        for schema in aten_schemas(name)
+        if not any(argument.is_out for argument in schema.arguments)
+        for result in schema.returns
+        if "Tensor" in str(result.type)
+    ]
+    return name if results and not any(result.alias_info for result in results) else None
+
+
+def _ops_in(setting: str, names: Iterable[str]) -> frozenset[str]:
+    """The ops that a white or black list names."""
+    found = set()
+    for given in names:
+        name = given.strip().lower().replace("::", ".").rpartition(".")[2]
+        name = name.removeprefix("elementwise_").removeprefix("reduce_")
+        for each in _OTHER_NAMES.get(name, (name,)):
+            if (op := _op_of(each)) is None:
+                known = [
+                    k for k in near_names(name, {*vars(functional), *vars(torch)}) if _op_of(k)
+                ]
+                raise ConfigError(
+                    f"{setting} has '{given}', which is no op of torch that computes a new tensor. "
+                    f"Give a function's name, such as {', '.join(known) or 'linear or softmax'}."
+                )
+            found.add(op)
+    return frozenset(found)

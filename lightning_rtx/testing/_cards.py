@@ -1,4 +1,4 @@
-"""Give a local rank its card."""
+"""Give a local rank its card, and tell a Trainer how the ranks are laid out."""
 
 import os
 from typing import Any
@@ -10,9 +10,10 @@ from lightning_rtx._errors import ConfigError
 
 
 def claim_card(rank: int, world_size: int, *, apart: bool = False) -> torch.device:
-    """With fewer cards than ranks, or with `apart`, each rank poses as a machine of its own.
+    """Make this rank's card the current CUDA device, and return it.
 
-    NCCL then lets ranks share a card, and talks over sockets.
+    With fewer cards than ranks, or with `apart`, each rank poses as a machine of its own. NCCL then
+    lets ranks share a card, and talks over sockets.
     """
     cards = torch.cuda.device_count()
     if not cards:
@@ -34,6 +35,6 @@ def claim_card(rank: int, world_size: int, *, apart: bool = False) -> torch.devi
 
 
 def trainer_shape() -> dict[str, Any]:
-    """The Trainer's `devices` and `num_nodes` inside such a rank."""
+    """Give the `devices` and `num_nodes` with which a Trainer joins the existing ranks."""
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     return {"devices": devices, "num_nodes": dist.get_world_size() // devices}

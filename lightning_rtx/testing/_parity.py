@@ -1,8 +1,11 @@
 """Train on one card and on several with the same global batches, and explain any difference."""
 
 import copy
+import math
+import os
+import textwrap
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import lightning.pytorch as pl
@@ -10,13 +13,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
-from lightning_rtx._errors import ConfigError
+from lightning_rtx._errors import ConfigError, RTXError
 from lightning_rtx.testing import _causes
-from lightning_rtx.testing._probes import probe
-from lightning_rtx.testing._report import ParityReport
+from lightning_rtx.testing._causes import Cause, Difference, probe
 from lightning_rtx.testing._run import Run, Trial, merged, record
 from lightning_rtx.testing._spawn import DEFAULT_TIMEOUT, RankPool, pack
 
+_WIDTH = 100
 _ACCUMULATION = "accumulate_grad_batches"
 _DECIDED_HERE = ("strategy", "devices", "num_nodes", "max_steps", "use_distributed_sampler")
 _QUIET = {
@@ -27,6 +30,100 @@ _QUIET = {
     "limit_val_batches": 0,
     "num_sanity_val_steps": 0,
 }
+
+
+@dataclass(frozen=True)
+class ParityReport:
+    """The losses of the two runs of `compare_losses`, and the reasons why they differ."""
+
+    single: list[float]
+    """Each step's loss on one card."""
+    multi: list[float]
+    """Each step's loss on several cards, as the ranks' weighted mean."""
+    world_size: int
+    delta: float
+    causes: list[Cause] = field(default_factory=list)
+    """The list is empty if the losses agree, or if no cause was found."""
+    _difference: Difference | None = None
+
+    @property
+    def first_differing_parameter(self) -> str | None:
+        """The first parameter whose gradient differs, if the losses diverge for no known cause."""
+        return self._difference.parameter if self._difference else None
+
+    @property
+    def _gaps(self) -> list[float]:
+        # A loss that is not finite agrees with nothing.
+        gaps = (abs(one - many) for one, many in zip(self.single, self.multi, strict=True))
+        return [math.inf if math.isnan(gap) else gap for gap in gaps]
+
+    @property
+    def max_delta(self) -> float:
+        return max(self._gaps)
+
+    @property
+    def first_divergent_step(self) -> int | None:
+        """The first step, counted from 0, at which the losses differ by more than `delta`."""
+        return next((step for step, gap in enumerate(self._gaps) if gap > self.delta), None)
+
+    def __str__(self) -> str:
+        first = self.first_divergent_step
+        verdict = "agree at every step" if first is None else f"first diverge at step {first}"
+        lines = [
+            f"The losses on 1 and {self.world_size} ranks {verdict}: the largest difference is "
+            f"{self.max_delta:.3g}, and {self.delta:g} is allowed.",
+            f"{'step':>6} {'single':>12} {'multi':>12} {'difference':>12}",
+        ]
+        start = max(0, (first or 0) - 3)
+        rows = list(enumerate(zip(self.single, self.multi, self._gaps, strict=True)))
+        for step, (one, many, gap) in rows[start : start + 12]:
+            lines.append(f"{step:>6} {one:>12.6g} {many:>12.6g} {gap:>12.3g}")
+        return "\n".join(lines + ([] if first is None else self._explanation()))
+
+    def _explanation(self) -> list[str]:
+        if self.causes:
+            rows = [
+                textwrap.fill(
+                    text, _WIDTH, initial_indent=f"{label:<10}", subsequent_indent=" " * 10
+                )
+                for cause in self.causes
+                for label, text in zip(("", "cause", "evidence", "fix"), ("", *cause), strict=True)
+            ]
+            return rows
+        if found := self._difference:
+            return [
+                "",
+                f"No known cause was found. The first gradient to differ is that of "
+                f"'{found.parameter}', by {found.share:.2%} at step {found.step}.",
+                "Look for code that reads the rank or the world size, or mixes a batch's samples.",
+            ]
+        return [
+            "",
+            "No known cause was found, and up to that step no parameter's gradient differs by more "
+            "than rounding.",
+            "Training may magnify rounding, or the loss may have a term without a gradient.",
+        ]
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draw both curves and their difference in a matplotlib figure. With `path`, save it."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError:
+            raise RTXError("plot needs matplotlib: pip install matplotlib") from None
+        figure = Figure(figsize=(7, 5), layout="constrained")
+        curves, gaps = figure.subplots(2, sharex=True, height_ratios=[2, 1])
+        curves.plot(self.single, label="1 rank")
+        curves.plot(self.multi, "--", label=f"{self.world_size} ranks")
+        curves.set(ylabel="loss", title=", ".join(cause.code for cause in self.causes))
+        curves.legend()
+        gaps.plot(self._gaps, ".-", color="black")
+        gaps.axhline(self.delta, color="red", linestyle=":", label="allowed")
+        gaps.set_yscale("symlog", linthresh=self.delta / 100 or 1e-9)
+        gaps.set(xlabel="step", ylabel="difference", ylim=(0, None))
+        gaps.legend()
+        if path is not None:
+            figure.savefig(path)
+        return figure
 
 
 def compare_losses(
@@ -54,7 +151,7 @@ def compare_losses(
     accumulation = trainer_kwargs[_ACCUMULATION] = accumulation_for(
         flag, _ACCUMULATION, config.gradient_merge
     )
-    _check(global_batch_size, steps, world_size, accumulation, delta, trainer_kwargs)
+    _check_arguments(global_batch_size, steps, world_size, accumulation, delta, trainer_kwargs)
     if isinstance(make_module, torch.nn.Module) or not callable(make_module):
         raise ConfigError(
             f"make_module is a {type(make_module).__name__}. Give a class or a function that makes "
@@ -80,7 +177,10 @@ def compare_losses(
 
 
 class _Comparison:
-    """The same processes do every run, since starting them takes longer than most runs."""
+    """Runs a trial on one rank and on several, and then again to look for causes.
+
+    The same processes do every run, since starting them takes longer than most runs.
+    """
 
     def __init__(self, one: RankPool, many: RankPool, trial: Trial, timeout: float) -> None:
         self._one, self._many, self._trial, self._timeout = one, many, trial, timeout
@@ -121,14 +221,14 @@ class _Comparison:
 def assert_loss_parity(
     make_module: Callable[[], pl.LightningModule], dataset: Dataset[Any], **arguments: Any
 ) -> ParityReport:
-    """As `compare_losses`, but raise `AssertionError`, with the report, if a step diverges."""
+    """Run `compare_losses`, and raise `AssertionError` with its report if a step diverges."""
     report = compare_losses(make_module, dataset, **arguments)
     if report.first_divergent_step is not None:
         raise AssertionError(report)
     return report
 
 
-def _check(
+def _check_arguments(
     batch: int, steps: int, ranks: int, accumulation: int, delta: float, trainer: dict[str, Any]
 ) -> None:
     counts = {

@@ -1,4 +1,4 @@
-"""One rank's part in a run of the comparison, and what it notes on the way."""
+"""Train one rank of a comparison, and record what could explain a difference."""
 
 import logging
 import random
@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_rtx._comm.tensors import as_real
+from lightning_rtx._compat.modules import is_batch_norm
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._errors import ConfigError, RTXError
-from lightning_rtx._lightning.public import RTXStrategy
-from lightning_rtx._step.gradients import whole
+from lightning_rtx._frontends.trainer import RTXStrategy
+from lightning_rtx._step.gradients import full_tensor
 from lightning_rtx.testing._cards import trainer_shape
 
 _SKETCH = 64
@@ -28,6 +29,8 @@ _SKETCH = 64
 
 @dataclass(frozen=True)
 class Trial:
+    """What both runs of a comparison train: the model, the global batches and the settings."""
+
     make_module: Callable[[], pl.LightningModule]
     dataset: Dataset[Any]
     batches: list[list[int]]
@@ -37,17 +40,17 @@ class Trial:
     trainer_kwargs: dict[str, Any]
 
     def shares(self, world_size: int) -> Tensor:
-        """The sample indices by step, micro-batch and rank."""
+        """Give the sample indices by step, micro-batch and rank."""
         accumulation = self.trainer_kwargs.get("accumulate_grad_batches", 1)
         return torch.tensor(self.batches).view(len(self.batches), accumulation, world_size, -1)
 
 
 @dataclass
 class Run:
-    """As one rank saw it. `merged` makes its losses those of all."""
+    """What one rank recorded while it trained. `merged` fills in the losses of all ranks."""
 
     micro_batches: list[tuple[int, float, float]] = field(default_factory=list)
-    """Each one's step, loss and weight."""
+    """The step, the loss and the weight of each micro-batch."""
     is_half: bool = False
     losses: list[float] = field(default_factory=list)
     rates: dict[int, list[float]] = field(default_factory=dict)
@@ -55,14 +58,17 @@ class Run:
     start: dict[str, Tensor] = field(default_factory=dict)
     """A sketch of each weight before the first step."""
     batch_means: dict[str, Tensor] = field(default_factory=dict)
-    """By which each unsynchronised BatchNorm layer first normalised."""
+    """The mean of the first batch that each unsynchronised BatchNorm layer saw."""
     gradients: dict[int, dict[str, Tensor]] = field(default_factory=dict)
-    """Sketches, by step and parameter, if they were asked for."""
+    """A sketch of each gradient, by step and parameter. Only `_GradientRecorder` fills it."""
 
 
 def sketch(tensor: Tensor) -> Tensor:
-    """Sums with random signs. Two sketches are about as far apart as their tensors."""
-    flat = as_real(whole(tensor).to_dense()).flatten().double()
+    """Project a tensor onto a few sums with random signs.
+
+    Two sketches are about as far apart as their tensors, and are small enough to send.
+    """
+    flat = as_real(full_tensor(tensor).to_dense()).flatten().double()
     signs = torch.randint(2, flat.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     return nn.functional.pad(flat * signs, (0, -len(flat) % _SKETCH)).view(-1, _SKETCH).sum(0)
 
@@ -73,6 +79,8 @@ def seed_all(seed: int) -> None:
 
 
 class _Recorder(pl.Callback):
+    """Fills a `Run` with the initial weights, and each step's losses, rates and skips."""
+
     def __init__(self) -> None:
         self.run = Run()
         self._skips = 0
@@ -84,8 +92,7 @@ class _Recorder(pl.Callback):
             name: sketch(value) for name, value in weights if isinstance(value, Tensor)
         }
         for name, layer in module.named_modules():
-            is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
-            if is_batch_norm and not isinstance(layer, nn.SyncBatchNorm):
+            if is_batch_norm(layer) and not isinstance(layer, nn.SyncBatchNorm):
                 layer.register_forward_pre_hook(partial(self._note_mean, name))
 
     def _note_mean(self, name: str, layer: Any, inputs: tuple[Tensor, ...]) -> None:
@@ -117,6 +124,8 @@ class _Recorder(pl.Callback):
 
 
 class _GradientRecorder(_Recorder):
+    """Also sketches every gradient, and stops the run after `last_step`."""
+
     def __init__(self, last_step: int) -> None:
         super().__init__()
         self._last_step = last_step
@@ -129,6 +138,7 @@ class _GradientRecorder(_Recorder):
 
 
 def fit(rank: int, trial: Trial, callback: pl.Callback) -> None:
+    """Train a new model on this rank's share of the trial's batches."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.simplefilter("ignore", PossibleUserWarning)
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"lightning\.")
@@ -147,14 +157,14 @@ def fit(rank: int, trial: Trial, callback: pl.Callback) -> None:
 
 
 def record(rank: int, trial: Trial, gradients_until: int | None = None) -> Run:
-    """With `gradients_until`, the run also sketches its gradients, and ends at that step."""
+    """Train and record. With `gradients_until`, also sketch gradients and end at that step."""
     recorder = _Recorder() if gradients_until is None else _GradientRecorder(gradients_until)
     fit(rank, trial, recorder)
     return recorder.run
 
 
 def merged(ranks: Sequence[Run], steps: int) -> Run:
-    """The first rank's, with each step's loss as the weighted mean over all."""
+    """Give the first rank's record, with each step's loss as the weighted mean over all ranks."""
     totals, weights = [0.0] * steps, [0.0] * steps
     for step, loss, weight in (each for run in ranks for each in run.micro_batches):
         totals[step] += loss * weight

@@ -31,7 +31,7 @@ _CAN_SHOW_STACKS = sys.platform != "win32"
 
 
 class RankError(RTXError, RuntimeError):
-    """A rank raised, or died."""
+    """A rank raised an exception, or its process died."""
 
 
 class RankTimeoutError(RTXError, TimeoutError):
@@ -58,7 +58,7 @@ def spawn(
 
 
 def pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
-    """Pickle by value: multiprocessing's own pickler would let the ranks share tensors."""
+    """Pickle a call by value. The pickler of multiprocessing would let ranks share tensors."""
     try:
         return pickle.dumps((fn, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -69,7 +69,7 @@ def pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
 
 
 class RankPool:
-    """Processes in one group that run job after job, until one fails."""
+    """The processes of one process group. They run job after job, and a failure ends them all."""
 
     def __init__(self, world_size: int, backend: str = "gloo", *, cuda: bool = False) -> None:
         if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
@@ -89,6 +89,7 @@ class RankPool:
             self._processes.append(process)
 
     def run(self, job: bytes, timeout: float) -> list[Any]:
+        """Run a call made by `pack` on every rank, and give the results in rank order."""
         try:
             return self._run(job, timeout)
         except BaseException:
@@ -129,7 +130,7 @@ class RankPool:
         return self._pipes[rank].poll() or not self._processes[rank].is_alive()
 
     def _outcome(self, rank: int) -> tuple[float | None, Any]:
-        """The time of a failure and its text, or None and a result."""
+        """Give the time and the text of the rank's failure, or None and its result."""
         with contextlib.suppress(EOFError, OSError):
             if self._pipes[rank].poll():
                 outcome: tuple[float | None, Any] = pickle.loads(self._pipes[rank].recv_bytes())
@@ -153,6 +154,7 @@ class RankPool:
         return path.read_text(errors="replace") if path.exists() else ""
 
     def close(self) -> None:
+        """Let the ranks leave their group, and kill those that take too long."""
         for pipe in self._pipes:
             pipe.close()
         deadline = time.monotonic() + 5 * _GRACE_SECONDS
@@ -176,7 +178,7 @@ class RankPool:
 
 
 def _serve(rank: int, join: Callable[[], None], folder: Path, pipe: Connection) -> None:
-    """A rank's life. It keeps its group until the pipe closes, since peers may still be reading."""
+    """Run jobs until the pipe closes. The group lasts as long, since peers may still read."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with (folder / f"stack{rank}").open("w") as stacks:
         faulthandler.enable(stacks)

@@ -1,5 +1,6 @@
-"""The codec back ends, behind one face that takes and gives CPU tensors."""
+"""Each library's kernels, behind one interface that takes and gives CPU tensors."""
 
+import functools
 import math
 import os
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 
 from lightning_rtx._comm import tiling
-from lightning_rtx._comm.codecs.format import Kind, Message, Mix, Op
-from lightning_rtx._comm.codecs.reference import ReferenceCodec
-from lightning_rtx._comm.codecs.select import codec_for
+from lightning_rtx._comm.codecs import kernels_for
+from lightning_rtx._comm.codecs.formats import INT8
+from lightning_rtx._comm.codecs.reference import TorchKernels
+from lightning_rtx._comm.codecs.wire import EXACT, Message, Mix, Op
 from tests.conftest import NEEDS_GPU
 
 NEEDS_INTERPRETER = [
@@ -31,25 +33,46 @@ def load(backend):
     name, _, card = backend.partition("-")
     device = torch.device(card or "cpu")
     if name == "torch":
-        return ReferenceCodec(), device
+        return TorchKernels(), device
     if backend == "Triton":
-        from lightning_rtx._comm.codecs.cuda import TritonCodec
+        from lightning_rtx._comm.codecs.cuda_kernels import TritonKernels
 
-        return TritonCodec(), device
-    assert codec_for(device).name == name
-    return codec_for(device), device
+        _speed_up_interpreter()
+        return TritonKernels(), device
+    assert kernels_for(device, EXACT).name == name
+    return kernels_for(device, EXACT), device
+
+
+@functools.cache
+def _speed_up_interpreter():
+    """Triton patches its language again at each call within a kernel. Once a launch will do."""
+    from triton.runtime import interpreter
+
+    stock, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__name__ == "run":  # a launch, at whose end the patches are undone
+            patched.clear()
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return stock(function)
+
+    interpreter._patch_lang = patch_once
 
 
 class Bound:
     """One message over tensors that lie end to end."""
 
-    def __init__(self, name, shapes, dtype=torch.float32, kind=Kind.INT8, message=None):
-        codec, self.device = load(name)
-        layouts = [tiling.tensor_layout(shape, kind) for shape in shapes]
+    def __init__(self, name, shapes, dtype=torch.float32, codec=INT8, message=None):
+        kernels, self.device = load(name)
+        layouts = [tiling.tensor_layout(shape, codec) for shape in shapes]
         tiles = tiling.chunks(layouts, 1, dtype.itemsize)[0]
         self.message = message or Message.of(tiles, dtype.itemsize)
+        if not kernels.supports(self.message.codec):
+            pytest.skip(f"{name} has no kernel for {self.message.codec.name}")
         self.numel, self.dtype = sum(map(math.prod, shapes)), dtype
-        self.kernel = codec.bind(self.message, dtype, self.device)
+        self.kernel = kernels.bind(self.message, dtype, self.device)
 
     def run(self, op, data, source=None, mix=Mix(), sent=None):  # noqa: B008
         nbytes = self.message.nbytes

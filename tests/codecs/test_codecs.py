@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from lightning_rtx._comm import tiling
-from lightning_rtx._comm.codecs.format import Kind, Message, Mix, Op, Tile
+from lightning_rtx._comm.codecs.formats import BF16, CODECS, INT4, INT8
+from lightning_rtx._comm.codecs.wire import EXACT, Message, Mix, Op, Tile
 from tests.codecs.backends import BACKENDS, Bound, load
 from tests.compare import bits, error, noise
 
@@ -16,95 +17,100 @@ SHAPES = [(128, 128), (256, 384), (130, 257), (1, 300), (300, 4), (4, 300), (3, 
 
 # Rounding to steps of 3 sigma / 7 errs by 0.124, and a power-of-two scale doubles that in up to
 # half the columns. int8 has 127 steps for those 7.
-ERRORS = {Kind.EXACT: 0, Kind.INT8: 0.01, Kind.INT4: 0.19, Kind.FP16: 3e-4, Kind.BF16: 3e-3}
-LOSSY = [kind for kind in Kind if kind is not Kind.EXACT]
-FORMATS = [
-    (kind, dtype)
-    for kind in LOSSY
-    for dtype in DTYPES
-    if dtype == torch.float32 or kind in (Kind.INT8, Kind.INT4)
-]
+ERRORS = {"none": 0, "int8": 0.01, "int4": 0.19, "fp16": 3e-4, "bf16": 3e-3}
+LOSSY = [codec for codec in CODECS.values() if codec is not EXACT]
+FORMATS = [(codec, dtype) for codec in LOSSY for dtype in DTYPES if codec.bits < 8 * dtype.itemsize]
 
-pytestmark = pytest.mark.parametrize("codec", BACKENDS)
-lossy_kinds = pytest.mark.parametrize("kind", LOSSY)
-lossy_formats = pytest.mark.parametrize(("kind", "dtype"), FORMATS)
+
+def name_of(value):
+    return str(getattr(value, "name", value))
+
+
+pytestmark = pytest.mark.parametrize("kernels", BACKENDS)
+lossy_codecs = pytest.mark.parametrize("codec", LOSSY, ids=name_of)
+lossy_formats = pytest.mark.parametrize(("codec", "dtype"), FORMATS, ids=name_of)
 all_formats = pytest.mark.parametrize(
-    ("kind", "dtype"), [*FORMATS, *((Kind.EXACT, d) for d in DTYPES)]
+    ("codec", "dtype"), [*FORMATS, *((EXACT, d) for d in DTYPES)], ids=name_of
 )
 
 
 @lossy_formats
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_round_trip_is_within_the_formats_error(codec, shape, kind, dtype):
+def test_a_round_trip_is_within_the_formats_error(kernels, shape, codec, dtype):
     values = noise(0, *shape, dtype=dtype)
-    assert error(Bound(codec, [shape], dtype, kind).round_trip(values), values) < ERRORS[kind]
+    assert (
+        error(Bound(kernels, [shape], dtype, codec).round_trip(values), values) < ERRORS[codec.name]
+    )
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
-def test_exact_tiles_keep_every_bit(codec, dtype):
+def test_exact_tiles_keep_every_bit(kernels, dtype):
     values = noise(0, 20_001, dtype=dtype)
     values[:5] = torch.tensor([math.inf, -0.0, 6e-8, 65504, 1e-40])
-    found = Bound(codec, [values.shape], dtype, Kind.EXACT).round_trip(values)
+    found = Bound(kernels, [values.shape], dtype, EXACT).round_trip(values)
     assert bits([found]) == bits([values])
 
 
 @pytest.mark.parametrize("magnitude", [1e-36, 1e-30, 1e-9, 40_000, 1e30, 5e37])
-@lossy_kinds
-def test_the_error_does_not_depend_on_the_magnitude(codec, magnitude, kind):
+@lossy_codecs
+def test_the_error_does_not_depend_on_the_magnitude(kernels, magnitude, codec):
     values = noise(0, 130, 140) * magnitude
-    assert error(Bound(codec, [values.shape], kind=kind).round_trip(values), values) < ERRORS[kind]
+    assert (
+        error(Bound(kernels, [values.shape], codec=codec).round_trip(values), values)
+        < ERRORS[codec.name]
+    )
 
 
 @lossy_formats
-def test_the_largest_finite_values_stay_finite(codec, kind, dtype):
+def test_the_largest_finite_values_stay_finite(kernels, codec, dtype):
     values = (noise(0, 128, 130).sign() * torch.finfo(dtype).max).to(dtype)
-    assert error(Bound(codec, [values.shape], dtype, kind).round_trip(values), values) < 0.01
+    assert error(Bound(kernels, [values.shape], dtype, codec).round_trip(values), values) < 0.01
 
 
-@lossy_kinds
-def test_a_quiet_column_or_row_survives_beside_a_loud_one(codec, kind):
+@lossy_codecs
+def test_a_quiet_column_or_row_survives_beside_a_loud_one(kernels, codec):
     values = noise(0, 128, 128)
     values[:, ::16] *= 1e6
     values[5] *= 1e-6
-    found = Bound(codec, [values.shape], kind=kind).round_trip(values)
-    assert max(error(found[:, j], values[:, j]) for j in range(128)) < 2 * ERRORS[kind]
-    assert error(found[5], values[5]) < 2 * ERRORS[kind]
+    found = Bound(kernels, [values.shape], codec=codec).round_trip(values)
+    assert max(error(found[:, j], values[:, j]) for j in range(128)) < 2 * ERRORS[codec.name]
+    assert error(found[5], values[5]) < 2 * ERRORS[codec.name]
 
 
-@lossy_kinds
-def test_zeros_stay_zero(codec, kind):
+@lossy_codecs
+def test_zeros_stay_zero(kernels, codec):
     values = noise(0, 256, 130)
     values[:128, :128], values[200], values[:, 129], values[::3, ::5] = 0, 0, 0, 0
-    found = Bound(codec, [values.shape], kind=kind).round_trip(values)
+    found = Bound(kernels, [values.shape], codec=codec).round_trip(values)
     assert not found[values == 0].any()
 
 
 @lossy_formats
 @pytest.mark.parametrize("poison", [math.inf, -math.inf, math.nan])
-def test_a_non_finite_value_stays_so_and_spares_other_tiles(codec, poison, kind, dtype):
+def test_a_non_finite_value_stays_so_and_spares_other_tiles(kernels, poison, codec, dtype):
     values = noise(0, 130, 200, dtype=dtype)
     values[129, 199] = values[3, 4] = poison
-    found = Bound(codec, [values.shape], dtype, kind).round_trip(values)
+    found = Bound(kernels, [values.shape], dtype, codec).round_trip(values)
     assert not found[129, 199].isfinite()
     assert not found[3, 4].isfinite()
-    assert error(found[:128, 128:], values[:128, 128:]) < ERRORS[kind]
+    assert error(found[:128, 128:], values[:128, 128:]) < ERRORS[codec.name]
 
 
 @pytest.mark.parametrize("op", [Op.ACCUMULATE, Op.FINISH])
 @all_formats
-def test_a_hop_adds_to_what_it_received(codec, op, kind, dtype):
+def test_a_hop_adds_to_what_it_received(kernels, op, codec, dtype):
     shapes = [(3,), (128, 128), (130, 131)]  # the first puts the others at odd offsets
-    bound = Bound(codec, shapes, dtype, kind)
+    bound = Bound(kernels, shapes, dtype, codec)
     theirs, mine = noise(0, bound.numel, dtype=dtype), noise(1, bound.numel, dtype=dtype)
     received = bound.encode(theirs)
     expected = (bound.decode(received).double() * 0.5 + mine.double() * 0.25) / 0.75
     data, wire = bound.run(op, mine, received, Mix(0.5, 0.25, 0.75))
-    assert error(bound.decode(wire), expected) < torch.finfo(dtype).eps + ERRORS[kind]
+    assert error(bound.decode(wire), expected) < torch.finfo(dtype).eps + ERRORS[codec.name]
     assert bits([data]) == bits([bound.decode(wire) if op is Op.FINISH else mine])
 
 
-def test_a_float64_hop_keeps_its_digits(codec):
-    bound = Bound(codec, [(300,)], torch.float64, Kind.EXACT)
+def test_a_float64_hop_keeps_its_digits(kernels):
+    bound = Bound(kernels, [(300,)], torch.float64, EXACT)
     theirs, mine = noise(0, 300).double() / 3, noise(1, 300).double() / 7
     data, _ = bound.run(Op.FINISH, mine, bound.encode(theirs), Mix(0.5, 0.25, 0.75))
     assert error(data, (theirs * 2 + mine) / 3) < 1e-15
@@ -112,18 +118,18 @@ def test_a_float64_hop_keeps_its_digits(codec):
 
 @lossy_formats
 @pytest.mark.parametrize("decoder", BACKENDS)
-def test_every_decoder_gives_the_same_bits(codec, decoder, kind, dtype):
+def test_every_decoder_gives_the_same_bits(kernels, decoder, codec, dtype):
     shapes = [(128, 128), (5,), (130, 259), (64, 64)]
-    bound = Bound(codec, shapes, dtype, kind)
+    bound = Bound(kernels, shapes, dtype, codec)
     values = noise(0, bound.numel) * (noise(1, bound.numel) * 2).exp()
     values[-4096:] *= torch.finfo(dtype).tiny  # subnormal results too
     wire = bound.encode(values.to(dtype))
-    assert bits([Bound(decoder, shapes, dtype, kind).decode(wire)]) == bits([bound.decode(wire)])
+    assert bits([Bound(decoder, shapes, dtype, codec).decode(wire)]) == bits([bound.decode(wire)])
 
 
-def test_the_bytes_are_laid_out_as_documented(codec):
+def test_the_bytes_are_laid_out_as_documented(kernels):
     values = torch.tensor([[127.0, -254.0, 0.0, 64.0]]).repeat(128, 1)
-    wire = Bound(codec, [values.shape]).encode(values)
+    wire = Bound(kernels, [values.shape]).encode(values)
     steps, columns, low, high = wire.split([512, 4, 128, 128])
     column_scales = 2.0 ** (columns.double() - 127)
     row_scales = torch.stack([low, high], 1).view(torch.bfloat16).double()
@@ -132,31 +138,31 @@ def test_the_bytes_are_laid_out_as_documented(codec):
     assert (steps.view(torch.int8).view(128, 4) * row_scales * column_scales).equal(values.double())
 
 
-def test_a_kernel_touches_only_its_own_tiles(codec):
-    lanes = tiling.chunks([tiling.tensor_layout((130, 300), Kind.INT8)], 2, 4)
-    bound = Bound(codec, [(130, 300)], message=Message.of(lanes[1], 4))
+def test_a_kernel_touches_only_its_own_tiles(kernels):
+    lanes = tiling.chunks([tiling.tensor_layout((130, 300), INT8)], 2, 4)
+    bound = Bound(kernels, [(130, 300)], message=Message.of(lanes[1], 4))
     data, _ = bound.run(Op.DECODE, torch.zeros(39_000), bound.encode(torch.ones(39_000)))
     assert data.count_nonzero() == sum(tile.elements for tile in lanes[1])
 
 
 @all_formats
-def test_a_tile_gives_the_same_bytes_at_any_offset(codec, kind, dtype):
+def test_a_tile_gives_the_same_bytes_at_any_offset(kernels, codec, dtype):
     values, mix = noise(0, 128, 128, dtype=dtype).flatten(), Mix(0.5, 0.25, 0.75)
-    received = Bound(codec, [(128, 128)], dtype, kind).encode(values.flip(0))
+    received = Bound(kernels, [(128, 128)], dtype, codec).encode(values.flip(0))
     results = []
     for offset in (0, 3):
-        message = Message.of([Tile(offset, 128, 128, 128, kind)], dtype.itemsize)
+        message = Message.of([Tile(offset, 128, 128, 128, codec)], dtype.itemsize)
         data = torch.cat([values[:offset], values])
-        data, wire = Bound(codec, [], dtype, message=message).run(Op.FINISH, data, received, mix)
+        data, wire = Bound(kernels, [], dtype, message=message).run(Op.FINISH, data, received, mix)
         results.append(bits([data[offset:], wire]))
     assert results[0] == results[1]
 
 
-def test_a_bucket_may_pass_two_to_the_31_elements(codec):
-    backend, device = load(codec)
+def test_a_bucket_may_pass_two_to_the_31_elements(kernels):
+    backend, device = load(kernels)
     # Memory that is never touched costs nothing on the host.
     data = torch.empty(2**31 + 2**26, dtype=torch.float16, device=device)
-    tiles = [Tile(2**31 + 800, 128, 128, 128, Kind.INT8), Tile(5, 2**25 + 1, 66, 100, Kind.INT8)]
+    tiles = [Tile(2**31 + 800, 128, 128, 128, INT8), Tile(5, 2**25 + 1, 66, 100, INT8)]
     views = [data.as_strided((t.rows, t.cols), (t.stride, 1), t.offset) for t in tiles]
     message = Message.of(tiles, 2)
     kernel = backend.bind(message, data.dtype, device)
@@ -170,9 +176,9 @@ def test_a_bucket_may_pass_two_to_the_31_elements(codec):
     assert all(error(view, noise(0, *view.shape)) < 0.01 for view in views)
 
 
-def test_a_buffer_may_start_at_any_address(codec):
-    backend, device = load(codec)
-    message = Bound(codec, [(256, 256)]).message
+def test_a_buffer_may_start_at_any_address(kernels):
+    backend, device = load(kernels)
+    message = Bound(kernels, [(256, 256)]).message
     kernel = backend.bind(message, torch.float32, device)
     values = noise(0, 1 + 256 * 256).to(device)
     found = torch.zeros_like(values)
@@ -184,8 +190,8 @@ def test_a_buffer_may_start_at_any_address(codec):
 
 
 @lossy_formats
-def test_the_residue_is_what_a_hop_lost(codec, kind, dtype):
-    bound = Bound(codec, [(1,), (128, 128), (130, 131)], dtype, kind)
+def test_the_residue_is_what_a_hop_lost(kernels, codec, dtype):
+    bound = Bound(kernels, [(1,), (128, 128), (130, 131)], dtype, codec)
     theirs, mine = noise(0, bound.numel, dtype=dtype), noise(1, bound.numel, dtype=dtype)
     received = bound.encode(theirs)
     _, sent = bound.run(Op.ACCUMULATE, mine, received, Mix(0.5, 0.25))
@@ -193,10 +199,10 @@ def test_the_residue_is_what_a_hop_lost(codec, kind, dtype):
     expected = mine.double() + 2 * bound.decode(received).double() - 4 * bound.decode(sent).double()
     assert (residue.double() - expected).abs().max() < 32 * torch.finfo(dtype).eps
     assert error(residue, expected) < 0.5
-    assert residue[0] == 0 or kind is Kind.BF16  # one value is an exact tile, unless bf16 pays
+    assert residue[0] == 0 or codec is BF16  # one value is an exact tile, unless bf16 pays
 
 
-def test_int4_packs_two_values_into_a_byte_and_the_first_is_low(codec):
+def test_int4_packs_two_values_into_a_byte_and_the_first_is_low(kernels):
     values = torch.tensor([[7.0, -7.0, 4.0]]).repeat(128, 1)
-    wire = Bound(codec, [values.shape], kind=Kind.INT4).encode(values)
+    wire = Bound(kernels, [values.shape], codec=INT4).encode(values)
     assert (len(wire), wire[:2].tolist()) == (128 * 2 + 3 + 256, [0x97, 0x04])

@@ -1,10 +1,10 @@
 """What can be known about the CUDA kernels without a card."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from lightning_rtx._comm.codecs.wire import Op
 from tests.codecs.backends import NEEDS_INTERPRETER
 from tests.package.scripts import ROOT, run_python
 
@@ -14,29 +14,37 @@ WITHOUT_TRITON = """
 import sys
 sys.modules["triton"] = None
 import torch
-from lightning_rtx._comm.codecs.select import codec_for
-print([codec_for(torch.device("cuda", 0)).name for _ in range(2)], "numba" in sys.modules)
+from lightning_rtx._comm import kernel_name
+print([kernel_name(torch.device("cuda", 0)) for _ in range(2)], "numba" in sys.modules)
 """
 
 
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("card", [pytest.param(cc, marks=NEEDS_INTERPRETER) for cc in SHARED_KIB])
-def test_every_variant_compiles(card):
-    def build(part):
-        program = "-m", "tests.codecs.compile_triton", card, part, 2
-        return run_python(*program, folder=ROOT, TRITON_INTERPRET="0", timeout=580)
-
-    with ThreadPoolExecutor() as pool:
-        output = "".join(pool.map(build, range(2)))
-    variants = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    assert len(variants) == 60  # a format and a pass each, whatever the shapes
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "cards_each",
+    [
+        pytest.param(1, marks=NEEDS_INTERPRETER),
+        pytest.param(len(SHARED_KIB), marks=[*NEEDS_INTERPRETER, pytest.mark.slow]),
+    ],
+)
+def test_every_variant_compiles(cards_each):
+    """A variant takes seconds to compile, so in the quick case the cards take turns."""
+    program = "-m", "tests.codecs.compile_triton", cards_each, *SHARED_KIB
+    output = run_python(*program, folder=ROOT, TRITON_INTERPRET="0", timeout=1780)
+    compiled = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+    variants = compiled["variants"]
+    assert {variant["card"] for variant in variants} == SHARED_KIB.keys()
+    # There is one for each format and pass, whatever the shapes.
+    assert len({(variant["card"], variant["variant"]) for variant in variants}) == len(variants)
+    assert len(variants) / cards_each == compiled["formats"] * len(Op) >= 60
     for variant in variants:
         assert variant["binary"] > 0, variant
-        assert variant["shared"] <= SHARED_KIB[card] * 1024, variant
+        assert variant["shared"] <= SHARED_KIB[variant["card"]] * 1024, variant
         assert variant["vectors"], variant
         assert not variant["flushes"], variant  # decoders must agree on subnormal numbers
 
 
+@pytest.mark.slow
 def test_without_triton_the_reference_runs_after_one_warning_and_numba_stays_out(tmp_path):
     output = run_python("-c", WITHOUT_TRITON, folder=tmp_path)
     assert output.count("The Triton kernels cannot be loaded") == 1

@@ -1,10 +1,15 @@
 import copy
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 import yaml
+from torch.utils.data import DataLoader
 
 import lightning_rtx as rtx
+from tests.compare import noise
+from tests.trainer.kit import QUIET, WIDTH, Regressor
 
 UNUSUAL = {
     "ring": {"compression": "int4", "buffer_size": 512, "timeout": 1e-5, "bucket_mb": 0.5},
@@ -116,13 +121,16 @@ def test_hydra_makes_the_strategy():
         assert instantiate(OmegaConf.create(node)).config == unusual()
 
 
+@pytest.mark.ranks(1)
 @pytest.mark.parametrize("is_inline", [True, False])
-def test_lightning_cli_makes_the_strategy_and_saves_it(tmp_path, monkeypatch, is_inline):
+def test_lightning_cli_makes_the_strategy_and_saves_it(tmp_path, is_inline):
     from lightning.pytorch.cli import LightningCLI
 
-    from tests.trainer.kit import Regressor
+    def note(layer, _):
+        ddp = cli.trainer.strategy.model
+        buckets = ddp.bucket_bytes_cap, ddp.gradient_as_bucket_view
+        seen.append((ddp.find_unused_parameters, *buckets, layer.weight.dtype))
 
-    monkeypatch.setattr("sys.argv", ["train.py"])
     config = rtx.RTXConfig(sharding={"stage": 3}, recompute={"checkpoints": ["net.*"]})
     config.save(tmp_path / "rtx.yaml")
     given = config.to_dict() if is_inline else str(tmp_path / "rtx.yaml")
@@ -148,23 +156,23 @@ def test_lightning_cli_makes_the_strategy_and_saves_it(tmp_path, monkeypatch, is
         "strategy": strategy,
         "callbacks": [callback],
         "plugins": [plugin],
+        "max_steps": 1,
+        **QUIET,
     }
     text = yaml.safe_dump({"trainer": trainer})
     for _ in range(2):
         (tmp_path / "run.yaml").write_text(text)
-        cli = LightningCLI(
-            Regressor,
-            run=False,
-            args=["-c", str(tmp_path / "run.yaml")],
-            seed_everything_default=False,
-        )
+        with mock.patch("sys.argv", ["train.py"]):
+            cli = LightningCLI(
+                Regressor,
+                run=False,
+                args=["-c", str(tmp_path / "run.yaml")],
+                save_config_callback=None,
+                seed_everything_default=False,
+            )
         assert cli.trainer.strategy.config == config
-        cli.trainer.strategy._choose_ddp_kwargs(cli.model)
-        usual = {
-            "find_unused_parameters": True,
-            "bucket_cap_mb": 1,
-            "gradient_as_bucket_view": True,
-        }
-        assert cli.trainer.strategy._ddp_kwargs.items() >= usual.items()
-        assert cli.trainer.precision_plugin._transforms.amp.level == "o2"
-        text = cli.parser.dump(cli.config)
+        text, seen = cli.parser.dump(cli.config), []
+        cli.model.net[0].register_forward_pre_hook(note)
+        cli.trainer.fit(cli.model, DataLoader(noise(0, 8, WIDTH), 4))
+        # The plan takes two micro-batches, and o2 makes the weights half.
+        assert seen == [(True, 1 << 20, True, torch.bfloat16)] * 2

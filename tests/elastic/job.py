@@ -1,6 +1,7 @@
 """A training script for torchrun. Step 3 waits for a second machine, and step 7 for its loss."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -16,6 +17,15 @@ from tests.trainer.kit import EXACT, QUIET
 
 
 class Waiting(Noting):
+    was_signalled = False
+
+    def on_train_start(self):
+        def note(*arguments):
+            handler(*arguments)
+            self.was_signalled = True
+
+        handler = signal.signal(signal.SIGTERM, note)
+
     def on_train_batch_start(self, *_):
         size = self.trainer.world_size
         mark = folder / f"step{self.global_step}-on{size}-rank{self.global_rank}"
@@ -24,7 +34,7 @@ class Waiting(Noting):
             time.sleep(0.1)
 
     def is_released(self):
-        return self.trainer.scaler._transaction.wants_stop or (folder / "killed").exists()
+        return self.was_signalled or (folder / "killed").exists()
 
 
 if __name__ == "__main__":

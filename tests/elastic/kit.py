@@ -1,6 +1,7 @@
 """A model that notes which samples each step saw, on a dataset that no batch divides."""
 
 from collections import defaultdict
+from functools import partial
 
 import lightning as L
 import torch
@@ -8,11 +9,13 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_rtx as rtx
 from tests.compare import noise
+from tests.harness import Job, one_process
 from tests.trainer.kit import EXACT, WIDTH, Regressor, make_trainer
 
 LENGTH, BATCH, STEPS = 37, 12, 4  # the last step has one sample
 DATA = TensorDataset(torch.arange(LENGTH), noise(0, LENGTH, WIDTH))
 VALIDATION = DataLoader([DATA[0]] * 4, 4)
+SGD = partial(torch.optim.SGD, lr=0.5, momentum=0.9)
 
 
 class Noting(Regressor):
@@ -29,25 +32,24 @@ class Noting(Regressor):
         self.log("loss", self.loss(batch[1]), batch_size=1)
 
     def configure_optimizers(self):
-        return scheduled(self, self.trainer.estimated_stepping_batches)
+        optimizer = SGD(self.parameters())
+        scheduler = declining(optimizer, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-def scheduled(module, steps):
-    optimizer = torch.optim.SGD(module.parameters(), 0.5, momentum=0.9)
-    by_step = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / (steps + 1))
-    return [optimizer], [{"scheduler": by_step, "interval": "step"}]
+def declining(optimizer, steps):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / (steps + 1))
 
 
-def one_process(steps, total=None):
-    """Plain torch on these batches of indices."""
-    module = Regressor()
-    (optimizer,), (config,) = scheduled(module, total or len(steps))
-    for indices in steps:
-        optimizer.zero_grad()
-        module.loss(DATA[sorted(indices)][1]).backward()
-        optimizer.step()
-        config["scheduler"].step()
-    return module
+def trained_on(steps):
+    """What one process makes of `Noting`, given each step's sample indices."""
+    job = Job(
+        Regressor,
+        lambda net, rows, *_: net.loss(rows),
+        SGD,
+        scheduler=lambda optimizer, _: declining(optimizer, len(steps)),
+    )
+    return one_process(job, steps=[DATA[sorted(indices)][1] for indices in steps])
 
 
 def shuffled(epochs, batch=BATCH):

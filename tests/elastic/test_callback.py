@@ -15,7 +15,7 @@ from torch.utils.data import (
 
 import lightning_rtx as rtx
 from tests.compare import gathered
-from tests.elastic.kit import BATCH, DATA, LENGTH, VALIDATION, Noting, one_process, shuffled, train
+from tests.elastic.kit import BATCH, DATA, LENGTH, VALIDATION, Noting, shuffled, train, trained_on
 from tests.trainer.kit import EXACT, assert_close, make_trainer
 
 
@@ -31,7 +31,7 @@ def test_any_world_size_sees_the_same_steps_and_ends_with_the_same_weights(world
     assert plan == rtx.BatchPlan(BATCH, micro, accumulation, world_size, [1, 2, 3, 4, 6, 12])
     assert trainer.accumulate_grad_batches == accumulation
     assert steps_seen(module) == shuffled(range(3))
-    assert_close(module, one_process(shuffled(range(3))))
+    assert_close(module, trained_on(shuffled(range(3))))
 
 
 @pytest.mark.ranks(3)
@@ -42,7 +42,7 @@ def test_uneven_shares_give_the_right_gradient(device, micros):
         train(device, module := Noting(), fields=fields)
     assert not module.seen
     module, _, _ = train(device, fields=fields | {"allow_uneven": True})
-    assert_close(module, one_process(shuffled(range(3), 16)))
+    assert_close(module, trained_on(shuffled(range(3), 16)))
 
 
 @pytest.mark.ranks(2)
@@ -101,7 +101,7 @@ def test_a_hand_set_accumulation_is_refused_unless_ignored():
     with pytest.raises(rtx.ElasticityConfigError, match="GradientAccumulationScheduler"):
         train(callbacks=[GradientAccumulationScheduler({1: 2})])
     module, _, _ = train(fields={"ignore_non_elastic_batch_info": True}, accumulate_grad_batches=5)
-    assert_close(module, one_process(shuffled(range(3))))
+    assert_close(module, trained_on(shuffled(range(3))))
 
 
 @pytest.mark.ranks(2)
@@ -112,7 +112,10 @@ def test_what_cannot_hold_the_batch_is_refused_on_every_rank(rank):
         ("manual optimisation", {"module": manual}),
         ("static_graph", {"strategy": rtx.RTXStrategy(static_graph=True)}),
         ("2 training loaders", {"loader": [DataLoader(DATA, 3), DataLoader(DATA, 3)]}),
-        (r"length: \[37, 30\]", {"loader": DataLoader(Subset(DATA, range(37 - 7 * rank)), 3)}),
+        (
+            "length: 37 on rank 0; 30 on rank 1",
+            {"loader": DataLoader(Subset(DATA, range(37 - 7 * rank)), 3)},
+        ),
         ("global_batch_size: ", {"fields": {"global_batch_size": 12 + rank}}),
         ("make no step", {"loader": DataLoader(Subset(DATA, range(7)), 3, drop_last=True)}),
     ]:
@@ -138,7 +141,7 @@ def test_ready_made_batches_need_samples_per_item(batch_size):
             train(loader=loader, fields=fields)
     module, _, plan = train(loader=loader, fields={"samples_per_item": 3}, max_epochs=1)
     assert (plan.micro_batch_size, plan.accumulation_steps) == (3, 2)
-    assert_close(module, one_process([range(first, first + BATCH) for first in (0, 12, 24)]))
+    assert_close(module, trained_on([range(first, first + BATCH) for first in (0, 12, 24)]))
 
 
 @pytest.mark.ranks(2)

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_rtx.testing import spawn
 from tests.compare import bits
-from tests.elastic.kit import Noting, one_process, shuffled, train
+from tests.elastic.kit import Noting, shuffled, train, trained_on
 from tests.package.scripts import ROOT, free_port
 
 
@@ -113,5 +113,5 @@ def test_a_torchrun_job_grows_loses_a_machine_and_ends_as_the_unbroken_run(tmp_p
         assert first.wait(120) == 0, log.read_text()
     assert (tmp_path / "step4-on2-rank0").exists()  # the restart's SIGTERM saved step 3
     assert (tmp_path / "step6-on1-rank0").exists()
-    expected = one_process(shuffled(range(3))).state_dict()
+    expected = trained_on(shuffled(range(3))).state_dict()
     torch.testing.assert_close(torch.load(tmp_path / "final.pt"), expected, atol=1e-5, rtol=0)

@@ -8,13 +8,13 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 import lightning_rtx as rtx
-from lightning_rtx.testing import spawn
 from tests.compare import bits
-from tests.elastic.kit import DATA, VALIDATION, CrashAt, Noting, one_process, shuffled, train
+from tests.elastic.kit import DATA, VALIDATION, CrashAt, Noting, shuffled, train, trained_on
+from tests.pools import on_ranks
 from tests.trainer.kit import WIDTH, make_trainer
 
 
-def leg(rank, workers, resume, stop, path):
+def leg(workers, resume, stop, path):
     context = "fork" if workers else None
     loader = DataLoader(
         DATA,
@@ -34,13 +34,13 @@ def test_a_run_resumed_on_2_then_3_then_1_ranks_is_the_unbroken_run(workers, tmp
     seen, resume = {}, None
     # The first stop is in the middle of step 2, and the second at the end of step 5.
     for size, stop in [(2, 7), (3, 7), (1, None)]:
-        results = spawn(leg, size, workers, resume, stop, path := tmp_path / f"{size}.ckpt")
+        results = on_ranks(size, leg, workers, resume, stop, path := tmp_path / f"{size}.ckpt")
         for step in results[0][0]:
             seen[step] = set().union(*(theirs[step] for theirs, _ in results))
         assert min(results[0][0]) == {2: 0, 3: 2, 1: 6}[size]
         resume = path
     assert list(seen.values()) == shuffled(range(3))
-    expected = one_process(shuffled(range(3))).state_dict()
+    expected = trained_on(shuffled(range(3))).state_dict()
     torch.testing.assert_close(results[0][1], expected, atol=1e-5, rtol=0)
 
 

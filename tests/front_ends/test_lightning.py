@@ -1,4 +1,4 @@
-"""The scenarios through both Trainers, Fabric and plain DDP, and what is special to each."""
+"""What is special to the two imports of Lightning, and to Fabric."""
 
 import math
 
@@ -10,44 +10,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_rtx as rtx
-from lightning_rtx.testing import spawn
-from lightning_rtx.testing._cards import trainer_shape
-from tests.front_ends import loops, scenarios
+from tests.front_ends.tagging import tagging
+from tests.harness import assert_close, fabric_for, loops, make_trainer, one_process
 from tests.package.scripts import run_python
-from tests.trainer.kit import QUIET
-
-ELASTIC = [loops.trainer, loops.older_trainer, loops.fabric]
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("loop", [*ELASTIC, loops.plain_ddp])
-@pytest.mark.parametrize("scenario", scenarios.COMMON)
-def test_scenario(scenario, loop, device):
-    scenario(loop, device)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("loop", ELASTIC)
-def test_a_world_size_is_refused(loop, device):
-    scenarios.a_world_size_is_refused(loop, device)
-
-
-@pytest.mark.ranks(2)
-def test_fabric_saves_the_residuals(tmp_path, device):
-    scenarios.residuals_are_in_the_checkpoint(loops.fabric, tmp_path, device)
-
-
-def call(rank, function, *args):
-    function(*args)
-
-
-@pytest.mark.parametrize("loop", ELASTIC)
-@pytest.mark.parametrize(
-    ("counts_tokens", "steps", "sizes"), [(True, 6, (2, 1)), (False, 4, (1, 2))]
-)
-def test_a_run_resumes_on_another_world_size(loop, tmp_path, counts_tokens, steps, sizes):
-    spawn(call, sizes[0], scenarios.stop, loop, tmp_path, counts_tokens, steps)
-    spawn(call, sizes[1], scenarios.resume, loop, tmp_path, counts_tokens)
 
 
 @pytest.mark.parametrize("first", ["lightning_rtx", "pytorch_lightning, lightning_rtx"])
@@ -70,26 +35,17 @@ print(rank_zero.log.name)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("strategy", ["rtx", "ddp"])
 def test_the_public_plugin_and_callback_work_with_the_older_trainer(strategy):
-    class Module(older.LightningModule):
-        def training_step(self, batch):
-            return self.model(**batch)
-
-        def configure_optimizers(self):
-            scheduler = job.scheduler(optimizer := job.optimizer(self))
-            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
-
-    job, module = loops.Job({}, length=37, clip=0.05, overflow_at=2), Module()
-    module.model = loops.Tagger(job)
-    older.Trainer(
+    job = tagging(37, clip=0.05, overflow_at=2)
+    make_trainer(
         strategy=strategy,
-        accelerator="cpu",
+        lightning=older,
         plugins=rtx.RTXPrecision("32-true"),
         callbacks=rtx.ElasticityCallback(global_batch_size=12),
         max_epochs=2,
         gradient_clip_val=job.clip,
-        **trainer_shape() | QUIET,
-    ).fit(module, DataLoader(job.dataset(), 3))
-    scenarios.assert_close(module.model, loops.one_process(job, 12, skipped=[1]), 1e-3)
+        use_distributed_sampler=True,
+    ).fit(module := loops.OlderModule(job), DataLoader(job.dataset, 3))
+    assert_close(module.net, one_process(job, global_batch=12, skipped=[1]), 1e-3)
 
 
 def test_a_plugin_of_the_wrong_front_end_names_the_right_import():
@@ -103,17 +59,18 @@ def test_a_plugin_of_the_wrong_front_end_names_the_right_import():
 )
 def test_fabrics_plugin_guards_statistics_and_moves_the_scale_once_a_batch(rank, make, strategy):
     plugin = rtx.fabric.RTXPrecision(init_loss_scaling=4, incr_every_n_steps=1)
-    fabric = make(strategy=strategy, accelerator="cpu", plugins=plugin, **trainer_shape())
-    fabric.launch()
-    inner = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
-    model, *optimizers = fabric.setup(inner, *(torch.optim.SGD(p.parameters(), 0.1) for p in inner))
-    scales = []
-    for factor in (1, 1, math.nan if rank else 1, 1):
-        fabric.backward(model(torch.randn(4, 8) * factor).square().mean())
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        scales.append(plugin.scaler.get_scale())
+    with fabric_for(strategy, make=make, plugins=plugin) as fabric:
+        inner = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+        model, *optimizers = fabric.setup(
+            inner, *(torch.optim.SGD(p.parameters(), 0.1) for p in inner)
+        )
+        scales = []
+        for factor in (1, 1, math.nan if rank else 1, 1):
+            fabric.backward(model(torch.randn(4, 8) * factor).square().mean())
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            scales.append(plugin.scaler.get_scale())
     assert [after / scales[0] for after in scales] == [1, 2, 2, 4]
     assert inner[1].num_batches_tracked == 3
     assert all(value.isfinite().all() for value in inner.state_dict().values())

@@ -106,6 +106,15 @@ def write_pickles(rank, folder):
     Path("plan.pkl").write_bytes(pickle.dumps(rtx.BatchPlan(12, 3, 2, 2, [1, 2, 3])))
 
 
+def write_wrapper(rank, folder):
+    """What a script holds in place of DDP until the tuner has run."""
+    with jobs.fresh_accelerate():
+        accelerator = rtx.accelerate.RTXAccelerator({"tuning": {"enable": True}}, cpu=True)
+        wrapper = accelerator.prepare(small_net())
+    if rank == 0:
+        torch.save(wrapper, folder / "wrapper.pt")
+
+
 def main():
     folder = jobs.DATA / f"release_{rtx.__version__}"
     (folder / "pickles").mkdir(parents=True)  # a release that is stored is never rewritten
@@ -113,6 +122,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         rtx.testing.spawn(write_checkpoints, 2, folder, Path(scratch))
     rtx.testing.spawn(write_pickles, 1, folder / "pickles")
+    rtx.testing.spawn(write_wrapper, 2, folder / "pickles")
 
 
 if __name__ == "__main__":

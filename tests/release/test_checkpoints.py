@@ -1,11 +1,15 @@
 """The checkpoints that releases wrote resume rightly."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.optim import SGD
 from torch.utils.data import default_collate
 
 from lightning_rtx.testing import spawn
 from tests.compare import error
+from tests.harness import Job, one_process
 from tests.release import jobs
 
 pytestmark = pytest.mark.parametrize("release", jobs.RELEASES, ids=lambda path: path.name)
@@ -18,14 +22,12 @@ SCALES_AFTER_THE_SAVE = {
 START = jobs.flat(jobs.Net().state_dict())
 
 
-def one_process(skipped):
-    optimizer = jobs.sgd(net := jobs.Net())
-    for step, batch in enumerate(jobs.global_batches()):
-        if step not in skipped:
-            optimizer.zero_grad()
-            net(**default_collate(batch))["loss"].backward()
-            optimizer.step()
-    return jobs.flat(net.state_dict())
+def unbroken_run(skipped):
+    job = Job(
+        jobs.Net, lambda net, batch, *_: net(**batch)["loss"], partial(SGD, lr=0.1, momentum=0.5)
+    )
+    steps = map(default_collate, jobs.global_batches())
+    return jobs.flat(one_process(job, steps=steps, skipped=skipped).state_dict())
 
 
 @pytest.mark.ranks(2, 1)
@@ -35,7 +37,7 @@ def test_an_fp16_run_ends_where_one_process_does(release, name, tmp_path):
     run = job.run(release / name, tmp_path)
     assert run.scales == SCALES_AFTER_THE_SAVE[job.overflows]
     assert run.skipped_steps == len(job.overflows)
-    assert error(run.weights - START, one_process(job.overflows) - START) < 3e-3
+    assert error(run.weights - START, unbroken_run(job.overflows) - START) < 3e-3
 
 
 @pytest.mark.ranks(2)

@@ -66,6 +66,13 @@ def test_a_pickled_module_computes_the_same_and_can_be_trained_and_saved(release
     assert all(parameter.grad.any() for parameter in net.parameters())
 
 
+def test_a_pickled_stand_in_for_ddp_calls_its_module(release):
+    wrapper, net, values = unpickled(release, "wrapper"), freeze.small_net(), noise(0, 5, 8)
+    assert list(wrapper.state_dict()) == [f"module.{name}" for name in net.state_dict()]
+    for each in (wrapper, pickle.loads(pickle.dumps(wrapper))):
+        assert each(values).equal(net(values))
+
+
 def test_a_pickled_qat_module_exports_what_it_computes(release):
     net, values = unpickled(release, "trainer_qat"), noise(3, 5, 8) * 2
     layer = rtx.export_quantized(net)["0"]

@@ -1,4 +1,5 @@
 import math
+import zlib
 from functools import partial
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import lightning_rtx as rtx
-from tests.compare import assert_same_on_all_ranks, bits, error, noise, true_mean
+from tests.compare import assert_same_on_all_ranks, bits, error, gathered, noise, true_mean
 
 SHAPES = [(), (1,), (0,), (3, 0), (7,), (1000,), (129, 131), (300, 4), (4, 3, 50, 9), (70_001,)]
 
@@ -22,10 +23,10 @@ def test_the_exact_ring_gives_the_float64_mean(rank, device):
         for shapes in [SHAPES, [(1,)], [(10_000_000,)]]:
             tensors = [sample(rank, shape).to(device) for shape in shapes]
             ring.all_reduce(tensors)
-            for tensor, shape in zip(tensors, shapes, strict=True):
+            assert len(set(gathered(zlib.crc32(b"".join(bits(tensors)))))) == 1
+            for tensor, shape in zip(tensors, shapes, strict=True) if rank == 0 else ():
                 expected = true_mean(partial(sample, shape=shape))
                 torch.testing.assert_close(tensor.cpu().double(), expected, atol=1e-6, rtol=0)
-            assert_same_on_all_ranks(tensor.flatten()[:100_000] for tensor in tensors)
 
 
 @pytest.mark.ranks(2, 3, 4)

@@ -11,12 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
 from lightning_rtx._comm import engine
-from lightning_rtx._comm.gloo_link import GlooLink
-from lightning_rtx._comm.nccl_link import NcclLink
-from lightning_rtx._comm.side_stream import SideStream
-from lightning_rtx._comm.staged_link import StagedLink
-from lightning_rtx._comm.stream_executor import StreamExecutor
-from lightning_rtx._comm.thread_executor import ThreadExecutor
+from lightning_rtx._comm.executors import SideStream, StreamExecutor, ThreadExecutor
+from lightning_rtx._comm.links import GlooLink, NcclLink, StagedLink
 from tests.codecs.backends import NEEDS_INTERPRETER, load
 from tests.compare import assert_same_on_all_ranks, bits, error, noise, true_mean
 from tests.ring.fake_cuda import FakeCuda, StrictNccl
@@ -24,18 +20,18 @@ from tests.ring.test_hook import stack
 
 
 class Watched:
-    """A codec whose launches go into the log."""
+    """Kernels whose launches go into the log."""
 
-    def __init__(self, codec, cuda):
-        self.codec, self.cuda = codec, cuda
+    def __init__(self, kernels, cuda):
+        self.kernels, self.cuda = kernels, cuda
 
     def bind(self, *args):
-        kernel = self.codec.bind(*args)
+        kernel = self.kernels.bind(*args)
         return lambda *args: (self.cuda.note("kernel"), kernel(*args))
 
 
 @contextlib.contextmanager
-def as_on_a_card(transport="nccl", codec="Numba"):
+def as_on_a_card(transport="nccl", kernels="Numba"):
     cuda = FakeCuda()
     cuda.nccl = StrictNccl(cuda)
 
@@ -47,7 +43,7 @@ def as_on_a_card(transport="nccl", codec="Numba"):
 
     with (
         mock.patch.object(engine, "executor_for", executor_for),
-        mock.patch.object(engine, "codec_for", return_value=Watched(load(codec)[0], cuda)),
+        mock.patch.object(engine, "kernels_for", return_value=Watched(load(kernels)[0], cuda)),
         mock.patch.object(dist, "batch_isend_irecv", cuda.nccl.batch_isend_irecv),
     ):
         yield cuda
@@ -77,9 +73,9 @@ def test_the_results_are_the_cpu_executors(rank, transport, compression):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("codec", ["torch", pytest.param("Triton", marks=NEEDS_INTERPRETER)])
-def test_the_cards_codecs_give_the_mean(rank, codec):
-    with as_on_a_card(codec=codec):
+@pytest.mark.parametrize("kernels", ["torch", pytest.param("Triton", marks=NEEDS_INTERPRETER)])
+def test_the_cards_codecs_give_the_mean(rank, kernels):
+    with as_on_a_card(kernels=kernels):
         (found,) = reduced(rank, [[(300, 260)]])
     assert error(found, true_mean(lambda r: noise(r, 300, 260))) < 0.02
     assert_same_on_all_ranks([found])

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
-from lightning_rtx._comm.gloo_link import GlooLink
+from lightning_rtx._comm.links import GlooLink
 from lightning_rtx.testing import spawn
 
 

@@ -12,7 +12,7 @@ from torch._functorch.compilers import nop
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
-from lightning_rtx._comm.pipeline import Arena
+from lightning_rtx._comm.links import Arena
 from tests.compare import assert_same_on_all_ranks, bits, error, noise
 
 

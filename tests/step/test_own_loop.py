@@ -3,17 +3,19 @@
 import contextlib
 import copy
 import math
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import lightning_rtx as rtx
-from lightning_rtx._step import agreement
 from tests.compare import assert_same_on_all_ranks, bits, error, noise
+from tests.harness import Job, one_process
 
 
 def network(*middle):
@@ -34,11 +36,14 @@ def gradient(module):
     return torch.cat([p.grad.to_dense().flatten() for p in module.parameters()])
 
 
-def one_process(module, inputs, times=1):
-    module = copy.deepcopy(module).cpu().double()
-    module.zero_grad()
-    (module(torch.cat(inputs).double()).square().mean() * times).backward()
-    return gradient(module)
+def true_gradient(module, inputs, times=1):
+    """Of one process on all the inputs, in float64."""
+    job = Job(
+        lambda: copy.deepcopy(module).double(),
+        lambda net, rows, *_: net(rows).square().mean() * times,
+        partial(torch.optim.SGD, lr=0.0),
+    )
+    return gradient(one_process(job, steps=[torch.cat(inputs).double()]))
 
 
 @pytest.mark.ranks(2, 4)
@@ -69,7 +74,7 @@ def test_windows_of_any_weights_give_the_one_process_gradient(rank, world_size, 
                 for index, sizes in enumerate(window)
                 for r in range(world_size)
             ]
-            assert error(gradient(model), one_process(model.module, everything)) < 1e-5
+            assert error(gradient(model), true_gradient(model.module, everything)) < 1e-5
             assert_same_on_all_ranks([gradient(model)])
 
 
@@ -94,7 +99,7 @@ def test_without_num_items_losses_add_up_as_in_torch(rank, how):
                 sum(scaled).backward() if how == "added" else torch.autograd.backward(scaled)
             scaler.step(optimizer)
             scaler.update()
-            expected = one_process(model.module, [noise(seed, 4, 40) for seed in range(4)], 2)
+            expected = true_gradient(model.module, [noise(seed, 4, 40) for seed in range(4)], 2)
             assert error(gradient(model), expected) < 1e-5
 
 
@@ -127,7 +132,7 @@ def test_a_weightless_nan_leaves_no_trace(rank, device, reentrant, ddp):
             scaler.scale(model(inputs).square().mean(), 0 if is_out else None).backward()
             scaler.step(optimizer)
             scaler.update()
-            assert error(gradient(model), one_process(module, [noise(step, 4, 40)])) < 1e-5
+            assert error(gradient(model), true_gradient(module, [noise(step, 4, 40)])) < 1e-5
 
 
 @pytest.mark.ranks(2)
@@ -173,16 +178,37 @@ def test_thousands_of_tokens_do_not_eat_the_range_of_fp16(rank, device):
     assert train(1, 4096, 4096) == (expected, 1, scale)
 
 
+@contextlib.contextmanager
+def counting_messages():
+    """Gives a list, which gets the name of each send and collective that Python starts."""
+
+    def counted(name, stock):
+        return lambda *args, **kwargs: names.append(name) or stock(*args, **kwargs)
+
+    names, kinds = [], ("send", "all", "broadcast", "barrier", "gather", "reduce", "scatter")
+    methods = {
+        name: counted(name, getattr(dist.ProcessGroup, name))
+        for name in vars(dist.ProcessGroup)
+        if name.lstrip("_").startswith(kinds)
+    }
+    with mock.patch.multiple(dist.ProcessGroup, **methods):
+        yield names
+
+
 @pytest.mark.ranks(2)
-def test_a_step_costs_one_agreement(rank):
+def test_a_step_costs_one_message_beside_the_gradients(rank):
+    with prepared(network()) as (model, _, _):
+        for _ in range(3):
+            with counting_messages() as gradients:
+                model(noise(rank, 4, 40)).mean().backward()
     with prepared(network()) as (model, optimizer, scaler):
-        for _ in range(2):
-            with mock.patch.object(agreement, "share", wraps=agreement.share) as share:
+        for _ in range(3):
+            with counting_messages() as step:
                 scaler.scale(model(noise(rank, 4, 40)).mean(), 4 + rank).backward()
                 scaler.unscale_(optimizer)
                 scaler.step(optimizer)
                 scaler.update()
-    assert share.call_count == 1
+    assert len(step) == len(gradients) + 1
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -241,7 +267,7 @@ def test_a_backward_that_was_thrown_away_does_not_count():
             scaler.scale(module(noise(0, 4, 40)).square().mean() * factor, items).backward()
         scaler.step(optimizer)
         scaler.update()
-        assert error(gradient(module), one_process(module, [noise(0, 4, 40)])) < 1e-5
+        assert error(gradient(module), true_gradient(module, [noise(0, 4, 40)])) < 1e-5
 
 
 def test_a_backward_past_the_scaler_is_warned_of():

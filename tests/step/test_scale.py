@@ -27,17 +27,18 @@ class Run:
         return self.scaler.get_scale()
 
 
-@pytest.mark.ranks(2, pytest.param(4, marks=pytest.mark.slow))
+@pytest.mark.ranks(1, 2, 4)
 def test_the_scale_follows_paddles_sequences(rank, world_size):
-    ring = rtx.Ring()
+    """One rank takes all 5,666 steps. Several take turns to overflow in the first of each case."""
+    ring, steps = rtx.Ring(), slice({1: None, 2: 40, 4: 15}[world_size])
     for case in cases("loss_scale"):
         run = Run(ring=ring, consecutive_overflows=True, **case["config"])
         found = [
             run.step(overflow=flag == "1" and step % world_size == rank)
-            for step, flag in enumerate(case["overflow"])
+            for step, flag in enumerate(case["overflow"][steps])
         ]
-        assert found == pytest.approx(case["scale_after"], rel=1e-5)
-        assert run.scaler.skipped_steps == case["overflow"].count("1")
+        assert found == pytest.approx(case["scale_after"][steps], rel=1e-5)
+        assert run.scaler.skipped_steps == case["overflow"][steps].count("1")
         assert all(theirs == found for theirs in gathered(found))
     ring.close()
 

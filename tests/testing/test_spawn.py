@@ -9,6 +9,7 @@ import torch.distributed as dist
 import lightning_rtx as rtx
 from lightning_rtx.testing import _spawn, spawn
 from lightning_rtx.testing._spawn import RankPool, pack
+from tests.package.scripts import START_METHOD
 
 
 def add_up(rank, start):
@@ -31,8 +32,9 @@ def sleep_for(rank, seconds):
     time.sleep(seconds)
 
 
-def test_results_come_back_in_rank_order(monkeypatch):
-    monkeypatch.setattr(_spawn, "_START_METHOD", "spawn")  # as outside these tests
+@pytest.mark.parametrize("method", [START_METHOD, pytest.param("spawn", marks=pytest.mark.slow)])
+def test_results_come_back_in_rank_order(monkeypatch, method):
+    monkeypatch.setattr(_spawn, "_START_METHOD", method)  # outside these tests it is "spawn"
     start = torch.tensor(10)
     assert spawn(add_up, 2, start) == [(0, 21), (1, 21)]
     assert start == 10

@@ -1,26 +1,26 @@
-"""Small models, and a Trainer that joins the test's ranks."""
-
-import logging
-import warnings
+"""A small `LightningModule`, for the tests of what only the Trainer does."""
 
 import lightning as L
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
-import lightning_rtx as rtx
-from lightning_rtx.testing._cards import trainer_shape
 from tests.compare import noise
+from tests.harness import EXACT, assert_close, make_trainer
+from tests.harness.frameworks import QUIET, as_loader
+
+__all__ = [
+    "EXACT",
+    "QUIET",
+    "WIDTH",
+    "Regressor",
+    "as_loader",
+    "assert_close",
+    "batches",
+    "fit",
+    "make_trainer",
+]
 
 WIDTH = 48
-EXACT = {"ring": {"compression": "none"}}
-QUIET = {
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-    "num_sanity_val_steps": 0,
-}
 
 
 class Regressor(L.LightningModule):
@@ -52,29 +52,7 @@ def batches(rank, count=4, size=8):
     return [noise(100 * index + rank, size, WIDTH) for index in range(count)]
 
 
-def as_loader(items):
-    return DataLoader(items, batch_size=None, collate_fn=lambda item: item)
-
-
-def make_trainer(device="cpu", strategy=None, **kwargs):
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", ".*does not have many workers.*")
-    defaults = {"max_epochs": 1, "use_distributed_sampler": False, **QUIET}
-    return L.Trainer(
-        accelerator=device,
-        strategy=strategy or rtx.RTXStrategy(EXACT),
-        **trainer_shape() | defaults | kwargs,
-    )
-
-
 def fit(module, items, device="cpu", strategy=None, **kwargs):
     trainer = make_trainer(device, strategy, **kwargs)
     trainer.fit(module, as_loader(items))
     return trainer
-
-
-def assert_close(module, expected, tolerance=1e-5):
-    found, expected = (
-        {name: value.cpu() for name, value in m.state_dict().items()} for m in (module, expected)
-    )
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)

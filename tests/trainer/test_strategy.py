@@ -1,4 +1,3 @@
-import logging
 import pickle
 from unittest import mock
 
@@ -7,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning_utilities.core import rank_zero
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
@@ -161,8 +161,8 @@ def test_every_entry_point_and_a_second_fit(rank, device):
 
 @pytest.mark.ranks(2)
 def test_rank_0_prints_one_start_line(rank):
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    with mock.patch.object(logger, "info") as info:
+    # The logger is that of whichever Lightning package this process imported last.
+    with mock.patch.object(rank_zero.log, "info") as info:
         fit(Regressor(), batches(rank), strategy="rtx")
     lines = [call.args[0] for call in info.call_args_list if "lightning-rtx" in call.args[0]]
     assert len(lines) == (rank == 0)

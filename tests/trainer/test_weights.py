@@ -9,6 +9,7 @@ from torch import nn
 
 import lightning_rtx as rtx
 from tests.compare import assert_same_on_all_ranks, bits, error, noise
+from tests.harness import Job, one_process
 from tests.trainer.kit import EXACT, WIDTH, Regressor, assert_close, batches, fit
 
 
@@ -40,20 +41,25 @@ def dealt(sizes, rank, branches):
     ]
 
 
-def one_process(module, ranks, accumulation, clip=None):
-    optimizer = module.configure_optimizers()
-    for first in range(0, len(ranks[0]), accumulation):
-        window = [
-            b for items in ranks for b in items[first : first + accumulation] if len(b[0]) > 1
-        ]
-        if window:
-            optimizer.zero_grad()
-            total = sum(len(rows) for rows, _ in window)
-            sum(module.mean_loss(*batch) * len(batch[0]) / total for batch in window).backward()
-            if clip:
-                clip(module.parameters())
-            optimizer.step()
-    return module
+def expected_of(kind, branches=1, accumulation=1, before_step=None):
+    """What one process makes of such a module, on the batches of `SIZES`."""
+
+    def loss(net, batch, *_):
+        return None if len(batch[0]) < 2 else (net.mean_loss(*batch), len(batch[0]))
+
+    def micro_batch(index, rank):  # the last window is filled up with batches that weigh nothing
+        return dealt(SIZES + [(0, 0)] * accumulation, rank, branches)[index]
+
+    module, steps = kind(branches), range(math.ceil(len(SIZES) / accumulation))
+    job = Job(
+        lambda: module,
+        loss,
+        lambda _: module.configure_optimizers(),
+        steps,
+        micro_batch,
+        accumulation,
+    )
+    return one_process(job, before_step=before_step)
 
 
 SIZES = [(3, 60), (60, 3), (8, 1), (0, 1), (1, 1), (0, 1), (1, 5), (7, 0), (3, 60)]
@@ -62,13 +68,12 @@ SIZES = [(3, 60), (60, 3), (8, 1), (0, 1), (1, 1), (0, 1), (1, 5), (7, 0), (3, 6
 @pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("accumulation", [1, 2, 4])
 @pytest.mark.parametrize("branches", [1, 3])  # of which the last is never taken
-def test_the_weights_are_those_of_one_process(rank, world_size, device, accumulation, branches):
+def test_the_weights_are_those_of_one_process(rank, device, accumulation, branches):
     module = Counting(branches)
     strategy = rtx.RTXStrategy(EXACT, find_unused_parameters=branches > 1)
     items = dealt(SIZES, rank, branches)
     trainer = fit(module, items, device, strategy, accumulate_grad_batches=accumulation)
-    ranks = [dealt(SIZES, r, branches) for r in range(world_size)]
-    assert_close(module, one_process(Counting(branches), ranks, accumulation), 1e-6)
+    assert_close(module, expected_of(Counting, branches, accumulation), 1e-6)
     assert_same_on_all_ranks(module.parameters())
     assert trainer.callback_metrics["rtx/skipped_steps"] == {1: 3, 2: 1, 4: 0}[accumulation]
     assert branches == 1 or module.heads[-1].weight.grad is None
@@ -82,14 +87,14 @@ def test_clipping_sees_true_gradients(rank, device, algorithm, precision, tolera
         def on_before_optimizer_step(self, optimizer):
             self.heads[0].weight.grad.data.mul_(9)
 
-    def clip(parameters):
+    def clip(expected):
         if "edit" in algorithm:
             Editing.on_before_optimizer_step(expected, None)
         if algorithm == "value":
-            return nn.utils.clip_grad_value_(parameters, 0.01)
-        return nn.utils.clip_grad_norm_(parameters, 0.01)
+            return nn.utils.clip_grad_value_(expected.parameters(), 0.01)
+        return nn.utils.clip_grad_norm_(expected.parameters(), 0.01)
 
-    module, expected = Editing() if "edit" in algorithm else Counting(), Counting()
+    module = Editing() if "edit" in algorithm else Counting()
     fit(
         module,
         dealt(SIZES, rank, 1),
@@ -98,9 +103,7 @@ def test_clipping_sees_true_gradients(rank, device, algorithm, precision, tolera
         gradient_clip_val=0.01,
         gradient_clip_algorithm=algorithm.split()[0],
     )
-    assert_close(
-        module, one_process(expected, [dealt(SIZES, r, 1) for r in (0, 1)], 1, clip), tolerance
-    )
+    assert_close(module, expected_of(Counting, before_step=clip), tolerance)
 
 
 @pytest.mark.ranks(2)
@@ -179,9 +182,10 @@ def test_a_fused_optimizer_gets_the_weighted_and_clipped_gradient(rank, device):
         def configure_optimizers(self):  # with so large an eps, a step follows the gradient's size
             return torch.optim.AdamW(self.parameters(), 1.0, eps=1.0, fused=True)
 
-    module, expected = Fused(), Fused()
+    module = Fused()
     fit(module, dealt(SIZES, rank, 1), device, gradient_clip_val=0.1)
-    ranks = [dealt(SIZES, r, 1) for r in (0, 1)]
-    one_process(expected, ranks, 1, lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.1))
+    expected = expected_of(
+        Fused, before_step=lambda net: nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+    )
     assert_close(module, expected, 1e-6)
     assert error(module.heads[0].weight.grad, expected.heads[0].weight.grad) < 1e-5

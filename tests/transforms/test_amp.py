@@ -6,16 +6,29 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.optim.adam import adam
 from torch.utils.checkpoint import checkpoint
 
 import lightning_rtx as rtx
-from tests.compare import assert_same_on_all_ranks, error, noise
-from tests.trainer.kit import as_loader, make_trainer
-from tests.transforms import kit
-from tests.transforms.kit import FRONT_ENDS, Job, assert_close, exact, one_process, sharded
+from tests.compare import error, noise
+from tests.harness import (
+    Job,
+    assert_close,
+    comparing_replicas,
+    core,
+    exact,
+    loops,
+    make_trainer,
+    matrix,
+    one_process,
+    sharded,
+    shared_folder,
+)
+from tests.harness.frameworks import as_loader
+from tests.harness.matrix import FRONT_ENDS
+from tests.harness.models import plain_loss
 
 HALF, FULL = torch.float16, torch.float32
-front_ends = pytest.mark.parametrize("run", FRONT_ENDS)
 
 
 def amp(**fields):
@@ -54,8 +67,7 @@ def ops_loss(net, tokens, step, rank):
 
 
 @pytest.mark.ranks(2)
-@front_ends
-@pytest.mark.parametrize(
+@matrix(
     ("fields", "changes"),
     [
         ({}, {}),
@@ -78,6 +90,7 @@ def ops_loss(net, tokens, step, rank):
             dict.fromkeys(["second", "matmul", "attention", "recomputed"], FULL),
         ),
     ],
+    each_front_end=[1, 4, 6],
 )
 def test_lists_names_and_guards_decide_an_ops_dtype(device, run, fields, changes):
     found = run(Job(Ops, ops_loss, steps=range(2)), exact(**amp(**fields)), device)
@@ -90,7 +103,7 @@ def test_lists_names_and_guards_decide_an_ops_dtype(device, run, fields, changes
 
 
 @pytest.mark.ranks(2)
-@front_ends
+@pytest.mark.parametrize("run", FRONT_ENDS)
 def test_the_guard_may_stand_around_the_call_of_the_model(run):
     guarded = rtx.amp_guard()(ops_loss)
     found = run(Job(Ops, guarded, steps=range(1)), amp(use_fp16_guard=True))
@@ -110,8 +123,7 @@ TINY = Job(Ones, lambda net, x, *_: net(x) * 1e-8, partial(torch.optim.SGD, lr=1
 
 
 @pytest.mark.ranks(2)
-@front_ends
-@pytest.mark.parametrize("stage", [0, 1, 3])
+@matrix("stage", [0, 1, 3], each_front_end=[0, 2])
 def test_o2_keeps_updates_and_gradients_that_fp16_cannot_hold(device, run, stage):
     def watch(net, _):
         assert {(p.dtype, p.grad.dtype) for p in net.parameters()} == {(HALF, HALF)}
@@ -125,15 +137,31 @@ def test_o2_keeps_updates_and_gradients_that_fp16_cannot_hold(device, run, stage
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_stepping_in_pieces_changes_no_bit(stage):
-    job, config = Job(clip=0.05, steps=range(2)), sharded(stage) | amp(level="o2")
-    with mock.patch("lightning_rtx._params.masters._LEAST_PIECE", 1):
-        pieced = kit.trainer(job, config)
-    assert_close(pieced.weights, kit.trainer(job, config).weights, 0)
+    def hooked(parameters):
+        """A hook would notice several calls, so this optimizer is stepped in one."""
+        optimizer = job.optimizer(parameters)
+        optimizer.register_step_post_hook(lambda *_: None)
+        return optimizer
+
+    def train(job):
+        with mock.patch("torch.optim.adam.adam", wraps=adam) as update:
+            return core(job, sharded(stage) | amp(level="o2")).weights, update.call_count
+
+    job = Job(
+        lambda: nn.Sequential(*(nn.Linear(400, 400) for _ in range(4))),
+        lambda net, rows, *_: net(rows).float().square().mean(),
+        steps=range(2),
+        micro_batch=lambda index, rank: noise(2 * index + rank, 2, 400),
+        clip=0.05,
+    )
+    (pieced, many), (whole, few) = train(job), train(replace(job, optimizer=hooked))
+    assert many > few == 2
+    assert_close(pieced, whole, 0)
 
 
 @pytest.mark.ranks(2)
 def test_o3_has_no_masters():
-    found = kit.trainer(TINY, exact(**amp(level="o3"))).weights
+    found = core(TINY, exact(**amp(level="o3"))).weights
     assert_close(found, dict.fromkeys(found, torch.ones(4, 3, dtype=HALF)), 0)
 
 
@@ -152,17 +180,16 @@ def test_half_weights_follow_fp32_with_many_tokens_and_a_resume(
     device, level, dtype, stage, tolerance
 ):
     def loss(net, tokens, step, rank):
-        return kit.plain_loss(net, tokens, step, rank), 3000 + 1000 * rank
+        return plain_loss(net, tokens, step, rank), 3000 + 1000 * rank
 
     config = sharded(stage) | amp(level=level, dtype=dtype)
-    whole = kit.trainer(Job(loss=loss), config, device)
+    whole = core(comparing_replicas(Job(loss=loss)), config, device)
     assert whole.scaler.skipped_steps == 0
-    assert_same_on_all_ranks(whole.net.parameters())
     name, start = "blocks.0.up.weight", Job().build(0).state_dict()
-    expected = one_process(Job(loss=loss), device)[name] - start[name]
+    expected = one_process(Job(loss=loss), device).get_parameter(name).cpu() - start[name]
     assert error(whole.weights[name] - start[name], expected) < tolerance
-    first = kit.trainer(Job(loss=loss, steps=range(2)), config, device)
-    second = kit.trainer(Job(loss=loss, steps=range(2, 4), resume=first.checkpoint), config, device)
+    first = core(Job(loss=loss, steps=range(2)), config, device)
+    second = core(Job(loss=loss, steps=range(2, 4), resume=first.checkpoint), config, device)
     assert_close(second.weights, whole.weights, 0)
 
 
@@ -171,28 +198,26 @@ def test_o2_takes_an_edit_of_the_half_weights():
     def watch(net, _):
         net.weights[0].data[0] = 5
 
-    found = kit.trainer(replace(TINY, watch=watch), exact(**amp(level="o2"))).weights
+    found = core(replace(TINY, watch=watch), exact(**amp(level="o2"))).weights
     assert found["weights.0"][0].tolist() == pytest.approx([5 - 3e-5] * 3, abs=1e-6)
-    assert_close(
-        {"rest": found["weights.0"][1:]}, {"rest": one_process(TINY)["weights.0"][1:]}, 2e-6
-    )
+    assert_close({"rest": found["weights.0"][1:]}, {"rest": one_process(TINY).weights[0][1:]}, 2e-6)
 
 
 @pytest.mark.ranks(2)
 def test_the_plugin_keeps_masters_under_stock_ddp_and_for_a_second_fit(rank):
-    plugin, module = rtx.RTXPrecision(level="o2"), kit.Module(TINY)
+    plugin, module = rtx.RTXPrecision(level="o2"), loops.Module(TINY)
     trainer = make_trainer(strategy="ddp", plugins=[plugin])
     for epochs in (1, 2):
         trainer.fit_loop.max_epochs = epochs
         trainer.fit(module, as_loader(TINY.batches(rank)[:2]))
-    trainer.save_checkpoint(path := kit.shared_folder() / "saved.ckpt")
+    trainer.save_checkpoint(path := shared_folder() / "saved.ckpt")
     found = torch.load(path, weights_only=True)["state_dict"]["net.weights.0"]
-    torch.testing.assert_close(found, one_process(TINY)["weights.0"], atol=2e-7, rtol=0)
+    torch.testing.assert_close(found, one_process(TINY).weights[0], atol=2e-7, rtol=0)
     assert copy.deepcopy(module.net)(None) == 24
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
+@matrix(
     ("fields", "message"),
     [
         ({"custom_white_list": ["softmx"]}, "'softmx', which is no op.* softmax"),
@@ -201,13 +226,14 @@ def test_the_plugin_keeps_masters_under_stock_ddp_and_for_a_second_fit(rank):
             {"custom_white_list": ["matmul"], "custom_black_list": ["matmul_v2"]},
             "'matmul' is in both",
         ),
-        ({"custom_black_varnames": ["blocks.0.upp"]}, r"matches nothing.* blocks\.0\.up"),
+        ({"custom_black_varnames": ["blocks.0.upp"]}, r"matches nothing.* (net\.)?blocks\.0\.up"),
         ({"use_bf16_guard": True}, "use_bf16_guard cannot .* amp.use_fp16_guard"),
     ],
+    each_front_end=[3],
 )
-def test_what_cannot_act_is_refused(fields, message):
+def test_what_cannot_act_is_refused(run, fields, message):
     with pytest.raises(rtx.ConfigError, match=message):
-        kit.accelerate(Job(), amp(**fields))
+        run(Job(), amp(**fields))
 
 
 def test_only_what_casts_takes_a_level():
@@ -217,28 +243,3 @@ def test_only_what_casts_takes_a_level():
         rtx.RTXPrecision("bf16-true", level="o2")
     with rtx.amp_guard():
         assert (torch.eye(2) @ torch.eye(2)).dtype == FULL
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.slow
-def test_transformers_saves_the_masters_and_loads_them_unrounded():
-    import transformers
-
-    settings = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2)
-    folder, rows = (
-        kit.shared_folder(),
-        [dict.fromkeys(["input_ids", "labels"], torch.arange(8))] * 4,
-    )
-    with kit.accelerator_for({}, "cpu") as accelerator:
-        arguments = transformers.TrainingArguments(folder, use_cpu=True, max_steps=1, report_to=[])
-        model = transformers.GPT2LMHeadModel(settings)
-        trainer = rtx.transformers.RTXTrainer(
-            model, arguments, train_dataset=rows, rtx=amp(level="o2")
-        )
-        trainer.train()
-        trainer.save_model()
-        accelerator.wait_for_everyone()
-        trainer.accelerator._driver.close()
-    loaded = transformers.GPT2LMHeadModel.from_pretrained(folder).lm_head.weight
-    assert loaded.half().equal(model.lm_head.weight)
-    assert not loaded.equal(model.lm_head.weight.float())

@@ -9,10 +9,14 @@ from torch.nn import functional
 
 import lightning_rtx as rtx
 from tests.compare import gathered, noise
-from tests.transforms import kit
-from tests.transforms.kit import FRONT_ENDS, Job, assert_close, exact, sharded
-
-front_ends = pytest.mark.parametrize("run", FRONT_ENDS)
+from tests.harness import (
+    Job,
+    assert_close,
+    core,
+    exact,
+    matrix,
+    sharded,
+)
 
 
 def network():
@@ -36,8 +40,7 @@ JOB = Job(network, loss)
 
 
 @pytest.mark.ranks(2)
-@front_ends
-@pytest.mark.parametrize(("bits", "by_channel"), [(3, True), (12, False)])
+@matrix(("bits", "by_channel"), [(3, True), (12, False)], each_front_end=[0])
 def test_the_export_alone_gives_the_models_outputs(device, run, bits, by_channel):
     def integer(function, layer, values):
         steps = (values / layer["input_scale"]).round().clamp(-31, 31)
@@ -66,15 +69,14 @@ def test_gradients_pass_straight_through():
         torch.testing.assert_close(net.weight.grad, torch.full((3, 4), 2.0))
 
     job = Job(partial(nn.Linear, 4, 3), lambda net, *_: net(torch.ones(2, 4)).sum(), watch=watch)
-    net = kit.trainer(job, qat(weight_bits=2)).net
+    net = core(job, qat(weight_bits=2)).net
     effective = net(torch.eye(4)) - net.bias
     assert all(len(column.round(decimals=4).unique()) <= 3 for column in effective.T)
     assert len(net.weight.unique()) == 12
 
 
 @pytest.mark.ranks(2)
-@front_ends
-@pytest.mark.parametrize("stage", [0, 3])
+@matrix("stage", [0, 3], each_front_end=[1])
 def test_ranges_follow_all_ranks_good_steps_and_survive_a_resume(device, run, stage):
     def faulty(net, tokens, step, rank):
         if (step, rank) == (2, 1):
@@ -97,7 +99,7 @@ def test_attention_rounds_its_projections():
         return net(noise(0, 2, 4, 8)).square().mean()
 
     make = partial(nn.TransformerEncoderLayer, 8, 2, 16, 0.0, batch_first=True)
-    net = kit.trainer(Job(make, attend), qat(weight_bits=3, not_quant_pattern=["linear"])).net
+    net = core(Job(make, attend), qat(weight_bits=3, not_quant_pattern=["linear"])).net
     layers, plain = rtx.export_quantized(net), make()
     assert list(layers) == ["self_attn.in_proj", "self_attn.out_proj"]
     keys = "self_attn.in_proj_weight", "self_attn.out_proj.weight"
@@ -110,6 +112,6 @@ def test_attention_rounds_its_projections():
 @pytest.mark.ranks(2)
 def test_nothing_to_quantise_is_an_error():
     with pytest.raises(rtx.ConfigError, match="no linear or convolution layer"):
-        kit.accelerate(JOB, qat(not_quant_pattern=["*"]))
+        core(JOB, qat(not_quant_pattern=["*"]))
     with pytest.raises(rtx.ConfigError, match="no quantised layer"):
-        rtx.export_quantized(kit.accelerate(JOB, exact()).net)
+        rtx.export_quantized(core(JOB, exact()).net)

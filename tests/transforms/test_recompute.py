@@ -1,5 +1,6 @@
 import copy
 import pickle
+from collections import OrderedDict
 from functools import partial
 
 import pytest
@@ -7,10 +8,17 @@ import torch
 from torch import nn
 
 import lightning_rtx as rtx
-from lightning_rtx._transforms.names import repeated_blocks
+from lightning_rtx._modules import repeated_blocks
 from tests.compare import noise
-from tests.transforms import kit
-from tests.transforms.kit import FRONT_ENDS, Job, assert_close, exact, sharded
+from tests.harness import (
+    Job,
+    assert_close,
+    core,
+    exact,
+    matrix,
+    sharded,
+)
+from tests.harness.models import TOKENS, WORDS
 
 ON = {"recompute": {"enable": True}}
 
@@ -36,14 +44,14 @@ def loss(net, tokens, step, rank):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("run", FRONT_ENDS)
-@pytest.mark.parametrize(
+@matrix(
     "config",
     [
         exact(),
         exact(amp={"enable": True, "dtype": "bf16", "custom_black_list": ["gelu"]}),
         sharded(3),
     ],
+    each_front_end=[1],
 )
 def test_weights_statistics_and_keys_are_the_same(device, run, config):
     job = Job(stack, loss, steps=range(2))
@@ -51,16 +59,17 @@ def test_weights_statistics_and_keys_are_the_same(device, run, config):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
+@matrix(
     ("names", "least", "most"),
     [
         ([], 0, 0.2),
         (["Block"], 0, 0.2),
-        (["net.[123]"], 0.4, 0.6),
-        (["net.1", "net.1.net"], 0.8, 0.9),
+        (["*blocks.[123]"], 0.4, 0.6),
+        (["*blocks.1", "*blocks.1.net"], 0.8, 0.9),
     ],
+    each_front_end=[0],
 )
-def test_the_named_blocks_save_only_their_inputs(names, least, most):
+def test_the_named_blocks_save_only_their_inputs(run, names, least, most):
     def counting(net, *args):
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: saved.append(x.nbytes) or x, lambda x: x
@@ -70,8 +79,8 @@ def test_the_named_blocks_save_only_their_inputs(names, least, most):
     totals = []
     for enable in (True, False):
         saved = []
-        kit.trainer(
-            Job(stack, counting, steps=range(1)),
+        run(
+            Job(lambda: nn.Sequential(OrderedDict(blocks=stack())), counting, steps=range(1)),
             {"recompute": {"enable": enable, "checkpoints": names}},
         )
         totals.append(sum(saved))
@@ -80,15 +89,15 @@ def test_the_named_blocks_save_only_their_inputs(names, least, most):
 
 @pytest.mark.ranks(2)
 def test_a_copy_of_the_model_runs_its_own_weights():
-    net = kit.accelerate(Job(), ON).net
+    net = core(Job(), ON).net
+    net.zero_grad()
     for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
-        twin(torch.zeros(1, kit.TOKENS, dtype=int)).sum().backward()
+        twin(torch.zeros(1, TOKENS, dtype=int)).sum().backward()
         assert all(p.grad is not None for p in twin.parameters())
         assert all(p.grad is None for p in net.parameters())
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.slow
 def test_gpt2_with_its_cache_and_every_other_option():
     import transformers
 
@@ -96,22 +105,24 @@ def test_gpt2_with_its_cache_and_every_other_option():
         torch.manual_seed(step)
         return net(tokens, labels=tokens, use_cache=True).loss
 
-    settings = transformers.GPT2Config(vocab_size=kit.WORDS, n_embd=32, n_layer=3, n_head=2)
+    settings = transformers.GPT2Config(vocab_size=WORDS, n_embd=32, n_layer=3, n_head=2)
     job = Job(partial(transformers.GPT2LMHeadModel, settings), language_loss, steps=range(2))
     rest = {"qat": {"enable": True}, "amp": {"enable": True, "level": "o2", "init_loss_scaling": 8}}
     assert_close(
-        kit.trainer(job, sharded(3) | rest | ON).weights,
-        kit.trainer(job, sharded(3) | rest).weights,
+        core(job, sharded(3) | rest | ON).weights,
+        core(job, sharded(3) | rest).weights,
         0,
     )
 
 
 @pytest.mark.ranks(2)
 def test_nothing_to_recompute_is_an_error():
-    with pytest.raises(rtx.ConfigError, match=r"'block\.1', which matches nothing.* blocks\.1"):
-        kit.accelerate(Job(), {"recompute": {"enable": True, "checkpoints": ["block.1"]}})
+    with pytest.raises(
+        rtx.ConfigError, match=r"'block\.1', which matches nothing.* (net\.)?blocks\.1"
+    ):
+        core(Job(), {"recompute": {"enable": True, "checkpoints": ["block.1"]}})
     with pytest.raises(rtx.ConfigError, match="no repeated blocks"):
-        kit.accelerate(Job(partial(nn.Linear, 2, 2)), ON)
+        core(Job(partial(nn.Linear, 2, 2)), ON)
 
 
 def test_the_repeated_blocks_of_usual_models():

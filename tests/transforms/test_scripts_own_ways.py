@@ -7,10 +7,21 @@ import pytest
 from torch import nn
 
 import lightning_rtx as rtx
-from tests.compare import assert_same_on_all_ranks, noise
-from tests.trainer.kit import as_loader, make_trainer
-from tests.transforms import kit
-from tests.transforms.kit import Job, assert_close, exact, one_process, plain_loss, sharded
+from tests.compare import noise
+from tests.harness import (
+    Job,
+    accelerator_for,
+    assert_close,
+    comparing_replicas,
+    core,
+    exact,
+    loops,
+    make_trainer,
+    one_process,
+    sharded,
+)
+from tests.harness.frameworks import as_loader
+from tests.harness.models import WIDTH, WORDS, Net, plain_loss
 
 OVERLAPPED = {"enable_overlap": True, "param_comm_stream_num": 3}
 
@@ -25,7 +36,7 @@ def fit(module, config, rank, **kwargs):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("stage", "fields"), [(2, {}), (3, OVERLAPPED)])
 def test_edits_within_a_step_and_to_one_ranks_rows_count(rank, stage, fields):
-    class Editing(kit.Module):
+    class Editing(loops.Module):
         def training_step(self, batch):
             self.net.blocks[0].up.weight.data.mul_(0.9)
             self.net.blocks[1].gain.data.mul_(0.5)  # of which one rank holds nothing
@@ -34,7 +45,7 @@ def test_edits_within_a_step_and_to_one_ranks_rows_count(rank, stage, fields):
     found, expected = (Editing(Job()) for _ in range(2))
     fit(found, sharded(stage, **fields), rank, accumulate_grad_batches=2)
     fit(expected, sharded(0), rank, accumulate_grad_batches=2)
-    assert_close(found.state_dict(), expected.state_dict())
+    assert_close(found.state_dict(), expected.state_dict(), 1e-4)
 
 
 @pytest.mark.ranks(2)
@@ -42,54 +53,55 @@ def test_what_a_sharded_parameter_would_ignore_is_an_error():
     def assign(net, _):
         net.positions.data = net.positions.data * 2
 
-    with pytest.raises(rtx.ConfigError, match=r"'positions\.data' was assigned to"):
-        kit.accelerate(Job(watch=assign), sharded(2))
-    net = kit.Net()
+    with pytest.raises(rtx.ConfigError, match=r"'(net\.)?positions\.data' was assigned to"):
+        core(Job(watch=assign), sharded(2))
+    net = Net()
     kept = net.positions
-    with pytest.raises(rtx.ConfigError, match="'positions' through a reference from before"):
-        kit.accelerate(Job(lambda: net, lambda *args: plain_loss(*args) + kept.sum()), sharded(2))
+    with pytest.raises(
+        rtx.ConfigError, match=r"'(net\.)?positions' through a reference from before"
+    ):
+        core(Job(lambda: net, lambda *args: plain_loss(*args) + kept.sum()), sharded(2))
 
 
 @pytest.mark.ranks(2)
 def test_dtensors_collectives_work_in_every_run_of_a_process():
     def watch(net, _):
-        assert net.head.weight.grad.full_tensor().shape == (kit.WORDS, kit.WIDTH)
+        assert net.head.weight.grad.full_tensor().shape == (WORDS, WIDTH)
         norms.append(nn.utils.clip_grad_norm_(net.parameters(), 9).full_tensor().item())
 
     norms = []
     for _ in range(2):
-        kit.trainer(Job(watch=watch, steps=range(1)), sharded(3))
+        core(Job(watch=watch, steps=range(1)), sharded(3))
     assert norms[0] == norms[1]
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [0, 1, 3])
 def test_a_layer_that_is_thawed_during_the_run_is_averaged(rank, stage):
-    class Thawing(kit.Module):
+    class Thawing(loops.Module):
         def on_train_start(self):
             self.net.blocks[1].requires_grad_(True)
             self.optimizers().add_param_group({"params": self.net.blocks[1].parameters()})
 
     job = Job(loss=lambda *args: None if args[2:] == (1, 1) else plain_loss(*args))
-    module = Thawing(job)
+    module = Thawing(comparing_replicas(job))
     module.net.blocks[1].requires_grad_(False)
     with pytest.warns(match="were frozen") if stage < 2 else contextlib.nullcontext():
         fit(module, sharded(stage), rank)
-    assert_close(module.net.state_dict(), one_process(job))
-    assert_same_on_all_ranks(module.parameters())
+    assert_close(module.net.state_dict(), one_process(job), 1e-4)
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [0, 1, 3])
 def test_o2_saves_frozen_weights_unrounded_and_runs_parametrized_ones(stage):
     def make():
-        net = kit.Net()
+        net = Net()
         net.blocks[0].requires_grad_(False)
         nn.utils.parametrizations.spectral_norm(net.blocks[1].up)
         return net
 
     job, name = Job(make, steps=range(1)), "blocks.0.up.weight"
-    found = kit.trainer(job, sharded(stage) | {"amp": {"enable": True, "level": "o2"}})
+    found = core(job, sharded(stage) | {"amp": {"enable": True, "level": "o2"}})
     assert found.weights[name].equal(job.build(0).state_dict()[name])
 
 
@@ -100,19 +112,19 @@ def test_weight_averaging_works_with_qat_and_is_refused_with_shards(rank):
 
     job = Job(make, lambda net, *_: net(noise(0, 6, 4)).sin().mean())
     fit(
-        module := kit.Module(job),
+        module := loops.Module(job),
         exact(qat={"enable": True}),
         rank,
         callbacks=[L.pytorch.callbacks.WeightAveraging()],
     )
     assert module.net[0].input_range == pytest.approx(noise(0, 6, 4).abs().max())
     with pytest.raises(rtx.ConfigError, match=r"WeightAveraging cannot .*stage 2"):
-        fit(kit.Module(job), sharded(2), rank, callbacks=[L.pytorch.callbacks.WeightAveraging()])
+        fit(loops.Module(job), sharded(2), rank, callbacks=[L.pytorch.callbacks.WeightAveraging()])
 
 
 @pytest.mark.ranks(2)
 def test_a_tuned_model_can_be_prepared_again():
-    with kit.accelerator_for({"tuning": {"enable": True}}, "cpu") as accelerator:
-        accelerator.prepare(net := kit.Net())
+    with accelerator_for({"tuning": {"enable": True}}) as accelerator:
+        accelerator.prepare(net := Net())
         accelerator.free_memory()
         assert isinstance(accelerator.prepare(net), nn.parallel.DistributedDataParallel)

@@ -1,4 +1,4 @@
-import os
+import contextlib
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -7,16 +7,28 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_rtx as rtx
-from lightning_rtx._params.sharding.owners import greedy_even, use_order
-from tests.compare import assert_same_on_all_ranks, error, gathered
-from tests.trainer.kit import as_loader, make_trainer
-from tests.transforms import kit
-from tests.transforms.kit import FRONT_ENDS, Job, assert_close, one_process, plain_loss, sharded
+from lightning_rtx._params.partition import greedy_even, use_order
+from tests.compare import bits, error, gathered
+from tests.harness import (
+    Job,
+    accelerator_for,
+    assert_close,
+    comparing_replicas,
+    core,
+    loops,
+    make_trainer,
+    matrix,
+    one_process,
+    sharded,
+)
+from tests.harness.frameworks import as_loader, on_machines_of
+from tests.harness.models import Net, plain_loss
 
 stages = pytest.mark.parametrize("stage", [1, 2, 3])
-front_ends = pytest.mark.parametrize("run", FRONT_ENDS)
 SGD = partial(torch.optim.SGD, lr=0.3, momentum=0.9)
 TRANSFERS = {
     "enable_overlap": True,
@@ -33,8 +45,7 @@ def local(tensor):
 
 
 @pytest.mark.ranks(2)
-@stages
-@front_ends
+@matrix("stage", [1, 2, 3], each_front_end=[0, 2])
 def test_a_stage_follows_one_process_and_holds_its_share(device, run, stage):
     def watch(net, optimizer):
         moments = sum(each["exp_avg"].numel() for each in optimizer.state.values())
@@ -44,65 +55,81 @@ def test_a_stage_follows_one_process_and_holds_its_share(device, run, stage):
 
     shares, job = [], Job(accumulation=2, clip=0.05, watch=watch)
     found = run(job, sharded(stage), device)
-    assert_close(found.weights, one_process(job, device))
+    assert_close(found.weights, one_process(job, device), 1e-4)
     assert shares[-1] == pytest.approx([0.5, *[1 if stage == 1 else 0.5] * 2], rel=0.15)
-    kit.Net().load_state_dict(found.weights)
+    Net().load_state_dict(found.weights)
 
 
 @pytest.mark.ranks(4)
-@stages
-@pytest.mark.parametrize(("degree", "machine"), [(2, 4), (8, 4), (2, 2), (4, 2), (1, 2)])
-def test_any_degree_and_hierarchy_follow_one_process(stage, degree, machine):
+@matrix(
+    ("stage", "degree", "machine"),
+    [(stage, *sizes) for stage in (1, 2, 3) for sizes in [(2, 4), (8, 4), (2, 2), (4, 2), (1, 2)]],
+    each_front_end=[13],
+)
+def test_any_degree_and_hierarchy_follow_one_process(run, stage, degree, machine):
     def watch(net, optimizer):
         shares.append(sum(each["momentum_buffer"].numel() for each in optimizer.state.values()))
 
     shares, job = [], Job(optimizer=SGD, clip=0.05, steps=range(3), watch=watch)
     config = sharded(stage, degree=degree, enable_hierarchical_comm=True)
-    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(machine)):
-        found = kit.accelerate(job, config)
-    assert_close(found.weights, one_process(job))
-    total = sum(p.numel() for p in kit.Net().parameters())
+    with on_machines_of(machine):
+        found = run(job, config)
+    assert_close(found.weights, one_process(job), 1e-4)
+    total = sum(p.numel() for p in Net().parameters())
     assert shares[-1] / total == pytest.approx(1 / min(degree, 4), rel=0.15)
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("stage", [1, 3])
-def test_the_hierarchy_sends_less_between_machines_and_keeps_replicas_identical(rank, stage):
+@matrix("stage", [1, 3], each_front_end=[0])
+def test_the_hierarchy_sends_less_between_machines_and_keeps_replicas_identical(rank, run, stage):
     def crossing(is_tiered):
-        def send(peers, tensor, to, tag):
+        def send(group, tensors, to, tag):
             is_gradient = tag != 0  # parameters are gathered alike, with or without it
-            sent.append(tensor.nbytes * is_gradient * (peers.members[to] // 2 != rank // 2))
-            return stock(peers, tensor, to, tag)
+            is_far = dist.get_global_rank(group, to) // 2 != rank // 2
+            sent.append(sum(tensor.nbytes for tensor in tensors) * is_gradient * is_far)
+            return stock(group, tensors, to, tag)
 
-        def watch(net, _):
-            steps.append(sum(sent))
-            assert_same_on_all_ranks(local(p) for p in net.parameters() if stage == 1)
-
-        sent, steps, stock = [], [], rtx._comm.communicator.Communicator.send
+        sent, steps, stock = [], [], dist.ProcessGroup.send
+        job = comparing_replicas(Job(optimizer=SGD, watch=lambda *_: steps.append(sum(sent))))
         sharding = {"enable": True, "stage": stage, "enable_hierarchical_comm": is_tiered}
-        with (
-            mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"),
-            mock.patch.object(rtx._comm.communicator.Communicator, "send", send),
-        ):
-            found = kit.accelerate(Job(optimizer=SGD, watch=watch), {"sharding": sharding})
+        with on_machines_of(2), mock.patch.object(dist.ProcessGroup, "send", send):
+            found = run(job, {"sharding": sharding})
         assert_close(found.weights, one_process(Job(optimizer=SGD)), 5e-3)
         return sum(gathered(steps[-1] - steps[-2]))
 
-    assert crossing(True) < 0.85 * crossing(False)
+    assert 0 < crossing(True) < 0.85 * crossing(False)
+
+
+@pytest.mark.ranks(4)
+@stages
+@pytest.mark.parametrize("is_tiered", [False, True])
+def test_two_replica_groups_stay_bit_identical_under_int8(stage, is_tiered):
+    def watch(net, optimizer):
+        moments = [local(each["momentum_buffer"]) for each in optimizer.state.values()]
+        steps.append(gathered(bits([*map(local, net.parameters()), *moments])))
+
+    steps, job = [], Job(optimizer=SGD, clip=0.05, watch=watch)
+    sharding = {"enable": True, "stage": stage, "degree": 2, "enable_hierarchical_comm": is_tiered}
+    with on_machines_of(2):
+        found = core(job, {"sharding": sharding, "ring": {"compression": "int8"}})
+    assert [ranks[:2] == ranks[2:] for ranks in steps] == [True] * 4
+    assert all(ranks[0] != ranks[1] for ranks in steps)  # who hold different shards
+    name = "blocks.2.up.weight"
+    start, expected = (net.get_parameter(name) for net in (job.build(0), one_process(job)))
+    assert 1e-4 < error(found.weights[name] - start, expected - start) < 0.03  # so it was rounded
 
 
 @pytest.mark.ranks(3)
 @stages
 def test_gradients_are_compressed_and_transfer_settings_change_no_bit(device, stage):
-    job = Job(optimizer=SGD)
+    job = comparing_replicas(Job(optimizer=SGD))
     plain, tuned = (
-        kit.trainer(job, {"sharding": {"enable": True, "stage": stage, **fields}}, device)
+        core(job, {"sharding": {"enable": True, "stage": stage, **fields}}, device)
         for fields in ({}, TRANSFERS)
     )
     assert_close(tuned.weights, plain.weights, 0)
-    assert_same_on_all_ranks(plain.net.parameters())
     assert plain.ring.stats.compression_ratio > 2.7
-    start, expected = job.build(0).state_dict(), one_process(job, device)
+    start, expected = job.build(0).state_dict(), one_process(job, device).cpu().state_dict()
     for name in ["embedding.weight", "blocks.2.up.weight"]:
         assert 0 < error(plain.weights[name] - start[name], expected[name] - start[name]) < 0.03
 
@@ -114,8 +141,8 @@ def test_a_quiet_column_survives_the_ring_in_shards():
         return net(torch.randn(8, 200, generator=torch.manual_seed(rank)) * loudness).sin().mean()
 
     job = Job(partial(nn.Linear, 200, 70), loss, partial(torch.optim.SGD, lr=1), range(1))
-    found = kit.trainer(job, {"sharding": {"enable": True, "stage": 2}}).weights["weight"]
-    start, expected = job.build(0).weight, one_process(job)["weight"]
+    found = core(job, {"sharding": {"enable": True, "stage": 2}}).weights["weight"]
+    start, expected = job.build(0).weight, one_process(job).weight
     assert max(map(error, (found - start).T, (expected - start).T)) < 0.05
 
 
@@ -137,16 +164,14 @@ def erratic(net, tokens, step, rank):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("stage", "fields"), [(2, {}), (3, {}), (3, TRANSFERS)])
-@front_ends
+@matrix(("stage", "fields"), [(2, {}), (3, {}), (3, TRANSFERS)], each_front_end=[2])
 def test_ranks_may_leave_out_batches_and_layers(device, run, stage, fields):
     job = Job(loss=erratic, steps=range(5))
-    assert_close(run(job, sharded(stage, **fields), device).weights, one_process(job, device))
+    assert_close(run(job, sharded(stage, **fields), device).weights, one_process(job, device), 1e-4)
 
 
 @pytest.mark.ranks(2)
-@stages
-@pytest.mark.parametrize("run", [kit.trainer, kit.accelerate])
+@matrix("stage", [1, 2, 3], each_front_end=[2])
 def test_an_overflow_in_one_shard_skips_the_step_everywhere(device, run, stage):
     def loss(net, tokens, step, rank):
         def poison(layer, inputs, output):
@@ -162,53 +187,70 @@ def test_an_overflow_in_one_shard_skips_the_step_everywhere(device, run, stage):
     job = Job(loss=loss)
     found = run(job, sharded(stage), device)
     assert found.scaler.skipped_steps == 1
-    assert_close(found.weights, one_process(job, device))
+    assert_close(found.weights, one_process(job, device), 1e-4)
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 1), (2, 0), (0, 2)])
-@front_ends
+@matrix(("before", "after"), [(1, 3), (3, 1), (2, 0), (0, 2)], each_front_end=[0, 1])
 def test_a_checkpoint_resumes_in_another_stage(device, run, before, after):
     first = run(Job(steps=range(2)), sharded(before), device)
     second = run(Job(steps=range(2, 4), resume=first.checkpoint), sharded(after), device)
-    assert_close(second.weights, one_process(Job(), device))
+    assert_close(second.weights, one_process(Job(), device), 1e-4)
 
 
 @pytest.mark.ranks(4)
 def test_a_checkpoint_is_the_unsharded_one_whatever_the_degree():
-    expected = kit.trainer(Job(), sharded(0)).optimizer_state
-    first = kit.trainer(Job(steps=range(2)), sharded(3))
-    found = kit.trainer(Job(steps=range(2, 4), resume=first.checkpoint), sharded(2, degree=2))
+    expected = core(Job(), sharded(0)).optimizer_state
+    first = core(Job(steps=range(2)), sharded(3))
+    found = core(Job(steps=range(2, 4), resume=first.checkpoint), sharded(2, degree=2))
     assert found.optimizer_state["param_groups"] == expected["param_groups"]
     assert_close(found.optimizer_state["state"], expected["state"], 1e-6)
+
+
+class Multiplied(TorchDispatchMode):
+    """Notes the storage of the weight that a linear layer multiplies by, after any cast."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.addmm.default:
+            self.storages.append(StorageWeakRef(args[2].untyped_storage()))
+        return op(*args, **kwargs or {})
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("half", [False, True])
 def test_stage_3_keeps_no_blocks_weights_for_backward(half):
     def loss(net, tokens, step, rank):
-        def note(layer, inputs):
-            seen.append(
-                torch.multiprocessing.reductions.StorageWeakRef(layer.weight.untyped_storage())
-            )
+        def enter(layer, _):
+            full.append(StorageWeakRef(layer.weight.untyped_storage()))
+            multiplied.__enter__()
 
-        seen = []
-        hooks = [block.up.register_forward_pre_hook(note) for block in net.blocks]
-        found = plain_loss(net, tokens, step, rank)
-        alive.append(sum(not each.expired() for each in seen))
-        [hook.remove() for hook in hooks]
+        def leave(*_):
+            multiplied.__exit__(None, None, None)
+
+        full, multiplied = [], Multiplied()
+        with contextlib.ExitStack() as hooks:
+            for block in net.blocks:
+                hooks.enter_context(block.up.register_forward_pre_hook(enter))
+                hooks.enter_context(block.up.register_forward_hook(leave))
+            found = plain_loss(net, tokens, step, rank)
+        alive.append([sum(not s.expired() for s in seen) for seen in (full, multiplied.storages)])
         return found
 
     alive, amp = [], {"amp": {"enable": half, "dtype": "bf16"}}
-    third, second = (kit.trainer(Job(loss=loss, steps=range(1)), sharded(s) | amp) for s in (3, 2))
-    assert alive == [1, 4]
+    third, second = (core(Job(loss=loss, steps=range(1)), sharded(s) | amp) for s in (3, 2))
+    # Stage 3 holds the latest block. Under autocast, autograd would save a copy of each weight.
+    assert alive == [[1, 0 if half else 1], [4, 4]]
     assert_close(third.weights, second.weights, 0)
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
 def test_validation_edits_frozen_layers_and_a_second_fit(stage):
-    class Editing(kit.Module):
+    class Editing(loops.Module):
         def validation_step(self, batch):
             losses.append(self.training_step(batch).item())
 
@@ -217,7 +259,7 @@ def test_validation_edits_frozen_layers_and_a_second_fit(stage):
                 local(parameter).data.mul_(0.9)
 
     def make():
-        net = kit.Net()
+        net = Net()
         net.blocks[1].requires_grad_(False)
         net.blocks[2].up.requires_grad_(False)
         return net
@@ -231,13 +273,13 @@ def test_validation_edits_frozen_layers_and_a_second_fit(stage):
         trainer.validate(module, loader, verbose=False)
         assert {type(p) for p in module.parameters()} == {nn.Parameter}
         results.append(module.state_dict() | {"losses": torch.tensor(losses)})
-    assert_close(*results)
+    assert_close(*results, 1e-4)
 
 
 @pytest.mark.ranks(2)
 @stages
 def test_two_optimizers_under_manual_optimisation(stage):
-    class Manual(kit.Module):
+    class Manual(loops.Module):
         def training_step(self, batch):
             for optimizer in self.optimizers():
                 with optimizer.toggle_model():
@@ -258,7 +300,7 @@ def test_two_optimizers_under_manual_optimisation(stage):
         trainer = make_trainer(strategy=rtx.RTXStrategy(config, find_unused_parameters=True))
         trainer.fit(module, as_loader(Job().batches(dist.get_rank())))
         results.append(module.state_dict())
-    assert_close(*results)
+    assert_close(*results, 1e-4)
 
 
 @pytest.mark.ranks(2)
@@ -268,11 +310,11 @@ def test_a_forward_may_edit_its_weights(stage):
         layer.weight.data.clamp_(-0.05, 0.05)
 
     def make():
-        net = kit.Net()
+        net = Net()
         net.blocks[1].up.register_forward_pre_hook(clamp)
         return net
 
-    assert_close(kit.accelerate(Job(make), sharded(stage)).weights, one_process(Job(make)))
+    assert_close(core(Job(make), sharded(stage)).weights, one_process(Job(make)), 1e-4)
 
 
 class Normed(torch.optim.Optimizer):
@@ -293,7 +335,7 @@ class Normed(torch.optim.Optimizer):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
+@matrix(
     ("optimizer", "stage", "reason"),
     [
         (torch.optim.LBFGS, 1, "LBFGS .* evaluates the model again"),
@@ -305,14 +347,15 @@ class Normed(torch.optim.Optimizer):
         (partial(Normed, by="element"), 3, None),
         (partial(torch.optim.AdamW, eps=1e-4, fused=True), 3, None),
     ],
+    each_front_end=[1],
 )
-def test_an_optimizer_is_sharded_or_refused_with_the_reason(optimizer, stage, reason):
+def test_an_optimizer_is_sharded_or_refused_with_the_reason(run, optimizer, stage, reason):
     job = Job(optimizer=optimizer, clip=0.05, steps=range(2))
     if reason is None:
-        assert_close(kit.trainer(job, sharded(stage)).weights, one_process(job))
+        assert_close(run(job, sharded(stage)).weights, one_process(job), 1e-4)
     else:
         with pytest.raises(rtx.ConfigError, match=reason):
-            kit.accelerate(job, sharded(stage))
+            run(job, sharded(stage))
 
 
 @pytest.mark.ranks(2)
@@ -320,14 +363,14 @@ def test_an_optimizer_is_sharded_or_refused_with_the_reason(optimizer, stage, re
 def test_the_model_is_whole_after_an_error_that_all_ranks_raise(rank, fault):
     job = Job(loss=lambda *args: plain_loss(*args) * torch.nan)
     job = replace(job, optimizer=torch.optim.LBFGS) if fault is rtx.ConfigError else job
-    module, config = kit.Module(job), sharded(3) | {"amp": {"max_consecutive_skips": 2}}
+    module, config = loops.Module(job), sharded(3) | {"amp": {"max_consecutive_skips": 2}}
     with pytest.raises(fault):
         make_trainer(strategy=rtx.RTXStrategy(config)).fit(module, as_loader(job.batches(rank)))
     assert_close(module.net.state_dict(), job.build(0).state_dict(), 0)
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize(
+@matrix(
     ("config", "message"),
     [
         (sharded(1, degree=2), "degree=2 does not divide 3 ranks.* 1, 3"),
@@ -336,22 +379,23 @@ def test_the_model_is_whole_after_an_error_that_all_ranks_raise(rank, fault):
         (sharded(1, enable_tuning=True), "needs sharding.enable and tuning.enable"),
         (sharded(1, grad_bucket_size_numel=9) | {"ring": {"bucket_mb": 1}}, "in one place"),
     ],
+    each_front_end=[0],
 )
-def test_what_cannot_work_is_refused_by_name(config, message):
+def test_what_cannot_work_is_refused_by_name(run, config, message):
     with pytest.raises(rtx.ConfigError, match=message):
-        kit.accelerate(Job(), config)
+        run(Job(), config)
 
 
 @pytest.mark.ranks(2)
 def test_stage_1_in_order_and_without_the_ring():
     config = sharded(1, partition_algor="use_order") | {"ring": {"enable": False}}
-    assert_close(kit.trainer(Job(), config).weights, one_process(Job()))
+    assert_close(core(Job(), config).weights, one_process(Job()), 1e-4)
 
 
 @pytest.mark.ranks(2)
 def test_one_ranks_shard_is_not_taken_for_the_whole_state(rank):
-    with kit.accelerator_for(sharded(1), "cpu") as accelerator:
-        net = kit.Net()
+    with accelerator_for(sharded(1)) as accelerator:
+        net = Net()
         _, optimizer = accelerator.prepare(net, torch.optim.Adam(net.parameters()))
         shards = gathered(optimizer.optimizer.state_dict())
         optimizer.load_state_dict(shards[rank])

@@ -1,1 +1,79 @@
-"""The wire format, and the kernels that read and write it."""
+"""The codecs, which are formats, and the choice of the kernels that read and write them.
+
+`wire` defines a message and `formats` each codec. The kernels are in `reference` (plain torch),
+`cpu_kernels` (Numba) and `cuda_kernels` (Triton). A library is imported only when it is needed.
+"""
+
+import functools
+import warnings
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_rtx._comm.codecs.wire import Codec, Message, Mix, Op
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+class Kernel(Protocol):
+    """Runs the passes over one message."""
+
+    def __call__(self, op: Op, mix: Mix, data: Tensor, source: Tensor, target: Tensor) -> None:
+        """`data` is flat and contiguous, and `source` and `target` are distinct uint8 buffers.
+
+        Both are aligned to 16 bytes and hold the message. One that `op` does not use is ignored.
+        """
+
+
+class Kernels(Protocol):
+    """One library's implementation of the codecs."""
+
+    name: str
+
+    def supports(self, codec: Codec) -> bool: ...
+
+    def bind(self, message: Message, dtype: torch.dtype, device: torch.device) -> Kernel:
+        """Prepare a message's tables once, for a kernel that then runs at every step."""
+
+
+def kernel_name(device: torch.device) -> str:
+    """The name of the library whose kernels serve a device, such as "Numba"."""
+    return _load(device).name
+
+
+def kernels_for(device: torch.device, codec: Codec) -> Kernels:
+    """Choose a device's compiled kernels if they run this codec, and otherwise plain torch."""
+    kernels = _load(device)
+    if kernels.supports(codec):
+        return kernels
+    return _fall_back(device, f"The {kernels.name} kernels do not implement {codec.name}")
+
+
+@functools.cache
+def _load(device: torch.device) -> Kernels:
+    try:
+        if device.type != "cuda":
+            from lightning_rtx._comm.codecs.cpu_kernels import NumbaKernels
+
+            return NumbaKernels()
+        from lightning_rtx._comm.codecs.cuda_kernels import TritonKernels
+
+        kernels = TritonKernels()
+        kernels.try_out(device)
+        return kernels
+    except Exception as error:  # a broken compiler or driver raises errors of many types
+        library = "Triton" if device.type == "cuda" else "Numba"
+        cause = f"{type(error).__name__}: {error}"
+        return _fall_back(device, f"The {library} kernels cannot be loaded ({cause})")
+
+
+def _fall_back(device: torch.device, reason: str) -> Kernels:
+    from lightning_rtx._comm.codecs.reference import TorchKernels
+
+    warnings.warn(
+        f"{reason}. The ring uses plain torch on {device} in their place, which is as accurate "
+        "but about ten times slower.",
+        stacklevel=1,
+    )
+    return TorchKernels()

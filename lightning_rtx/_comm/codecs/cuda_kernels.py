@@ -1,35 +1,84 @@
 """The Triton kernel. One program handles one tile, and one launch one message.
 
-Shapes come from a table, so the kernel is compiled once for each pass, dtype and kind. A whole
+Shapes come from a table, so the kernel is compiled once for each pass, dtype and codec. A whole
 and aligned tile takes a branch without masks, whose loads are vectors. Which branch a tile takes
 depends on its place in a bucket, and the bits must not: so every reduction here is over integers,
 and the kernel is compiled without fused multiply-adds.
 """
 
+from functools import partial
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from lightning_rtx._comm.codecs import format as fmt
+from lightning_rtx._comm.codecs import Kernel, formats
+from lightning_rtx._comm.codecs.wire import ALIGNMENT, EXACT, SIDE, Codec, Message, Mix, Op, Tile
 
 # With 128 registers, two tiles share a multiprocessor, and one loads while the other computes. The
 # passes that hold two tiles' values would lose more to spills, on ragged tiles, than that gains.
 OPTIONS = {
     op: {"num_warps": 8, "enable_fp_fusion": False}
-    | ({"maxnreg": 128} if op in (fmt.Op.ENCODE, fmt.Op.DECODE) else {})
-    for op in fmt.Op
+    | ({"maxnreg": 128} if op in (Op.ENCODE, Op.DECODE) else {})
+    for op in Op
 }
 
-_ENCODE, _ACCUMULATE, _FINISH, _DECODE, _RESIDUE = (tl.constexpr(int(op)) for op in fmt.Op)
-_EXACT, _INT8, _INT4, _FP16, _BF16 = (tl.constexpr(int(kind)) for kind in fmt.Kind)
-_SIDE = tl.constexpr(fmt.SIDE)
-_ALIGNMENT = tl.constexpr(fmt.ALIGNMENT)
-_INT8_LEVELS, _INT4_LEVELS, _FP16_LEVELS = (tl.constexpr(float(n)) for n in fmt.LEVELS.values())
-_BF16_MAX = tl.constexpr(fmt.BF16_MAX)
-_MAX_EXPONENT = tl.constexpr(fmt.MAX_EXPONENT)
-_NAN_EXPONENT = tl.constexpr(fmt.NAN_EXPONENT)
-_MIN_ROW_SCALE = tl.constexpr(fmt.MIN_ROW_SCALE)
-_NAN_ROW_SCALE = tl.constexpr(fmt.NAN_ROW_SCALE)
+_ENCODE, _ACCUMULATE, _FINISH, _DECODE, _RESIDUE = (tl.constexpr(int(op)) for op in Op)
+_CODECS = (EXACT, formats.INT8, formats.INT4, formats.FP16, formats.BF16)
+_EXACT, _INT8, _INT4, _FP16, _BF16 = (tl.constexpr(codec.number) for codec in _CODECS)
+_SIDE = tl.constexpr(SIDE)
+_ALIGNMENT = tl.constexpr(ALIGNMENT)
+_INT8_LEVELS, _INT4_LEVELS, _FP16_LEVELS = (
+    tl.constexpr(float(codec.levels)) for codec in _CODECS[1:4]
+)
+_BF16_MAX = tl.constexpr(formats.BF16_MAX)
+_MAX_EXPONENT = tl.constexpr(formats.MAX_EXPONENT)
+_NAN_EXPONENT = tl.constexpr(formats.NAN_EXPONENT)
+_MIN_ROW_SCALE = tl.constexpr(formats.MIN_ROW_SCALE)
+_NAN_ROW_SCALE = tl.constexpr(formats.NAN_ROW_SCALE)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+
+
+class TritonKernels:
+    """Runs messages on a card, in the current stream."""
+
+    name = "Triton"
+
+    def supports(self, codec: Codec) -> bool:
+        return codec in _CODECS
+
+    def bind(self, message: Message, dtype: torch.dtype, device: torch.device) -> Kernel:
+        table = torch.tensor(message.table(), dtype=torch.int64, device="cpu")
+        if device.type == "cuda":
+            # Plans are made during backward, and a copy from pageable memory would stall it.
+            table = table.pin_memory().to(device, non_blocking=True)
+        limit = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+        return partial(_launch, table, limit, message.codec.number)
+
+    def try_out(self, device: torch.device) -> None:
+        """Raise if Triton cannot launch here: it needs a C compiler, and a card that it knows."""
+        message = Message.of([Tile(0, 1, 1, 1, EXACT)], 4)
+        data = torch.zeros(1, dtype=torch.float32, device=device)
+        wire = torch.zeros(message.nbytes, dtype=torch.uint8, device=device)
+        with torch.cuda.device(device):
+            self.bind(message, data.dtype, device)(Op.ENCODE, Mix(), data, wire, wire)
+
+
+def _launch(
+    table: Tensor,
+    limit: float,
+    codec: int,
+    op: Op,
+    mix: Mix,
+    data: Tensor,
+    source: Tensor,
+    target: Tensor,
+) -> None:
+    if data.dtype == torch.bfloat16:
+        data = data.view(torch.int16)
+    launch, options = run[(len(table),)], OPTIONS[op]
+    launch(table, data, source, target, *mix, limit, int(op), codec, **options)
 
 
 @triton.jit
@@ -44,7 +93,7 @@ def _floats(bits: tl.tensor) -> tl.tensor:
 
 # bf16 arrives as int16 and is converted by hand, which needs no support from the card.
 @triton.jit
-def _widen(stored: tl.tensor) -> tl.tensor:
+def _upcast(stored: tl.tensor) -> tl.tensor:
     if stored.dtype == tl.int16:
         values = _floats(stored.to(tl.int32) << 16)
     elif stored.dtype == tl.float16:
@@ -55,7 +104,7 @@ def _widen(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def _downcast(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if dtype == tl.int16:
         nearest = (_bits(values) + 0x7FFF + ((_bits(values) >> 16) & 1)) >> 16
         stored = tl.where(values == values, nearest, 0x7FC0).to(tl.int16)
@@ -74,7 +123,7 @@ def _decode(
 
 
 @triton.jit
-def _encode(values: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def _encode(values: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     # As integers, inf and NaN rank above all numbers. `tl.max` on floats would drop NaN.
     magnitudes = _bits(values) & 0x7FFFFFFF
     top = tl.max(magnitudes, 0) >> 23
@@ -86,40 +135,40 @@ def _encode(values: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     levelled = values * _floats(tl.where(top == _NAN_EXPONENT, 0, (254 - exponents) << 23))[None, :]
 
     peaks = tl.max(_bits(levelled) & 0x7FFFFFFF, 1)
-    levels = _INT8_LEVELS if KIND == _INT8 else _INT4_LEVELS if KIND == _INT4 else _FP16_LEVELS
+    levels = _INT8_LEVELS if CODEC == _INT8 else _INT4_LEVELS if CODEC == _INT4 else _FP16_LEVELS
     rounded_up = (_bits(tl.div_rn(_floats(peaks), levels)) + 0xFFFF) >> 16
-    if KIND == _FP16:
+    if CODEC == _FP16:
         rounded_up = (rounded_up + 0x7F) >> 7 << 7
     rows = tl.where(peaks >= 0x7F800000, _NAN_ROW_SCALE, tl.maximum(rounded_up, _MIN_ROW_SCALE))
     steps = levelled * (1.0 / _floats(rows << 16))[:, None]
-    steps = steps.to(tl.float16) if KIND == _FP16 else _bits(steps + _ROUNDER).to(tl.int8)
+    steps = steps.to(tl.float16) if CODEC == _FP16 else _bits(steps + _ROUNDER).to(tl.int8)
     return steps, rows, tl.where(top == _NAN_EXPONENT, _NAN_EXPONENT, exponents)
 
 
 @triton.jit
-def _places(rows: tl.tensor, cols: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Where a scaled tile's values are, which of them exist, and where its scales start."""
+def _places(rows: tl.tensor, cols: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """Give the offsets of a scaled tile's values, their mask, and the offsets of its scales."""
     line = tl.arange(0, _SIDE)
-    width = (cols + 1) // 2 if KIND == _INT4 else cols
-    across = tl.arange(0, _SIDE // 2 if KIND == _INT4 else _SIDE)
+    width = (cols + 1) // 2 if CODEC == _INT4 else cols
+    across = tl.arange(0, _SIDE // 2 if CODEC == _INT4 else _SIDE)
     inside = (line < rows)[:, None] & (across < width)[None, :]
-    scales = rows * width * (2 if KIND == _FP16 else 1)
+    scales = rows * width * (2 if CODEC == _FP16 else 1)
     return line[:, None] * width + across[None, :], inside, scales + line
 
 
 @triton.jit
 def _receive(
-    wire: tl.tensor, rows: tl.tensor, cols: tl.tensor, limit: tl.tensor, KIND: tl.constexpr
+    wire: tl.tensor, rows: tl.tensor, cols: tl.tensor, limit: tl.tensor, CODEC: tl.constexpr
 ) -> tl.tensor:
-    """A lossy tile's values."""
-    packed, inside, columns = _places(rows, cols, KIND)
+    """Read and decode a lossy tile."""
+    packed, inside, columns = _places(rows, cols, CODEC)
     line = tl.arange(0, _SIDE)
-    if KIND == _BF16:
-        values = _widen(tl.load(wire.to(tl.pointer_type(tl.int16)) + packed, inside, 0))
+    if CODEC == _BF16:
+        values = _upcast(tl.load(wire.to(tl.pointer_type(tl.int16)) + packed, inside, 0))
     else:
-        if KIND == _FP16:
+        if CODEC == _FP16:
             steps = tl.load(wire.to(tl.pointer_type(tl.float16)) + packed, inside, 0)
-        elif KIND == _INT4:
+        elif CODEC == _INT4:
             pairs = tl.load(wire + packed, inside, 0).to(tl.int8)
             steps = tl.interleave((pairs << 4) >> 4, pairs >> 4)
         else:
@@ -138,22 +187,22 @@ def _send(
     rows: tl.tensor,
     cols: tl.tensor,
     limit: tl.tensor,
-    KIND: tl.constexpr,
+    CODEC: tl.constexpr,
 ) -> tl.tensor:
-    """Write a lossy tile. Gives what its bytes decode to."""
-    packed, inside, columns = _places(rows, cols, KIND)
+    """Encode and write a lossy tile, and give the values that its bytes decode to."""
+    packed, inside, columns = _places(rows, cols, CODEC)
     line = tl.arange(0, _SIDE)
-    if KIND == _BF16:
+    if CODEC == _BF16:
         is_finite = (_bits(values) & 0x7FFFFFFF) < 0x7F800000
         limited = tl.minimum(tl.maximum(values, -_BF16_MAX), _BF16_MAX)
-        stored = _narrow(tl.where(is_finite, limited, values), tl.int16)
+        stored = _downcast(tl.where(is_finite, limited, values), tl.int16)
         tl.store(wire.to(tl.pointer_type(tl.int16)) + packed, stored, inside)
-        decoded = _widen(stored)
+        decoded = _upcast(stored)
     else:
-        steps, row_scales, exponents = _encode(values, KIND)
-        if KIND == _FP16:
+        steps, row_scales, exponents = _encode(values, CODEC)
+        if CODEC == _FP16:
             tl.store(wire.to(tl.pointer_type(tl.float16)) + packed, steps, inside)
-        elif KIND == _INT4:
+        elif CODEC == _INT4:
             first, second = tl.split(tl.reshape(steps, (_SIDE, _SIDE // 2, 2)))
             tl.store(wire + packed, (first & 0xF | second << 4).to(tl.uint8), inside)
         else:
@@ -183,11 +232,11 @@ def _exact_tile(
     else:
         stored = tl.load(old.to(tl.pointer_type(dtype)) + packed, inside)
     if OP == _ACCUMULATE or OP == _FINISH:
-        total = _widen(stored) * mix[0] + _widen(tl.load(own, inside)) * mix[1]
+        total = _upcast(stored) * mix[0] + _upcast(tl.load(own, inside)) * mix[1]
         if dtype == tl.float64:
             stored = total / mix[2]
         else:
-            stored = _narrow(tl.div_rn(total, mix[2]), dtype)
+            stored = _downcast(tl.div_rn(total, mix[2]), dtype)
     if OP <= _FINISH:
         tl.store(new.to(tl.pointer_type(dtype)) + packed, stored, inside)
     if OP >= _FINISH:
@@ -200,34 +249,34 @@ def _tile(
     stride: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
-    kind: tl.tensor,
+    code: tl.tensor,
     old: tl.tensor,
     new: tl.tensor,
     mix: tl.tensor,
     limit: tl.tensor,
     OP: tl.constexpr,
-    KIND: tl.constexpr,
+    CODEC: tl.constexpr,
 ) -> None:
     line = tl.arange(0, _SIDE)
     inside = (line < rows)[:, None] & (line < cols)[None, :]
     own = data + (line.to(tl.int64) * stride)[:, None] + line[None, :]
-    if kind == _EXACT:
+    if code == _EXACT:
         _exact_tile(own, old, new, line[:, None] * cols + line[None, :], inside, mix, OP)
-    elif KIND != _EXACT:
+    elif CODEC != _EXACT:
         if OP == _ENCODE:
-            values = _widen(tl.load(own, inside, 0))
+            values = _upcast(tl.load(own, inside, 0))
         else:
-            values = _receive(old, rows, cols, limit, KIND)
+            values = _receive(old, rows, cols, limit, CODEC)
         if OP == _RESIDUE:
-            values = _widen(tl.load(own, inside, 0)) + values * mix[0]
-            values -= _receive(new, rows, cols, limit, KIND) * mix[1]
+            values = _upcast(tl.load(own, inside, 0)) + values * mix[0]
+            values -= _receive(new, rows, cols, limit, CODEC) * mix[1]
         if OP == _ACCUMULATE or OP == _FINISH:
-            local = _widen(tl.load(own, inside, 0))
+            local = _upcast(tl.load(own, inside, 0))
             values = values * tl.div_rn(mix[0], mix[2]) + local * tl.div_rn(mix[1], mix[2])
         if OP <= _FINISH:
-            values = _send(new, values, rows, cols, limit, KIND)
+            values = _send(new, values, rows, cols, limit, CODEC)
         if OP >= _FINISH:
-            tl.store(own, _narrow(values, data.dtype.element_ty), inside)
+            tl.store(own, _downcast(values, data.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["data"])
@@ -241,13 +290,13 @@ def run(
     divisor: tl.tensor,
     limit: tl.tensor,
     OP: tl.constexpr,
-    KIND: tl.constexpr,
+    CODEC: tl.constexpr,
 ) -> None:
-    """One pass over a message. `table` is `Message.table()` as int64."""
+    """Run one pass over a message. `table` is `Message.table()` as int64."""
     entry = table + 6 * tl.program_id(0).to(tl.int64)
     offset, stride, at = tl.load(entry), tl.load(entry + 1), tl.load(entry + 5)
     rows, cols = tl.load(entry + 2).to(tl.int32), tl.load(entry + 3).to(tl.int32)
-    kind = tl.load(entry + 4)
+    code = tl.load(entry + 4)  # the number of this tile's codec, which is CODEC or _EXACT
     mix = (
         tl.cast(of_wire, tl.float32),
         tl.cast(of_local, tl.float32),
@@ -262,9 +311,9 @@ def run(
         first = tl.multiple_of((address // _ALIGNMENT * _ALIGNMENT).to(data.dtype), _ALIGNMENT)
         pitch, start = stride // vector * vector, at // _ALIGNMENT * _ALIGNMENT
         _tile(
-            first, pitch, _SIDE, _SIDE, kind, source + start, target + start, mix, limit, OP, KIND
+            first, pitch, _SIDE, _SIDE, code, source + start, target + start, mix, limit, OP, CODEC
         )
     else:
         _tile(
-            data + offset, stride, rows, cols, kind, source + at, target + at, mix, limit, OP, KIND
+            data + offset, stride, rows, cols, code, source + at, target + at, mix, limit, OP, CODEC
         )

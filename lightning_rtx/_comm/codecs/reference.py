@@ -1,30 +1,85 @@
-"""The format in plain torch: the definition that the compiled kernels are tested against."""
+"""Kernels in plain torch. They run every codec anywhere, and the others are tested against them."""
 
+import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from lightning_rtx._comm.codecs import format as fmt
-from lightning_rtx._comm.codecs.format import Kind, Message, Mix, Op, Tile
-from lightning_rtx._comm.codecs.interface import Kernel
-from lightning_rtx._comm.codecs.regions import Region
+from lightning_rtx._comm.codecs import Kernel
+from lightning_rtx._comm.codecs.formats import LossyCodec
+from lightning_rtx._comm.codecs.wire import Codec, Message, Mix, Op, Tile
+
+
+class _View(NamedTuple):
+    """The arguments of `as_strided`, counted from the start of a flat buffer."""
+
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def of(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides, int(flat.storage_offset()) + self.start)
+
+
+class _Region:
+    """Reaches blocks of one shape, at ascending offsets in a buffer, through a few strided views.
+
+    Index tensors would do the same, but must be copied to the card, and torch's deterministic mode
+    writes through them only after making the whole source contiguous.
+    """
+
+    def __init__(
+        self, starts: Iterable[int], shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> None:
+        self._shape = shape
+        # Tiles join into rows of tiles, and then those rows join into a matrix.
+        self._views = _stack(_stack([_View(start, shape, strides) for start in starts]))
+
+    def read(self, flat: Tensor) -> Tensor:
+        """Copy the blocks, and stack them along a new first dimension."""
+        return torch.cat([view.of(flat).reshape(-1, *self._shape) for view in self._views])
+
+    def write(self, flat: Tensor, blocks: Tensor) -> None:
+        parts = blocks.flatten().split([math.prod(view.shape) for view in self._views])
+        for view, part in zip(self._views, parts, strict=True):
+            view.of(flat).copy_(part.view(view.shape))
+
+
+def _stack(views: list[_View]) -> list[_View]:
+    """Join each run of like views at equal distances into one view with another dimension."""
+    stacked: list[_View] = []
+    for view in views:
+        if stacked and (stacked[-1].shape[1:], stacked[-1].strides[1:]) == view[1:]:
+            start, (count, *_), (step, *_) = stacked[-1]
+            step = view.start - start if count == 1 else step
+            if view.start == start + count * step:
+                stacked[-1] = _View(start, (count + 1, *view.shape), (step, *view.strides))
+                continue
+        stacked.append(_View(view.start, (1, *view.shape), (1, *view.strides)))
+    return stacked
 
 
 @dataclass(frozen=True)
 class _Batch:
-    """Tiles of one shape and kind, which are handled as one tensor."""
+    """Tiles of one shape and codec, which are handled as one tensor."""
 
     tile: Tile
-    values: Region
-    wire: Region
+    values: _Region
+    wire: _Region
 
 
-class ReferenceCodec:
+class TorchKernels:
+    """Runs a message through its codec's own `encode` and `decode`."""
+
     name = "torch"
+
+    def supports(self, codec: Codec) -> bool:
+        return True
 
     def bind(self, message: Message, dtype: torch.dtype, device: torch.device) -> Kernel:
         places = defaultdict(list)
@@ -33,8 +88,8 @@ class ReferenceCodec:
         batches = [
             _Batch(
                 tile,
-                Region((offset for offset, _ in at), (tile.rows, tile.cols), (tile.stride, 1)),
-                Region((position for _, position in at), (tile.nbytes(dtype.itemsize),), (1,)),
+                _Region((offset for offset, _ in at), (tile.rows, tile.cols), (tile.stride, 1)),
+                _Region((position for _, position in at), (tile.nbytes(dtype.itemsize),), (1,)),
             )
             for tile, at in places.items()
         ]
@@ -52,7 +107,7 @@ def _run(
             )
             values = batch.values.read(data).to(wide) + old.to(wide) * mix.wire
             values -= new.to(wide) * mix.local
-            batch.values.write(data, values.zero_() if batch.tile.kind is Kind.EXACT else values)
+            batch.values.write(data, values if batch.tile.codec.is_lossy else values.zero_())
             continue
         if op is Op.ENCODE:
             values = batch.values.read(data).to(wide)
@@ -69,78 +124,13 @@ def _run(
             batch.values.write(data, _decode(encoded, batch.tile, data.dtype))
 
 
-def _column_exponents(values: Tensor) -> Tensor:
-    """The exponent of each column's sum of magnitudes, over 128.
-
-    The sum is in fixed point. On a card the order of a sum depends on the number of tiles in the
-    message, and the bits must not.
-    """
-    magnitudes = values.abs()
-    top = (magnitudes.view(torch.int32) & 0x7FFFFFFF).amax(1) >> 23
-    unit = top.clamp(1, fmt.MAX_EXPONENT)
-    shares = magnitudes / _column_scales(unit).unsqueeze(1) * 2**16
-    total = shares.round_().nan_to_num_(0.0, 0.0).int().sum(1).float()
-    exponents = (unit + (total.view(torch.int32) >> 23) - 150).clamp(1, fmt.MAX_EXPONENT)
-    return exponents.where(top != fmt.NAN_EXPONENT, fmt.NAN_EXPONENT)
-
-
 def _encode(values: Tensor, tile: Tile, dtype: torch.dtype) -> Tensor:
-    """(tiles, rows, cols) values to (tiles, bytes)."""
-    if tile.kind is Kind.BF16:
-        limited = values.clamp(-fmt.BF16_MAX, fmt.BF16_MAX)
-        values, dtype = values.where(values.isinf(), limited), torch.bfloat16
-    if tile.kind not in fmt.LEVELS:
-        return values.to(dtype).flatten(1).contiguous().view(torch.uint8)
-    exponents = _column_exponents(values)
-    levelled = values / _column_scales(exponents).nan_to_num(torch.inf).unsqueeze(1)
-    peak = levelled.abs().amax(2)
-    rows = ((peak / fmt.LEVELS[tile.kind]).view(torch.int32) + 0xFFFF) >> 16
-    if tile.kind is Kind.FP16:
-        rows = (rows + 0x7F) & ~0x7F
-    rows = rows.clamp(min=fmt.MIN_ROW_SCALE).where(peak.isfinite(), fmt.NAN_ROW_SCALE)
-    steps = _pack((levelled / _row_scales(rows).unsqueeze(2)).nan_to_num(0.0), tile.kind)
-    scales = torch.cat([exponents, rows & 0xFF, rows >> 8], 1).to(torch.uint8)
-    encoded = torch.cat([steps.flatten(1), scales], 1)
-    return pad(encoded, (0, tile.nbytes(dtype.itemsize) - encoded.shape[1]))
-
-
-def _pack(steps: Tensor, kind: Kind) -> Tensor:
-    if kind is Kind.FP16:
-        return steps.half().contiguous().view(torch.uint8)
-    steps = steps.round().to(torch.int8).view(torch.uint8)
-    if kind is Kind.INT4:
-        steps = pad(steps, (0, steps.shape[2] % 2))
-        return steps[..., ::2] & 0xF | steps[..., 1::2] << 4
-    return steps
-
-
-def _unpack(packed: Tensor, tile: Tile) -> Tensor:
-    packed = packed.reshape(len(packed), tile.rows, -1)
-    if tile.kind is Kind.FP16:
-        return packed.contiguous().view(torch.float16).float()
-    if tile.kind is Kind.INT4:
-        high_first = torch.stack([packed << 4, packed], 3).flatten(2)[..., : tile.cols]
-        return (high_first.view(torch.int8) >> 4).float()
-    return packed.view(torch.int8).float()
+    if isinstance(tile.codec, LossyCodec):
+        return tile.codec.encode(values)
+    return values.to(dtype).flatten(1).contiguous().view(torch.uint8)
 
 
 def _decode(encoded: Tensor, tile: Tile, dtype: torch.dtype) -> Tensor:
-    """(tiles, bytes) to (tiles, rows, cols) values."""
-    if tile.kind not in fmt.LEVELS:
-        stored = encoded.view(dtype if tile.kind is Kind.EXACT else torch.bfloat16)
-        return stored.view(-1, tile.rows, tile.cols).to(dtype)
-    sizes = [tile.rows * tile.kind.row_bytes(tile.cols), tile.cols, tile.rows, tile.rows]
-    packed, exponents, low, high = encoded[:, : sum(sizes)].split(sizes, 1)
-    values = _unpack(packed, tile)
-    values *= _row_scales(low.int() | high.int() << 8).unsqueeze(2)
-    values *= _column_scales(exponents.int()).unsqueeze(1)
-    limit = torch.finfo(dtype).max
-    return values.clamp_(-limit, limit)
-
-
-def _column_scales(exponents: Tensor) -> Tensor:
-    return (exponents << 23).view(torch.float32).where(exponents != fmt.NAN_EXPONENT, torch.nan)
-
-
-def _row_scales(bf16_bits: Tensor) -> Tensor:
-    return (bf16_bits << 16).view(torch.float32)
+    if isinstance(tile.codec, LossyCodec):
+        return tile.codec.decode(encoded, tile.rows, tile.cols, dtype)
+    return encoded.view(dtype).view(-1, tile.rows, tile.cols)

@@ -1,1 +1,0 @@
-"""The adapters for Accelerate and transformers."""

@@ -1,0 +1,136 @@
+"""The private names of c10d and of DDP that the exchange of gradients needs."""
+
+from collections.abc import Callable, Collection, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_rtx._compat import uses
+
+_C10D = "torch.distributed.distributed_c10d"
+_GROUP = "torch.distributed.ProcessGroup"
+_DDP = "torch.nn.parallel.DistributedDataParallel"
+
+
+@uses(_GROUP, "_get_backend", "_device_types")
+@uses("torch._C._distributed_c10d.Backend.Options", "_timeout")
+def group_timeout(group: dist.ProcessGroup) -> timedelta:
+    """The time after which the group's own collectives give up."""
+    return group._get_backend(group._device_types[0]).options._timeout
+
+
+@uses(_C10D, "_get_default_timeout")
+def default_timeout(group: dist.ProcessGroup) -> timedelta:
+    """The timeout that torch gives a group of this backend when nobody names one."""
+    return dist.distributed_c10d._get_default_timeout(dist.get_backend(group))
+
+
+@uses(_C10D, "_set_pg_timeout")
+def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+@uses(_GROUP, "_get_backend", "_device_types")
+@uses("torch._C._distributed_c10d.Backend", "_get_sequence_number_for_group")
+def sequence_number(group: dist.ProcessGroup) -> int:
+    """A count that grows with each collective that this rank begins on a gloo or NCCL group."""
+    backends: list[Any] = [group._get_backend(device) for device in group._device_types]
+    return sum(b._get_sequence_number_for_group() for b in backends if b.name() in ("gloo", "nccl"))
+
+
+@uses(_C10D, "_world")
+def is_alive(group: dist.ProcessGroup) -> bool:
+    """False once the group has been destroyed, by itself or with the default group."""
+    return group in dist.distributed_c10d._world.pg_map
+
+
+@uses(_C10D, "_abort_process_group")
+def abort_group(group: dist.ProcessGroup) -> None:
+    """Destroy an NCCL group without waiting for its transfers."""
+    dist.distributed_c10d._abort_process_group(group)
+
+
+@uses("torch.Tensor", "_indices")
+def sparse_indices(tensor: Tensor) -> Tensor:
+    """The indices of a sparse tensor, coalesced or not."""
+    return tensor._indices()
+
+
+@uses(_DDP, "_ddp_params_and_buffers_to_ignore")
+def names_ignored_by_ddp(module: nn.Module) -> Collection[str]:
+    """The parameters and buffers that the user has told DDP to leave alone."""
+    return getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+
+
+@uses(_DDP, "_module_parameters")
+def reduced_parameters(model: DistributedDataParallel) -> list[Tensor]:
+    """The parameters whose gradients DDP puts into buckets."""
+    return [parameter for parameter in model._module_parameters if parameter.requires_grad]
+
+
+@uses(_DDP, "_delay_all_reduce_params")
+def delays_all_reduce(model: DistributedDataParallel) -> bool:
+    return bool(model._delay_all_reduce_params)
+
+
+@uses(_DDP, "_use_python_reducer")
+def has_python_reducer(model: DistributedDataParallel) -> bool:
+    return bool(model._use_python_reducer)
+
+
+@uses(_DDP, "_comm_hooks")
+def has_comm_hook(model: DistributedDataParallel) -> bool:
+    return bool(model._comm_hooks)
+
+
+@uses(_DDP, "_comm_hooks")
+def register_unlisted_comm_hook(
+    model: DistributedDataParallel, state: object, hook: Callable[..., Any]
+) -> None:
+    """Register a hook with the reducer alone, so that a copy or a pickle of the model omits it.
+
+    A copy gets a new reducer, which would not call a listed hook either.
+    """
+    model.register_comm_hook(state, hook)
+    model._comm_hooks.pop()
+
+
+@uses(_DDP, "_has_rebuilt_buckets", "_join_config")
+def may_rebuild_buckets(model: DistributedDataParallel) -> bool:
+    """Whether DDP has yet to reorder its buckets, and all ranks could do that at this point.
+
+    Under `join` they could not: a rank that has no more batches keeps to DDP's own order.
+    """
+    ever_does = model.static_graph or not model.find_unused_parameters
+    return ever_does and not model._has_rebuilt_buckets and not model._join_config.enable
+
+
+@uses(_DDP, "_has_rebuilt_buckets")
+@uses("torch.distributed.Reducer", "_rebuild_buckets")
+def rebuild_buckets(model: DistributedDataParallel) -> bool:
+    """Reorder the buckets as DDP's next forward would, if it is time to. This is a collective."""
+    model._has_rebuilt_buckets = model.reducer._rebuild_buckets()
+    return model._has_rebuilt_buckets
+
+
+@uses("torch.nn.parallel.distributed", "_find_tensors")
+def output_tensors(output: Any) -> Iterable[Tensor]:
+    """The tensors in a model's output, as DDP finds them."""
+    return torch.nn.parallel.distributed._find_tensors(output)
+
+
+@uses("torch.Tensor", "_base")
+def base_of(tensor: Tensor) -> Any:
+    """The tensor of which this one is a view, or None."""
+    return tensor._base
+
+
+@uses("torch._C", "_storage_Use_Count")
+@uses("torch.UntypedStorage", "_cdata")
+def use_count(storage: UntypedStorage) -> int:
+    """The number of references to a storage, which counts each tensor that lies in it."""
+    return torch._C._storage_Use_Count(storage._cdata)

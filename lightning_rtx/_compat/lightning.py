@@ -1,0 +1,81 @@
+"""Lightning's private names, under both of the names by which it can be imported."""
+
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from lightning_utilities.core import rank_zero
+
+# Each import points the shared `rank_zero_info` at its own logger. That of the user's import stays,
+# or their logging settings would stop acting.
+_users_logger = getattr(rank_zero, "log", None)
+
+import lightning_fabric  # noqa: E402, F401
+import pytorch_lightning  # noqa: E402
+
+# isort: split
+import lightning.pytorch  # noqa: E402
+
+if _users_logger is not None and _users_logger.name != rank_zero.__name__:
+    rank_zero.log = _users_logger
+
+from lightning_rtx._compat import Private  # noqa: E402
+
+
+def framework_of(trainer: object) -> ModuleType:
+    """The import of Lightning that a Trainer comes from. Each has its own copy of every class."""
+    is_older = isinstance(trainer, pytorch_lightning.Trainer)
+    return pytorch_lightning if is_older else lightning.pytorch
+
+
+def in_trainer(path: str) -> tuple[str, str]:
+    return f"lightning.pytorch.{path}", f"pytorch_lightning.{path}"
+
+
+def _in_fabric(path: str) -> tuple[str, str]:
+    return f"lightning.fabric.{path}", f"lightning_fabric.{path}"
+
+
+_DDP, _FABRIC_DDP = in_trainer("strategies.DDPStrategy"), _in_fabric("strategies.DDPStrategy")
+
+ddp_kwargs = Private("_ddp_kwargs", *_DDP, *_FABRIC_DDP)
+num_nodes = Private("_num_nodes", *_DDP, *_FABRIC_DDP)
+timeout = Private("_timeout", *_DDP, *_FABRIC_DDP)
+
+start_method = Private("_start_method", *_DDP)
+launcher = Private("_launcher", *_DDP)
+configure_launcher = Private("_configure_launcher", *_DDP)
+precision_plugin = Private("_precision_plugin", *_DDP)
+after_closure = Private("_after_closure", *in_trainer("plugins.Precision"))
+clip_gradients = Private("_clip_gradients", *in_trainer("plugins.Precision"))
+module_trainer = Private("_trainer", *in_trainer("LightningModule"))
+before_transfer = Private("_on_before_batch_transfer", *in_trainer("LightningModule"))
+spawning_launcher = Private("_MultiProcessingLauncher", *in_trainer("strategies.launchers"))
+mock_optimizer = Private("_MockOptimizer", *in_trainer("core.optimizer"))
+tuner_exit = Private("_TunerExitException", *in_trainer("utilities.exceptions"))
+
+fabric_precision = Private("_precision", *_FABRIC_DDP)
+fabric_setup_distributed = Private("_setup_distributed", *_FABRIC_DDP)
+fabric_convert_state = Private("_convert_stateful_objects_in_state", *_FABRIC_DDP)
+
+
+class Overrides:
+    """Replaces methods of a Trainer's inner objects for one fit, where Lightning has no hook."""
+
+    def __init__(self) -> None:
+        self._made: list[tuple[object, str]] = []
+
+    def put(self, holder: object, name: Private | str, method: Callable[..., Any]) -> None:
+        """`method` gets the original as its first argument."""
+        if isinstance(name, Private):
+            name.check()
+            name = name.name
+        vars(holder).pop(name, None)
+        vars(holder)[name] = partial(method, getattr(holder, name))
+        self._made.append((holder, name))
+
+    def clear(self) -> None:
+        while self._made:
+            holder, name = self._made.pop()
+            vars(holder).pop(name, None)

@@ -1,0 +1,180 @@
+"""Read and set the state of the Trainer's loops, for which Lightning has no public interface.
+
+Lightning counts micro-batches, which mean nothing on another world size, and its restart stages
+would skip or repeat an epoch's end. A resumed epoch therefore starts like any other, with only its
+counters ahead.
+"""
+
+import math
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+
+from lightning_rtx._compat import Private
+from lightning_rtx._compat.lightning import framework_of, in_trainer, module_trainer
+
+_NEVER = 2**62
+_TRAINER, _FIT_LOOP = in_trainer("Trainer"), in_trainer("loops._FitLoop")
+_EPOCH_LOOP, _CONNECTORS = in_trainer("loops._TrainingEpochLoop"), "trainer.connectors"
+_SIGNALS = in_trainer(f"{_CONNECTORS}.signal_connector._SignalConnector")
+_LOGS = in_trainer(f"{_CONNECTORS}.logger_connector._LoggerConnector")
+_DATA = in_trainer(f"{_CONNECTORS}.data_connector._DataConnector")
+_CHECKPOINTS = in_trainer("callbacks.ModelCheckpoint")
+
+accelerator_connector = Private("_accelerator_connector", *_TRAINER)
+data_connector = Private("_data_connector", *_TRAINER)
+logger_connector = Private("_logger_connector", *_TRAINER)
+signal_connector = Private("_signal_connector", *_TRAINER)
+prepare_dataloader = Private("_prepare_dataloader", *_DATA)
+sigterm_handler = Private("_sigterm_notifier_fn", *_SIGNALS)
+broadcast_sigterm = Private("_broadcast_sigterm_tensor", *_EPOCH_LOOP)
+is_last_batch = Private("_num_ready_batches_reached", *_EPOCH_LOOP)
+should_accumulate = Private("_should_accumulate", *_FIT_LOOP)
+is_resuming = Private("_resuming_from_checkpoint", *_FIT_LOOP)
+logged_step = Private("_batches_that_stepped", *_EPOCH_LOOP)
+_build_kwargs = Private("_build_kwargs", *_EPOCH_LOOP)
+_combined_loader = Private("_combined_loader", *_FIT_LOOP)
+_is_restarting = Private("_restarting", *_FIT_LOOP)
+_time_interval = Private(
+    "_val_check_time_interval", *in_trainer("trainer.setup._init_debugging_flags")
+)
+_callback_metrics = Private("_callback_metrics", *_LOGS)
+_save_last = Private("_save_last_checkpoint", *_CHECKPOINTS)
+_monitored = Private("_monitor_candidates", *_CHECKPOINTS)
+_averaged_step = Private("_latest_update_step", *in_trainer("callbacks.WeightAveraging"))
+
+
+def training_loaders(trainer: Any) -> list[Any]:
+    return _combined_loader(trainer.fit_loop).flattened
+
+
+def training_step_of(module: Any, trainer: Any, batch: Any, batch_idx: int) -> Any:
+    """Run it outside the loop. From then on the module neither logs nor runs a backward itself."""
+    module_trainer.set(module, trainer)
+    vars(module).update(dict.fromkeys(("log", "log_dict", "manual_backward"), _ignore))
+    arguments = _build_kwargs(trainer.fit_loop.epoch_loop)({}, batch, batch_idx)
+    return module.training_step(*arguments.values())
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
+
+
+def log(trainer: pl.Trainer, metrics: dict[str, float]) -> None:
+    """Log without `LightningModule.log`, which copies each number to the card and back."""
+    connector = logger_connector(trainer)
+    for name, value in metrics.items():
+        _callback_metrics(connector)[name] = torch.tensor(value, dtype=torch.float64, device="cpu")
+    if trainer.loggers and connector.should_update_logs:
+        connector.log_metrics(dict(metrics))
+
+
+def skip_weight_averaging(trainer: Any, global_step: int) -> None:
+    """The callback updates its average once `global_step` has passed its latest update."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, framework_of(trainer).callbacks.WeightAveraging):
+            _averaged_step.set(callback, global_step)
+
+
+def save_last_checkpoint(trainer: Any) -> str | None:
+    """Save where `ckpt_path="last"` will look, whatever else the callback is set to save."""
+    kind = framework_of(trainer).callbacks.ModelCheckpoint
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, kind) and not trainer.fast_dev_run:
+            settings = callback.save_last, callback.save_weights_only
+            callback.save_last, callback.save_weights_only = True, False
+            try:
+                _save_last(callback)(trainer, _monitored(callback)(trainer))
+            finally:
+                callback.save_last, callback.save_weights_only = settings
+            return str(callback.last_model_path)
+    return None
+
+
+def stock_position(checkpoint: dict[str, Any]) -> tuple[int, int]:
+    """The epoch and the step at which a checkpoint without elasticity was saved."""
+    loop = checkpoint["loops"]["fit_loop"]
+    epochs = loop["epoch_progress"]["current"]
+    if epochs["processed"] >= epochs["started"]:
+        return epochs["processed"], 0
+    if loop["epoch_loop.batch_progress"]["is_last_batch"]:
+        return epochs["processed"] + 1, 0
+    steps = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
+    batches = loop["epoch_loop.batch_progress"]["current"]["processed"]
+    return epochs["processed"], steps["current"]["completed"] or batches
+
+
+def rewind_epochs(checkpoint: dict[str, Any], epoch: int, step: int) -> None:
+    """A run that `max_steps` has stopped counts its epoch as done, and might not start again."""
+    begun = epoch + (step > 0)
+    for counts in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
+        counts.update(ready=begun, started=begun, processed=epoch, completed=epoch)
+
+
+def enter_epoch(trainer: pl.Trainer, epoch: int) -> None:
+    """Set the epoch counters, before the first epoch of a resumed run."""
+    loop = trainer.fit_loop
+    for counts in (loop.epoch_progress.current, loop.epoch_progress.total):
+        _set(counts, epoch)
+    for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+        _is_restarting.set(each, False)
+        each.reset_restart_stage()
+    loop.epoch_loop.val_loop.batch_progress.reset_on_run()
+
+
+def enter_step(trainer: pl.Trainer, epoch: int, step: int) -> None:
+    """Set the batch counters, after Lightning has reset them for the epoch."""
+    loop, accumulation = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
+    batches, earlier = step * accumulation, trainer.num_training_batches * epoch
+    total = loop.batch_progress.total
+    # Without a length the total stays as it was, less a batch that was cut short.
+    done = earlier + batches if math.isfinite(earlier) else total.processed  # type: ignore[attr-defined]
+    _set(loop.batch_progress.current, batches)
+    _set(total, int(done))
+    is_automatic = trainer.lightning_module.automatic_optimization
+    logged_step.set(loop, trainer.global_step if is_automatic else int(done))
+
+
+def limit_in_steps(limit: float, batches: int | None, accumulation: int) -> float:
+    """`limit_train_batches`, read as a number or a share of steps, in micro-batches."""
+    if isinstance(limit, int):
+        return limit * accumulation
+    steps = int(math.ceil((batches or 0) / accumulation) * limit)
+    return steps * accumulation if steps and limit < 1 else limit
+
+
+def validate_by_steps(trainer: Any, step: int | None) -> None:
+    """Read `val_check_interval` in steps. `step` of this epoch has just ended, or none has."""
+    interval, accumulation = trainer.val_check_interval, trainer.accumulate_grad_batches
+    is_whole_epoch = isinstance(interval, float) and interval == 1.0
+    if accumulation == 1 or is_whole_epoch or _time_interval(trainer) is not None:
+        return
+    assert isinstance(interval, int | float)
+    if isinstance(interval, float):
+        interval = max(1, int(math.ceil(trainer.num_training_batches / accumulation) * interval))
+    if step is not None and trainer.check_val_every_n_epoch is None:
+        step = trainer.global_step
+    trainer.val_check_batch = 1 if step is not None and step % interval == 0 else _NEVER
+
+
+def pending_plateau_metrics(trainer: pl.Trainer, epoch: int) -> dict[int, float]:
+    """The metric of `epoch` that each plateau scheduler has yet to be stepped with.
+
+    Lightning steps them after it has saved the epoch's checkpoint.
+    """
+    is_over = trainer.fit_loop.epoch_progress.current.completed > epoch
+    if is_over or not trainer.lightning_module.automatic_optimization:
+        return {}
+    return {
+        index: float(trainer.callback_metrics[config.monitor])
+        for index, config in enumerate(trainer.lr_scheduler_configs)
+        if config.reduce_on_plateau
+        and config.interval == "epoch"
+        and (epoch + 1) % config.frequency == 0
+        and config.monitor in trainer.callback_metrics
+    }
+
+
+def _set(counts: Any, value: int) -> None:
+    counts.ready = counts.started = counts.processed = counts.completed = value

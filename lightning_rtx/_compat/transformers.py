@@ -1,0 +1,10 @@
+"""The private methods of transformers' `Trainer` that `RTXTrainer` overrides."""
+
+from lightning_rtx._compat import Private
+
+_TRAINER = "transformers.Trainer"
+
+count_items = Private("_get_num_items_in_batch", _TRAINER)
+save_model = Private("_save", _TRAINER)
+save_scaler = Private("_save_scaler", _TRAINER)
+load_scaler = Private("_load_scaler", _TRAINER)

@@ -1,0 +1,275 @@
+"""The data of an elastic run: its plan, its loader, and its position."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_rtx._comm import Communicator, SingleRank
+from lightning_rtx._config import RTXConfig, flatten
+from lightning_rtx._data import loaders, probe
+from lightning_rtx._data.deepspeed import check_scheduler
+from lightning_rtx._data.planner import Planner
+from lightning_rtx._data.position import Cursor
+from lightning_rtx._data.sampler import ElasticSampler
+from lightning_rtx._durable import FORMAT, check_format
+from lightning_rtx._errors import ElasticityConfigError, ElasticityError
+
+_SHARDED = "each rank has a dataset of its own"
+
+
+class ElasticData:
+    """Holds the global batch. Every rank makes the same calls, and all raise or none does.
+
+    Args:
+        seed: The seed of the order if the loader has none. By default it is `seed_everything`'s.
+        data_seed: A seed that the user has chosen for the order, and that overrides the loader's.
+    """
+
+    def __init__(
+        self,
+        config: RTXConfig,
+        comm: Communicator,
+        seed: int | None = None,
+        data_seed: int | None = None,
+    ) -> None:
+        if config.gradient_merge.enable and not config.gradient_merge.avg:
+            raise ElasticityConfigError(
+                "gradient_merge.avg=False is not allowed with elasticity: a sum of micro-batches "
+                "would change with the world size. Leave it true."
+            )
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+        self.config, self._comm, self._data_seed = config.elasticity, comm, data_seed
+        self._rank, self._size = comm.rank, comm.size
+        self._check_same(flatten(self.config))
+        check_scheduler(self.config)
+        self._planner = Planner.of(self.config)
+        self.plan = self._planner.plan(comm.size)
+        self.sampler: ElasticSampler | None = None
+        """None while the order of the data is the user's."""
+        self.cursor: Cursor | None = None
+        """It follows a loop of the user's own, if the order is ours."""
+        self.has_loader = False
+        self.position = (0, 0)
+        """An epoch, and the steps of it that are done."""
+        self._seed: int = comm.broadcast_object(seed, 0)
+        self._data: dict[str, Any] = {}
+        """What a checkpoint must share with the loader."""
+        self._resumed: dict[str, Any] = {}
+        self.may_vary = False
+        """Whether the loader's batches need `check_batch`, since it does not state their size."""
+        self._is_unchecked = self._was_misfit = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_comm": SingleRank()}  # a copy is outside the run
+
+    def check_not_hand_set(self, name: str, value: int) -> None:
+        if value != 1 and not self.config.ignore_non_elastic_batch_info:
+            raise ElasticityConfigError(
+                f"{name}={value} is not allowed with elasticity, which sets the accumulation for "
+                "each world size. Remove it, or set elasticity.ignore_non_elastic_batch_info."
+            )
+
+    def adopt(self, loader: Any, *, may_be_sharded: bool = False) -> DataLoader[Any] | None:
+        """Finish the plan, and return a loader like the user's in our order, if one can be.
+
+        With `may_be_sharded`, the ranks' datasets may be parts that the user has dealt out.
+        """
+        if obstacle := loaders.obstacle(loader):
+            self.accept(loader, obstacle)
+            return None
+        per_item, length = self.config.samples_per_item, len(loader.dataset)
+        self._plan_for(loader)
+        micro, order = self.plan.micro_batch_size // per_item, loaders.order_of(loader)
+        digest, fault = 0, None
+        seed = order.seed if self._data_seed is None else self._data_seed
+        try:
+            digest = probe.check_collation(loader, micro, per_item) if length else 0
+        except ElasticityConfigError as error:
+            fault = error
+        found = self._comm.all_gather_object((length, digest, seed, fault and str(fault)))
+        lengths, digests, seeds, faults = zip(*found, strict=True)
+        if any(faults):
+            raise fault or ElasticityConfigError(next(filter(None, faults)))
+        if may_be_sharded and len(set(zip(lengths, digests, strict=True))) > 1:
+            self.accept(loader, _SHARDED)
+            return None
+        self._check_same({"the dataset's length": length})
+        self._seed = self._resumed.get("seed", self._seed if seeds[0] is None else seeds[0])
+        self.sampler = ElasticSampler(
+            length,
+            self.plan.global_batch_size // per_item,
+            micro,
+            self._rank,
+            self._size,
+            order.shuffle,
+            loaders.drops_last(loader),
+            self._seed,
+        )
+        if not self.sampler.steps:
+            raise ElasticityConfigError(
+                f"The dataset's {length} item(s) make no step of {self.plan.global_batch_size} "
+                "samples. Lower the global batch, or turn drop_last off."
+            )
+        self._describe(dataset_length=length, shuffle=order.shuffle)
+        self.seek(self.position)
+        self.cursor = Cursor(self, self.sampler)
+        return loaders.with_batches(loader, self.sampler, micro)
+
+    def resize(self, loader: DataLoader[Any], reason: str) -> DataLoader[Any]:
+        """Change only the batch size, for a front end that cannot weigh micro-batches."""
+        self._plan_for(loader, equal=True)
+        self._keep_order(loader, reason)
+        micro = self.plan.micro_batch_size // self.config.samples_per_item
+        probe.check_collation(loader, micro, self.config.samples_per_item)
+        return loader if loader.batch_sampler is None else loaders.resized(loader, micro)
+
+    def _plan_for(self, loader: DataLoader[Any], *, equal: bool = False) -> None:
+        """Plan for a loader whose batch size we may change."""
+        per_item, own = self.config.samples_per_item, loaders.items_per_batch(loader)
+        self._check_same({"the loader's batch size": own})
+        if per_item > 1 or own is None:
+            self.plan = self._planner.plan(self._size, fixed=(own or 1) * per_item)
+        else:
+            self.plan = self._planner.plan(self._size, most=own, equal=equal)
+
+    def accept(self, loader: Any, obstacle: str) -> None:
+        """Hold the global batch with a loader that stays as it is."""
+        per_item, own = self.config.samples_per_item, loaders.items_per_batch(loader)
+        sizes = {
+            size
+            for theirs in self._comm.all_gather_object(probe.batch_sizes(loader))
+            for size in theirs
+        }
+        if len(sizes) > 1:
+            raise ElasticityConfigError(
+                f"The training loader's batch sampler gives from {min(sizes)} to {max(sizes)} "
+                "items a batch, so a step cannot hold the global batch of "
+                f"{self.plan.global_batch_size}. Give batches of one size. Or turn elasticity off, "
+                "and weigh each with num_items."
+            )
+        self.may_vary = own is None or loaders.has_own_batch_sampler(loader)
+        own = sizes.pop() if sizes else own
+        self._check_same({"the loader's batch size": own})
+        fixed = (own or 1) * per_item if own or per_item > 1 else None
+        self.plan = self._planner.plan(self._size, fixed=fixed)
+        self._is_unchecked = own is None
+        reason = f"The training loader cannot be re-batched, since {obstacle}."
+        self._keep_order(loader, reason, is_sharded=obstacle == _SHARDED)
+
+    def _keep_order(self, loader: Any, reason: str, *, is_sharded: bool = False) -> None:
+        """Go on with the user's order of the data, and say what that costs."""
+        plan, self.sampler, self.cursor = self.plan, None, None
+        if plan.micro_batch_size * plan.accumulation_steps * self._size != plan.global_batch_size:
+            raise ElasticityConfigError(
+                f"{reason} So allow_uneven cannot be used, which needs {plan}. Choose a batch that "
+                "splits evenly."
+            )
+        self._describe(dataset_length=None if is_sharded else loaders.dataset_length(loader))
+        if self._rank == 0:
+            warnings.warn(
+                f"{reason} The run has {plan}, and keeps that global batch on resume. But a step's "
+                "samples may depend on the world size, a resume in mid-epoch may repeat or miss "
+                "some, and an epoch's last batch may be padded or misweighted.",
+                stacklevel=1,
+            )
+
+    def check_first_batch(self, loader: Any) -> None:
+        """Check at setup a loader that does not state its batch size."""
+        if self._is_unchecked:
+            self.check_batch(next(iter(loader), None), is_first=True)
+
+    def checked(self, start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+        """One pass over a loader that has stayed as it is."""
+        for index, batch in enumerate(start()):
+            self.check_batch(batch, is_first=not index)
+            yield batch
+
+    def check_batch(self, batch: object, *, is_first: bool) -> None:
+        """The run's first batch must fit the plan. Later, only an epoch's last may differ."""
+        if not self.may_vary:
+            return
+        look, micro = probe.Look.at(batch, reads=False), self.plan.micro_batch_size
+        is_unchecked, self._is_unchecked = self._is_unchecked, False
+        if is_unchecked and not all(self._comm.all_gather_object(look.holds(micro))):
+            raise ElasticityConfigError(
+                f"The run needs {self.plan}, but not every rank's first batch holds {micro} "
+                f"samples: here its shapes are {look.shapes[:4]}. Set "
+                "elasticity.samples_per_item to the size of the loader's batches."
+            )
+        if self._was_misfit and not is_first:
+            self.may_vary = False
+            warnings.warn(
+                f"The global batch is not being held. The run needs {self.plan}, but a batch in "
+                f"the middle of the epoch did not have {micro} samples. Give batches of one size.",
+                stacklevel=1,
+            )
+        self._was_misfit = not look.holds(micro)
+
+    @property
+    def usual_weight(self) -> int:
+        return self.plan.micro_batch_size if self.sampler else 1
+
+    def samples_in(self, index: int) -> int | None:
+        """The samples of this rank in the epoch's micro-batch `index`, if our sampler made it."""
+        if self.sampler is None:
+            return None
+        return len(self.sampler.span(index)) * self.config.samples_per_item
+
+    def seek(self, position: tuple[int, int]) -> None:
+        """Make the sampler's next pass start there."""
+        self.position = position
+        if self.sampler is not None:
+            self.sampler.epoch, self.sampler.start = position[0], position
+
+    def state(self) -> dict[str, Any]:
+        epoch, step = self.position
+        return {
+            "format": FORMAT,
+            "global_batch_size": self.plan.global_batch_size,
+            "world_size": self._size,
+            "seed": self._seed,
+            "epoch": epoch,
+            "step": step,
+            "data": self._data or self._resumed.get("data", {}),
+        }
+
+    def load(self, state: Mapping[str, Any] | None) -> None:
+        """Resume, before or after the loader is known. None stands for a stock checkpoint."""
+        if state is None:
+            if self._rank == 0:
+                warnings.warn(
+                    "The checkpoint was saved without elasticity, so its global batch and its "
+                    "place in the data cannot be checked against this run's.",
+                    stacklevel=1,
+                )
+            return
+        check_format("The checkpoint's elasticity state", state["format"], ElasticityError)
+        _check_kept("global batch", state["global_batch_size"], self.plan.global_batch_size)
+        self._resumed, self._seed = dict(state), state["seed"]
+        if self._data:
+            self._describe(**self._data)
+        if self.sampler is not None:
+            self.sampler.seed = self._seed
+        self.seek((state["epoch"], state["step"]))
+
+    def _describe(self, **data: Any) -> None:
+        saved = self._resumed.pop("data", {})  # a loader that is reloaded later may differ
+        if data["dataset_length"] is not None:
+            _check_kept("dataset length", saved.get("dataset_length"), data["dataset_length"])
+        if self._resumed.get("step") and "shuffle" in data:
+            _check_kept("setting of shuffle", saved.get("shuffle"), data["shuffle"])
+        self._data, self.has_loader = data, True
+
+    def _check_same(self, facts: Mapping[str, Any]) -> None:
+        self._comm.require_same(facts, error=ElasticityConfigError)
+
+
+def _check_kept(name: str, saved: object, now: object) -> None:
+    if saved is not None and saved != now:
+        raise ElasticityConfigError(
+            f"The checkpoint's {name} is {saved}, and this run's is {now}, so the run cannot go on "
+            "where it stopped. Restore it, or load only the weights and start a new run."
+        )

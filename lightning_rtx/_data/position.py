@@ -1,0 +1,87 @@
+"""The position in the data, for a loop of the user's own."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+from lightning_rtx._data.sampler import ElasticSampler
+
+if TYPE_CHECKING:
+    from lightning_rtx._data.elastic import ElasticData
+
+T = TypeVar("T")
+
+
+class Cursor:
+    """Follows the passes over the training loader, and knows which micro-batch is in hand.
+
+    A pass starts at the first step of the epoch that is not done. One that trains on nothing, such
+    as a preview or a pass for statistics, leaves the position as it was.
+    """
+
+    def __init__(self, data: "ElasticData", sampler: ElasticSampler) -> None:
+        self._data, self.sampler = data, sampler
+        self.index: int | None = None
+        """The micro-batch that the loop has in hand, counted from the epoch's start."""
+        self.uses = 0
+        """How often the loop has run a backward or a step. The front end counts that."""
+        self._open: dict[object, int] = {}
+        """The passes under way, each with the `uses` at its start."""
+
+    @property
+    def epoch(self) -> int:
+        return self._data.position[0]
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self._data.position = epoch, 0
+
+    def rewind(self, *, to_start: bool = False) -> int:
+        """Aim the sampler at the position, and return the index of the next micro-batch."""
+        epoch, step = self.sampler.start = self.epoch, 0 if to_start else self._data.position[1]
+        self.sampler.epoch, self.index = epoch, None
+        return min(step * self.sampler.accumulation, len(self.sampler))
+
+    def follow(self, start: Callable[[], Iterable[T]]) -> Iterator[T]:
+        is_nested = any(uses < self.uses for uses in self._open.values())
+        outer = (self.index, self.sampler.start) if self._open else None
+        position, uses = self._data.position, self.uses
+        first = self.rewind(to_start=is_nested)
+        self._open[key := object()] = uses
+        try:
+            for self.index, batch in enumerate(start(), first):
+                yield batch
+            is_empty, has_trained = first == len(self.sampler), self.uses > uses
+            self._data.position = (position[0] + 1, 0) if has_trained or is_empty else position
+            self.index = None
+            if first and not (has_trained or is_empty):
+                warnings.warn(
+                    f"A pass over the training loader trained on nothing, and began at batch "
+                    f"{first} of its epoch, where training goes on. To read all the data, use "
+                    "another loader.",
+                    stacklevel=1,
+                )
+        finally:
+            del self._open[key]
+            if outer and self.uses == uses:
+                self.index, self.sampler.start = outer
+
+    def pass_length(self) -> int:
+        """How many micro-batches the pass under way yields, or else an epoch has."""
+        done = 0 if self.index is None else self.sampler.start[1] * self.sampler.accumulation
+        return len(self.sampler) - done
+
+    @property
+    def window(self) -> range:
+        """The micro-batches of the step under way."""
+        assert self.index is not None
+        first = self.index - self.index % self.sampler.accumulation
+        return range(first, min(first + self.sampler.accumulation, len(self.sampler)))
+
+    @property
+    def closes_step(self) -> bool:
+        return self.index == self.window[-1]
+
+    def end_step(self) -> None:
+        self.uses += 1
+        self._data.position = self.epoch, self.window.start // self.sampler.accumulation + 1

@@ -1,0 +1,346 @@
+"""The `Accelerator`, which turns its own methods into calls on a `Session`."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import (
+    DDPCommunicationHookType,
+    DistributedDataParallelKwargs,
+    InitProcessGroupKwargs,
+    str_to_bool,
+)
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from lightning_rtx._comm import starting_group
+from lightning_rtx._compat import accelerate as private
+from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
+from lightning_rtx._data import loaders
+from lightning_rtx._data.planner import BatchPlan
+from lightning_rtx._errors import ConfigError, ElasticityConfigError
+from lightning_rtx._frontends.accelerate import loader
+from lightning_rtx._frontends.accelerate.checkpoints import Checkpoints
+from lightning_rtx._frontends.accelerate.optimizer import GuardedOptimizer, SchedulerStart
+from lightning_rtx._frontends.ddp import Faces, Ring
+from lightning_rtx._frontends.loop import Loop
+from lightning_rtx._frontends.precision import Given, check_precision, configure, like_stock
+from lightning_rtx._session import RunState, Session, World
+from lightning_rtx._session.ddp import check_no_other_hook, check_static_graph, warn_of_shared_store
+from lightning_rtx._step.counts import MicroBatch
+
+FLAG = "gradient_accumulation_steps"
+_PRECISIONS = {"no": "32-true", "fp16": "16-mixed", "bf16": "bf16-mixed"}
+_OTHER_ENGINES = {  # the variable that `accelerate launch` sets, and the arguments
+    "DeepSpeed": ("ACCELERATE_USE_DEEPSPEED", "deepspeed_plugin", "deepspeed_plugins"),
+    "FSDP": ("ACCELERATE_USE_FSDP", "fsdp_plugin"),
+    "Megatron-LM": ("ACCELERATE_USE_MEGATRON_LM", "megatron_lm_plugin"),
+    "A parallelism config": (
+        "ACCELERATE_USE_PARALLELISM_CONFIG",
+        "parallelism_config",
+        "torch_tp_plugin",
+    ),
+}
+
+
+class RTXAccelerator(Checkpoints):
+    """An `Accelerator` with the ring, guarded steps and elasticity.
+
+    Args:
+        rtx: An `RTXConfig`, a mapping or a path. With none, the file named by
+            `LIGHTNING_RTX_CONFIG` is read, else the defaults apply.
+        **accelerator_kwargs: Any argument of `Accelerator`.
+    """
+
+    __module__ = "lightning_rtx.accelerate"
+    ddp_handler: Any
+    _seed: int | None = None
+    """The seed of the elastic order, where neither the loader nor `data_seed` gives one."""
+
+    def __init__(self, rtx: ConfigSource = None, **accelerator_kwargs: Any) -> None:
+        self.config = config = resolve_config(rtx)
+        """After tuning, it holds the winner."""
+        check_no_other_engine(accelerator_kwargs)
+        warn_of_shared_store()
+        handlers = list(accelerator_kwargs.pop("kwargs_handlers", None) or ())
+        with contextlib.ExitStack() as stack:
+            if not any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers):
+                timeout = stack.enter_context(starting_group(config.ring))
+                handlers.append(InitProcessGroupKwargs(timeout=timeout))
+            super().__init__(kwargs_handlers=handlers, **accelerator_kwargs)
+        if self.ddp_handler and self.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
+            check_no_other_hook(config, comm_hook=self.ddp_handler.comm_hook)
+
+        self._loop = Loop(Session.bare(RunState(), size=1))
+        self._loop.on_batch_end = self._after_step
+        self._faces = Faces(self._loop)
+        self.scaler = self._faces.scaler
+        self._set_precision()
+        self._coming: list[nn.Module] = []
+        """The models of the call of `prepare` that is under way."""
+        self._evaluated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._has_warned_of_clipping = False
+        self._start_run()
+        self._accumulate(accumulation_for(getattr(self, FLAG), FLAG, config.gradient_merge))
+        if data := self._session.data:
+            data.check_not_hand_set(FLAG, getattr(self, FLAG))
+            self._accumulate(data.plan.accumulation_steps)
+
+    def _set_precision(self) -> None:
+        flag: str = _PRECISIONS.get(self.mixed_precision) or self.mixed_precision
+        check_precision(flag)
+        given = Given("GradScalerKwargs")
+        if self.scaler_handler is not None:
+            given = like_stock(given.to, self.scaler_handler.to_kwargs())
+        self._amp = amp = configure(self._session.state, flag, self.config.amp, given)
+        theirs = next(theirs for theirs, ours in _PRECISIONS.items() if ours == amp.precision)
+        private.mixed_precision.set(self.state, theirs)
+        # Accelerate leaves it off for fp16 on CPU. With a guard, the guard alone turns autocast on.
+        self.native_amp = amp.dtype is not None and not amp.is_guarded
+
+    def _start_run(self) -> None:
+        size, data_seed = self.num_processes, self.dataloader_config.data_seed
+        world = World(size, int(os.getenv("LOCAL_WORLD_SIZE") or size), self.device)
+        self._loop.start_run(self.config, self._amp, world, seed=self._seed, data_seed=data_seed)
+        self._scheduler_starts, self._has_loaded = [], False
+        self._training_loader: object = None
+        self._window = loader.Window()
+
+    def _accumulate(self, steps: int) -> None:
+        check_static_graph(self.ddp_handler and self.ddp_handler.static_graph, steps)
+        setattr(self, FLAG, steps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_evaluated": set()}  # a `WeakSet` cannot be pickled
+
+    @property
+    def ring(self) -> Ring | None:
+        """None with `ring.enable` off. All ranks make it together, at the latest in `prepare`."""
+        if self.config.ring.enable:
+            self._session.models.open_ring()
+        return self._faces.ring
+
+    @property
+    def plan(self) -> BatchPlan | None:
+        """With elasticity, the plan. It is final once the training loader is prepared."""
+        return self._session.data.plan if self._session.data else None
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        """With elasticity, the training loader is the first. In one call, the first shuffled."""
+        found, data = [item for item in args if isinstance(item, DataLoader)], self._session.data
+        if found and data and not data.has_loader:
+            self._training_loader = next(filter(loaders.is_shuffled, found), found[0])
+        self._coming = [item for item in args if isinstance(item, nn.Module)]
+        try:
+            return super().prepare(*args, device_placement=device_placement)
+        finally:
+            self._coming = []
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> Any:
+        if model in self._evaluated and not evaluation_mode:
+            # Accelerate would take it for prepared, and train it without averaging anything.
+            self._evaluated.remove(model)
+            private.models.set(self, [each for each in private.models(self) if each is not model])
+            private.is_prepared.remove(model)
+            self.unwrap_model(model, keep_fp32_wrapper=False)
+        is_prepared = private.is_prepared(model, False)
+        if evaluation_mode and not is_prepared:
+            self._evaluated.add(model)
+        if evaluation_mode or is_prepared:
+            return super().prepare_model(model, device_placement, evaluation_mode)
+        self._loop.convert(model, self._coming)
+        self._session.models.transforms.cast_calls(model, self.device.type)
+        prepare = self._prepare_lazily if self._loop.is_lazy else self._prepare_with_ddp
+        prepared = prepare(
+            model, device_placement, self.ddp_handler or DistributedDataParallelKwargs()
+        )
+        self._session.models.allow_lone_saves()
+        return prepared
+
+    def _prepare_with_ddp(self, model: nn.Module, device_placement: Any, handler: Any) -> Any:
+        made, given = [], self.ddp_handler
+
+        def wrap(keywords: dict[str, Any]) -> nn.Module:
+            self.ddp_handler = dataclasses.replace(handler, **keywords)
+            try:
+                made.append(Checkpoints.prepare_model(self, model, device_placement))
+            finally:
+                self.ddp_handler = given
+            return private.uncompiled(made[0], made[0])
+
+        self._session.prepare_model(model, handler.to_kwargs(), wrap, **{FLAG: getattr(self, FLAG)})
+        return made[0]
+
+    def _prepare_lazily(self, model: nn.Module, device_placement: Any, handler: Any) -> Any:
+        is_placed = device_placement if self.config.tuning.enable else False
+        called = super().prepare_model(model, is_placed, evaluation_mode=True)  # without DDP
+        private.is_prepared.remove(model)  # as with DDP, only its wrapper is
+        steps, folder = partial(getattr, self, FLAG), Path(self.project_dir or ".")
+        wrapper = self._loop.prepare_lazily(
+            model, called, handler.to_kwargs(), _call_copy, steps, folder, **{FLAG: steps()}
+        )
+        private.is_prepared.set(wrapper, True)
+        return wrapper
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+        if not private.is_prepared(optimizer, False):
+            placement = self.device_placement if device_placement is None else device_placement
+            optimizer = GuardedOptimizer(optimizer, placement, self._loop)
+            private.is_prepared.set(optimizer, True)
+        self._loop.prepare_optimizer(optimizer.optimizer)
+        return super().prepare_optimizer(optimizer)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        if prepared is not scheduler:
+            self._scheduler_starts.append(SchedulerStart(prepared))
+        return prepared
+
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: Any = None, **kwargs: Any
+    ) -> Any:
+        data, chosen = self._session.data, self._training_loader
+        if not data or data.has_loader or not (chosen is None or chosen is data_loader):
+            return super().prepare_data_loader(data_loader, device_placement, **kwargs)
+        for name in ("split_batches", "use_stateful_dataloader"):
+            if getattr(self, name):
+                raise ElasticityConfigError(
+                    f"{name}=True is not allowed with elasticity, which deals out the batches and "
+                    "keeps the place in them itself. Turn it off."
+                )
+        ours, self._training_loader = self._session.prepare_loader(data_loader), None
+        self._accumulate(data.plan.accumulation_steps)
+        if ours is None or data.cursor is None:
+            prepared = super().prepare_data_loader(data_loader, device_placement, **kwargs)
+            return loader.with_checks(prepared, data)
+        is_placed = self.device_placement if device_placement is None else device_placement
+        shard = loader.ElasticShard(ours, data.cursor, device=self.device if is_placed else None)
+        private.non_blocking.set(shard, self.non_blocking)
+        private.is_prepared.set(shard, True)
+        return super().prepare_data_loader(shard)
+
+    @contextlib.contextmanager
+    def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
+        stock = super().autocast(autocast_handler)
+        with self._session.models.transforms.autocast(stock, self.device.type):
+            yield
+
+    @private.do_sync.override
+    def _decide_on_sync(self) -> None:
+        if not self._window.enter_accumulate(self._cursor):
+            private.do_sync(super())()
+
+    def backward(self, loss: Tensor | None, num_items: Any = None, **kwargs: Any) -> None:
+        """With `num_items`, the loss is a mean over that many items. 0, or None, weighs nothing."""
+        self._loop.backward(loss, self._micro_batch(num_items), **kwargs)
+
+    def _micro_batch(self, num_items: Any) -> MicroBatch:
+        is_elastic = self._window.enter_backward(self._cursor)
+        steps, merge = getattr(self, FLAG), self.config.gradient_merge
+        counted = self._window.micro_batches if is_elastic or steps > 1 else 1
+        return self._loop.micro_batch(
+            num_items,
+            accumulation=steps,
+            window=counted or steps,
+            reduction="sum" if merge.enable and not merge.avg else "mean",
+            closes_step=self.sync_gradients,
+        )
+
+    def _after_step(self) -> None:
+        session = self._session
+        self._window.end_step(self._cursor)
+        for tracker in self.trackers:
+            if tracker.name == "wandb":  # whose steps must never go back, so ours joins the user's
+                tracker.log(session.metrics, commit=False)
+            else:
+                tracker.log(session.metrics, step=session.state.steps)
+
+    def _inner(self, optimizers: Any = None) -> list[Optimizer]:
+        if not isinstance(optimizers, list | tuple):
+            optimizers = private.optimizers(self) if optimizers is None else [optimizers]
+        return [
+            each.optimizer if isinstance(each, GuardedOptimizer) else each for each in optimizers
+        ]
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        for inner in self._inner(optimizer) if self.sync_gradients else ():
+            self._loop.unscale(inner)
+
+    def clip_grad_norm_(
+        self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Tensor:
+        """Clip a step's true gradients. While they are being accumulated, it only measures."""
+        parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+        if self.sync_gradients:
+            return self._loop.clip(self._inner(), max_norm, norm_type, parameters)
+        return self._measure(parameters, max_norm, norm_type)
+
+    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+        if self.sync_gradients:
+            self._loop.clip(self._inner(), clip_value, "value", parameters)
+        else:
+            self._measure(parameters, clip_value, float("inf"))
+
+    def _measure(self, parameters: Iterable[Tensor], limit: float, order: float) -> Tensor:
+        session = self._session
+        norm = session.norm(session.trained(parameters), order) / self.scaler.get_scale()
+        if not self._has_warned_of_clipping and limit < norm < float("inf"):
+            self._has_warned_of_clipping = True
+            warnings.warn(
+                "Gradients are clipped only on a step's last micro-batch, when they are complete. "
+                "The stock Accelerator would also have clipped this partial sum. To get the same "
+                "result from both, clip under `if accelerator.sync_gradients:`.",
+                stacklevel=3,
+            )
+        return norm
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        cursor, found = self._cursor, None
+        active = self.gradient_state.active_dataloader
+        if cursor and cursor.index is not None and loader.follows(active):
+            found = loader.gather_ragged(input_data, cursor, self.device, use_gather_object)
+        return super().gather_for_metrics(input_data, use_gather_object) if found is None else found
+
+    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        if self.num_processes > 1:
+            raise ConfigError(
+                "join_uneven_inputs cannot be used with lightning-rtx, since every rank must take "
+                "part in every step. Leave even_batches on, or use elasticity."
+            )
+        return super().join_uneven_inputs(*args, **kwargs)
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._start_run()
+        return super().free_memory(*objects)
+
+    def end_training(self) -> None:
+        self._session.close()
+        super().end_training()
+
+
+def check_no_other_engine(arguments: Mapping[str, Any]) -> None:
+    for name, (variable, *keywords) in _OTHER_ENGINES.items():
+        sources = [keyword for keyword in keywords if arguments.get(keyword)]
+        sources += [f"Accelerate's config ({variable})"] * str_to_bool(os.getenv(variable) or "0")
+        if sources:
+            raise ConfigError(
+                f"{name} is set up by {sources[0]}, and cannot be used with lightning-rtx, which "
+                "builds on DDP. Turn it off, or use the stock Accelerator."
+            )
+
+
+def _call_copy(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call the tuner's copy of a model. Accelerate's autocast may be bound to the original."""
+    if forward := private.original_forward.remove(model):
+        model.forward = forward
+    return model(*args, **kwargs)

@@ -1,0 +1,161 @@
+"""The prepared training loader, and the place of the script's loop in it."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.data_loader import DataLoaderShard, SkipBatchSampler
+from accelerate.state import GradientState
+from accelerate.utils import concatenate, gather_object, recursively_apply, send_to_device
+from torch.utils.data import DataLoader
+
+from lightning_rtx._compat import accelerate as private
+from lightning_rtx._data.elastic import ElasticData
+from lightning_rtx._data.position import Cursor
+
+
+class ElasticShard(DataLoaderShard):  # type: ignore[misc]
+    """The training loader in the elastic order.
+
+    `iteration` is the epoch that the next pass belongs to, also after `load_state`.
+    """
+
+    def __init__(self, loader: DataLoader[Any], cursor: Cursor, **kwargs: Any) -> None:
+        self.cursor = cursor
+        super().__init__(loader.dataset, iteration=cursor.epoch, **kwargs)
+        self.base_dataloader = loader
+        self.batch_sampler = _Unskippable(cursor)
+        self.sets_sync = True
+        """False where the front end decides by itself when to step."""
+
+    @property
+    def iteration(self) -> int:
+        return self.cursor.epoch
+
+    @iteration.setter
+    def iteration(self, epoch: int) -> None:
+        self.cursor.set_epoch(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.cursor.set_epoch(epoch)
+        self.cursor.sampler.epoch = epoch
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+    @property
+    def total_batch_size(self) -> int:
+        return self.cursor.sampler.micro_batch * self.cursor.sampler.world_size
+
+    def begin(self) -> None:
+        super().begin()
+        self.remainder = -1  # there is no padding to cut off
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for batch in self.cursor.follow(super().__iter__):
+                # Also a script without `accumulate` then steps once for each global batch.
+                if self.sets_sync:
+                    private.set_sync_gradients(self.gradient_state)(self.cursor.closes_step)
+                yield batch
+        finally:
+            self.end()
+
+
+def with_checks(prepared: Any, data: ElasticData) -> Any:
+    """Have the batches of a loader that has stayed as it is checked against the plan."""
+    if data.may_vary and (base := getattr(prepared, "base_dataloader", None)) is not None:
+        vars(base)["__iter__"] = partial(data.checked, base.__iter__)  # Accelerate calls it by name
+    return prepared
+
+
+class _Unskippable:
+    """The batch sampler that `accelerate.skip_first_batches` wraps.
+
+    The loader is at the right place already, so this gives the wrapper blanks to skip.
+    """
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor, self.batch_size = cursor, cursor.sampler.micro_batch
+        self.next_index = 0
+
+    def __len__(self) -> int:
+        return len(self.cursor.sampler)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.next_index = self.cursor.rewind()
+        if skipping := _skipping():
+            yield from [[]] * skipping.skip_batches
+        yield from self.cursor.sampler
+
+
+def _skipping() -> SkipBatchSampler | None:
+    sampler = getattr(GradientState().active_dataloader, "batch_sampler", None)
+    is_ours = isinstance(sampler, SkipBatchSampler) and isinstance(
+        sampler.batch_sampler, _Unskippable
+    )
+    return sampler if is_ours else None
+
+
+def follows(loader: object) -> bool:
+    return isinstance(loader, ElasticShard) or _skipping() is not None
+
+
+def _advance_if_skipping() -> bool:
+    """Move the cursor by a batch for a loader from `skip_first_batches`, which does not move it."""
+    if skipping := _skipping():
+        ours = skipping.batch_sampler
+        ours.cursor.index, ours.next_index = ours.next_index, ours.next_index + 1
+    return skipping is not None
+
+
+def gather_ragged(data: Any, cursor: Cursor, device: torch.device, as_objects: bool) -> Any | None:
+    """Gather the real samples' values if the ranks' micro-batches differ in size, or give None."""
+    assert cursor.index is not None
+    if cursor.sampler.is_even(cursor.index):
+        return None
+    is_filler = not cursor.sampler.span(cursor.index)
+    if as_objects:
+        return gather_object([] if is_filler else data)
+    mine = recursively_apply(lambda tensor: torch.atleast_1d(tensor.detach()).cpu(), data)
+    return send_to_device(concatenate(gather_object([] if is_filler else [mine])), device)
+
+
+class Window:
+    """Follows where a script's loop is within a step.
+
+    Under elasticity the place in the data says when to step, and otherwise Accelerate does.
+    """
+
+    def __init__(self) -> None:
+        self.micro_batches = 0
+        """How many this step has under elasticity, and otherwise how many it has had so far."""
+        self._state = GradientState()
+        self._uses_accumulate = False
+        # These two follow a loader that `skip_first_batches` has made, which moves no cursor.
+        self._has_advanced = self._is_skipping = False
+
+    def enter_accumulate(self, cursor: Cursor | None) -> bool:
+        """Return whether the cursor has decided if this micro-batch ends the step."""
+        self.micro_batches = 1 + self.micro_batches * (not self._state.sync_gradients)
+        self._has_advanced, self._uses_accumulate = False, True
+        return self._follow(cursor)
+
+    def enter_backward(self, cursor: Cursor | None) -> bool:
+        is_elastic = self._follow(cursor)
+        self._has_advanced &= self._uses_accumulate  # without which each backward is a batch
+        return is_elastic
+
+    def end_step(self, cursor: Cursor | None) -> None:
+        self._has_advanced = False
+        if self._is_skipping and cursor and self._state.end_of_dataloader:
+            cursor.set_epoch(cursor.epoch + 1)
+
+    def _follow(self, cursor: Cursor | None) -> bool:
+        if cursor and not self._has_advanced:
+            self._has_advanced, self._is_skipping = True, _advance_if_skipping()
+        if cursor is None or cursor.index is None:
+            return False
+        private.set_sync_gradients(self._state)(cursor.closes_step)
+        self.micro_batches = len(cursor.window)
+        return True

@@ -1,0 +1,76 @@
+"""The prepared optimizer and scheduler."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lightning_rtx._compat import accelerate as private
+from lightning_rtx._frontends.loop import Loop
+
+
+class GuardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
+    """The prepared optimizer. Its step is taken on every rank or on none."""
+
+    def __init__(self, optimizer: Optimizer, device_placement: bool, loop: Loop) -> None:
+        super().__init__(optimizer, device_placement)
+        self._loop = loop
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if not self.gradient_state.sync_gradients:
+            return None
+        result = self._loop.step(self.optimizer, closure)
+        private.is_overflow.set(self, self._loop.session.state.skips.last)  # holds the scheduler
+        return result
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(set_to_none)
+        if self.gradient_state.sync_gradients:
+            self._loop.zero_grad(self.optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """With sharding it gathers the shards, so all ranks call it together."""
+        return self._loop.session.optimizer_state_dict(self.optimizer)
+
+    def __getattr__(self, name: str) -> Any:
+        """Pass on the optimizer's own extra methods."""
+        if name.startswith("_") or name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+
+class SchedulerStart:
+    """A prepared scheduler as the script has made it, for this world size.
+
+    Accelerate steps a scheduler once for each process, so scripts stretch a schedule by their
+    number. A saved state holds the old lengths and the old position.
+    """
+
+    def __init__(self, prepared: AcceleratedScheduler) -> None:
+        self._prepared, scheduler = prepared, prepared.scheduler
+        self._state = copy.deepcopy(scheduler.state_dict())
+        self._groups = [
+            copy.deepcopy({name: value for name, value in group.items() if name != "params"})
+            for group in scheduler.optimizer.param_groups
+        ]
+
+    def rescale(self, old_size: int, new_size: int) -> None:
+        """After a load, replay the new schedule, since many compute a rate from the one before."""
+        prepared, scheduler = self._prepared, self._prepared.scheduler
+        is_stretched = prepared.step_with_optimizer and not prepared.split_batches
+        if old_size == new_size or not is_stretched or isinstance(scheduler, ReduceLROnPlateau):
+            return
+        position = round(scheduler.last_epoch * new_size / old_size)
+        scheduler.load_state_dict(copy.deepcopy(self._state))
+        for group, start in zip(scheduler.optimizer.param_groups, self._groups, strict=False):
+            group.update(copy.deepcopy(start))
+        last = min(position, getattr(scheduler, "total_steps", position))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # of steps without the optimizer's
+            for _ in range(scheduler.last_epoch, last):
+                scheduler.step()

@@ -1,0 +1,275 @@
+"""The front end for Fabric: its precision plugin and its strategy."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DistributedSampler
+
+from lightning_rtx._compat import lightning as private
+from lightning_rtx._config import ConfigSource
+from lightning_rtx._data.planner import BatchPlan
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._frontends.lightning import PrecisionBase, StrategyBase, unwrapped
+from lightning_rtx._hooks import RunHook
+from lightning_rtx._session import Session
+from lightning_rtx._session.ddp import check_static_graph
+from lightning_rtx._transforms import qat
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies import DDPStrategy as _Base
+else:
+    _Base = object
+
+_KEY = "lightning_rtx"
+
+
+class FabricPrecision(PrecisionBase):
+    """Mixed into the `Precision` of either import of Fabric. It also works without our strategy."""
+
+    _front_end = "Fabric"
+
+    def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
+        super().__init__(precision, **amp_fields)
+        self._loop.begin(Session.bare(self._session.state, None, self._amp), ends_batches=True)
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        if not self._has_strategy and (level := self._amp.level) != "o1":
+            raise ConfigError(
+                f"With Fabric, amp.level={level!r} needs strategy='rtx', which saves the masters."
+            )
+        self._loop.convert(module := self._stock.convert_module(module))
+        return module
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        models = self._session.models
+        # Under another strategy, only the model shows where it runs.
+        parameter = next(models.parameters(), None)
+        if parameter is not None and parameter.device.type != self._device_type:
+            self._cast_on(parameter.device.type)
+        if torch.is_grad_enabled() and any(model.training for model in models):
+            models.buffers.remember()
+        return super().forward_context()
+
+    def backward(
+        self, tensor: Tensor, model: Any, *args: Any, num_items: Any = None, **kwargs: Any
+    ) -> None:
+        data, known = self._session.data, {}
+        if data and data.cursor and data.cursor.index is not None:
+            # The user's loop divides by the plan's accumulation, unless it gives `num_items`.
+            steps = data.plan.accumulation_steps
+            known = {"accumulation": steps, "window": len(data.cursor.window)}
+            known["divided_by"] = steps if num_items is None else 1
+        self._loop.backward(tensor, self._loop.micro_batch(num_items, **known), *args, **kwargs)
+
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        self._loop.unscale(optimizer)
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        return self._loop.step(optimizer, **kwargs)
+
+
+class FabricStrategy(StrategyBase, _Base):
+    """Mixed into the `DDPStrategy` of either import of Fabric."""
+
+    def __init__(self, config: ConfigSource = None, **ddp_kwargs: Any) -> None:
+        super().__init__(config, **ddp_kwargs)
+        self._loaded: _Loaded | None = None
+
+    @property
+    def precision(self) -> Any:
+        return self._plugin or self._precision_class._plugins.Precision()
+
+    @precision.setter
+    def precision(self, plugin: Any) -> None:
+        private.fabric_precision.set(self, self._take_plugin(plugin))
+
+    @property
+    def plan(self) -> BatchPlan | None:
+        """With elasticity, it is made in `launch`, and is final once the loader is set up."""
+        data = self._plugin and self._session.data
+        return data.plan if data else None
+
+    @property
+    def is_accumulating(self) -> bool:
+        """With elasticity, whether the batch in hand is not the last of its step."""
+        data = self._plugin and self._session.data
+        if not (data and data.cursor) or data.cursor.index is None:
+            raise ConfigError("is_accumulating is known only inside an elastic training loader.")
+        return not data.cursor.closes_step
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest step's `rtx/` metrics, for `fabric.log_dict`."""
+        return dict(self._session.metrics)
+
+    @private.fabric_setup_distributed.override
+    def _setup_our_group(self) -> None:
+        self._start_group(private.fabric_setup_distributed(super()))
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._configure_plugin()
+        if self.config.gradient_merge.enable:
+            raise ConfigError(
+                "gradient_merge cannot be used with Fabric, where your loop decides when to step. "
+                "Accumulate there, and turn the section off."
+            )
+        self._plugin._loop.start_run(self.config, self._plugin._amp, self._world())
+
+    def setup_module(self, module: nn.Module) -> Any:
+        self._check_no_other_hook()
+        loop, given, made = self._plugin._loop, private.ddp_kwargs(self), []
+        if loop.is_lazy:
+            call = nn.Module.__call__
+            return loop.prepare_lazily(module, module, given, call, self._accumulation, Path())
+
+        def wrap(keywords: dict[str, Any]) -> nn.Module:
+            with self._with_ddp_kwargs(keywords):
+                made.append(super(FabricStrategy, self).setup_module(module))
+            return made[0]
+
+        self._session.prepare_model(module, given, wrap)
+        return made[0]
+
+    def _accumulation(self) -> int:
+        return self.plan.accumulation_steps if self.plan else 1
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._plugin._loop.prepare_optimizer(optimizer)
+        optimizer.register_load_state_dict_pre_hook(RunHook(self._before_optimizer_loads))
+        if self._loaded and self._loaded.is_in(optimizer):
+            self._resume()
+        return optimizer
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if (data := self._session.data) is None or data.has_loader:
+            return dataloader
+        is_dealt = isinstance(getattr(dataloader, "sampler", None), DistributedSampler)
+        ours = self._session.prepare_loader(dataloader, may_be_sharded=not is_dealt)
+        check_static_graph(private.ddp_kwargs(self).get("static_graph"), self._accumulation())
+        if cursor := data.cursor:
+            return _Loader(ours, cursor.follow, cursor.pass_length)
+        return (
+            _Loader(dataloader, data.checked, dataloader.__len__) if data.may_vary else dataloader
+        )
+
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        """A norm that is not finite is no error here: the step will be skipped."""
+        return self._plugin._loop.clip([optimizer], max_norm, norm_type)
+
+    def clip_gradients_value(
+        self, module: nn.Module, optimizer: Optimizer, clip_val: float
+    ) -> None:
+        self._plugin._loop.clip([optimizer], clip_val, "value")
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return self._session.model_state_dict(unwrapped(module))
+
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._plugin and self._session.models.layout.stage:
+            return self._session.optimizer_state_dict(optimizer)
+        return super().get_optimizer_state(optimizer)
+
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        content = private.fabric_convert_state(self)(state, filter=filter or {})
+        if any(isinstance(each, Optimizer) or _is_optimizer_state(each) for each in state.values()):
+            content[_KEY] = self._session.state_dict()
+        for name, model in _models_in(state).items():
+            if ranges := qat.ranges_of(model):
+                content.setdefault(qat.CHECKPOINT_KEY, {})[name] = ranges
+        if self.is_global_zero:
+            self._write(content, path, storage_options)
+
+    def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Our state travels with the optimizer's, so loading only weights starts a new run."""
+        self._loaded = None
+        rest = super().load_checkpoint(path, state, *args, **kwargs)
+        ours, ranges = rest.pop(_KEY, None), rest.pop(qat.CHECKPOINT_KEY, {})
+        filled = state if isinstance(state, dict) else {}
+        for name, model in _models_in(filled).items():
+            if name in ranges:
+                self._session.models.transforms.quantize(model)
+            qat.load_ranges(model, ranges.get(name, {}))
+        self._loaded = _Loaded(ours, [*rest.values(), *filled.values()])
+        if any(isinstance(each, Optimizer) for each in filled.values()):
+            self._resume()
+        return rest
+
+    def _before_optimizer_loads(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        if self._loaded and self._loaded.holds(state):
+            self._resume()
+
+    def _resume(self) -> None:
+        assert self._loaded is not None
+        ours, self._loaded = self._loaded.ours, None
+        self._session.load_state_dict(ours or {"elasticity": None})
+
+    def teardown(self) -> None:
+        if self._plugin:
+            self._session.close()
+        super().teardown()
+
+
+class _Loaded:
+    """Our part of a checkpoint that `fabric.load` has handed to the script.
+
+    Fabric does not say what the script does with it. If it loads an optimizer's state from that
+    checkpoint, it is resuming. Only enough of each such state is kept to recognise it.
+    """
+
+    def __init__(self, ours: Mapping[str, Any] | None, values: list[Any]) -> None:
+        self.ours, found = ours, list(filter(_is_optimizer_state, values))
+        self._groups = [each["param_groups"] for each in found]
+        self._firsts = [_first_sums(each["state"]) for each in found]
+
+    def holds(self, state: Mapping[str, Any]) -> bool:
+        return any(state.get("param_groups") is groups for groups in self._groups)
+
+    def is_in(self, optimizer: Optimizer) -> bool:
+        """Whether an optimizer has loaded from it before it was set up."""
+        return bool(sums := _first_sums(optimizer.state)) and sums in self._firsts
+
+
+def _first_sums(state: Mapping[Any, Any]) -> list[float]:
+    first: Any = next(iter(state.values()), {})
+    values = first.values() if isinstance(first, Mapping) else ()
+    return [each.cpu().abs().double().sum().item() for each in values if type(each) is Tensor]
+
+
+def _is_optimizer_state(value: object) -> bool:
+    return isinstance(value, Mapping) and "state" in value and "param_groups" in value
+
+
+def _models_in(state: dict[str, Any]) -> dict[str, nn.Module]:
+    return {name: unwrapped(each) for name, each in state.items() if isinstance(each, nn.Module)}
+
+
+class _Loader:
+    """The training loader under elasticity. Each pass over it goes through `follow`."""
+
+    def __init__(
+        self, loader: Any, follow: Callable[..., Iterator[Any]], length: Callable[[], int]
+    ) -> None:
+        vars(self).update(vars(loader))  # where Fabric's own wrapper looks for attributes
+        self._loader, self._follow, self._length = loader, follow, length
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._follow(partial(iter, self._loader))

@@ -1,0 +1,302 @@
+"""What must be inferred where the user writes the loop, since no framework tells us.
+
+`model.zero_grad()` and `p.grad.zero_()` pass through no hook, and neither Fabric nor Accelerate
+says when a batch is over. A `Loop` works both out, and tells the `Session`.
+"""
+
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_rtx._compat import autograd
+from lightning_rtx._config import RTXConfig
+from lightning_rtx._data.elastic import ElasticData
+from lightning_rtx._errors import ElasticityConfigError
+from lightning_rtx._session import Session, World, tuning
+from lightning_rtx._session.ddp import LazyDDP
+from lightning_rtx._session.trial import Subject
+from lightning_rtx._step import gradients
+from lightning_rtx._step.counts import MicroBatch, as_num_items
+from lightning_rtx._transforms import Amp
+
+_SAMPLED_GRADIENTS, _SAMPLED_VALUES = 4, 4096
+
+
+class _Sample(NamedTuple):
+    """A few gradients as we left them. It holds no gradient, and is taken without a host wait."""
+
+    parameters: list[gradients.Reference]
+    versions: list[tuple[int, int] | None]
+    is_nonzero: Tensor | None
+
+    @classmethod
+    def of(cls, parameters: Iterable[Tensor | None]) -> "_Sample":
+        found = (p for p in parameters if p is not None and _values(p) is not None)
+        chosen = list(itertools.islice(found, _SAMPLED_GRADIENTS))
+        flags = [_values(p).any().to(chosen[0].device) for p in chosen]  # type: ignore[union-attr]
+        is_nonzero = torch.stack(flags).any() if flags else None
+        return cls(list(map(gradients.weakly, chosen)), list(map(_version, chosen)), is_nonzero)
+
+    @property
+    def is_edited(self) -> bool:
+        return self.versions != [_version(each()) for each in self.parameters]
+
+    @property
+    def is_zero(self) -> bool:
+        return not self.of(each() for each in self.parameters).is_nonzero
+
+
+def _values(parameter: Tensor) -> Tensor | None:
+    if parameter.grad is None:
+        return None
+    values = autograd.local_shard(parameter.grad).detach()
+    values = autograd.sparse_values(values) if values.is_sparse else values
+    if not values.numel():
+        return None
+    flat = values.view(-1) if values.is_contiguous() else values[0]
+    return flat[:_SAMPLED_VALUES]
+
+
+def _version(parameter: Tensor | None) -> tuple[int, int] | None:
+    gradient = None if parameter is None else parameter.grad
+    return None if gradient is None else (id(gradient), autograd.version_of(gradient))
+
+
+class Loop:
+    """Follows a loop of the user's own. It outlives its sessions, so a scaler can hold on to it."""
+
+    def __init__(self, session: Session) -> None:
+        self.on_batch_end: Callable[[], None] | None = None
+        self.begin(session)
+
+    def begin(self, session: Session, *, ends_batches: bool = False, greets: bool = False) -> None:
+        """With `ends_batches` nobody else will say so. With `greets` it prints the start line."""
+        self.session, self._ends_batches, self._greets = session, ends_batches, greets
+        self._sample, self._has_old_models = _Sample.of(()), False
+        self._index: int | None = None
+        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._expected: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def __getstate__(self) -> tuple[Session, bool]:
+        return self.session, self._ends_batches
+
+    def __setstate__(self, state: tuple[Session, bool]) -> None:
+        self.on_batch_end = None
+        self.begin(state[0], ends_batches=state[1])
+
+    def start_run(self, config: RTXConfig, amp: Amp, world: World, **seeds: int | None) -> None:
+        """Begin a run of Fabric or Accelerate. A world size that does not fit is refused here.
+
+        The script may go on with the models of the run before, until it prepares another.
+        """
+        old = self.session
+        old.state.residuals.clear()
+        models = old.models if old.config is config else None
+        session = Session(config, amp, world, old.state, models=models)
+        if config.elasticity.enabled:
+            session.data = ElasticData(config, world.comm(), **seeds)
+        self.begin(session, ends_batches=True, greets=True)
+        self._has_old_models = session.models.has_been_used
+
+    def convert(self, model: nn.Module, others: Sequence[nn.Module] = ()) -> None:
+        """As `Models.convert`. A run's first model frees what was kept for those of the last."""
+        if self._has_old_models:
+            self._has_old_models, old = False, self.session
+            if model in old.models:
+                old.models.release(orderly=True)
+                old.models.store.restore_fp32()
+            old.models.barrier.close()
+            self.session = Session(old.config, old.amp, old.world, old.state, ring=old.models.ring)
+            self.session.data = old.data
+            for optimizer in old.models.optimizers:
+                if optimizer in self._seen:
+                    self.session.prepare_optimizer(optimizer)
+        self.session.models.convert(model, others)
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether the script must get a `LazyDDP`, since the framework's own DDP will not do."""
+        return self.session.config.tuning.enable or self.session.models.layout.stage > 1
+
+    def prepare_lazily(
+        self,
+        model: nn.Module,
+        called: nn.Module,
+        ddp_kwargs: Mapping[str, Any],
+        call: Callable[..., Any],
+        accumulation: Callable[[], int],
+        folder: Path,
+        **facts: object,
+    ) -> LazyDDP:
+        """`called` is the model or its compiled form, and `call` runs a copy of it for tuning."""
+        session, wrapper = self.session, LazyDDP(called)
+        is_trained = any(parameter.requires_grad for parameter in model.parameters())
+        wrap = partial(wrapper.wrap, session.world.device)
+
+        def tune(args: Any, kwargs: Any) -> None:
+            if not tuning.tune(
+                session, Subject(model, call, (args, kwargs), accumulation()), folder
+            ):
+                raise SystemExit(0)
+
+        wrapper.at_first_batch = tune if session.config.tuning.enable else None
+        needs_ddp = is_trained and session.world.size != 1
+        session.prepare_model(model, ddp_kwargs, wrap if needs_ddp else lambda _: model, **facts)
+        session.models.watch(wrapper)
+        return wrapper
+
+    def prepare_optimizer(self, optimizer: Optimizer) -> None:
+        """One that has all the parameters of an earlier one is taken to replace it."""
+        self.session.prepare_optimizer(optimizer)
+        mine = set(gradients.parameters_of(optimizer))
+        for earlier in list(self._expected):
+            if mine.issuperset(gradients.parameters_of(earlier)):
+                self._expected.remove(earlier)
+        self._expected.add(optimizer)
+        self._seen.add(optimizer)
+
+    def micro_batch(self, num_items: Any = None, **known: Any) -> MicroBatch:
+        """What the front end knows of it, and under elasticity its place in the data."""
+        data = self.session.data
+        if data and (not data.has_loader or (data.cursor and data.cursor.index is None)):
+            raise ElasticityConfigError(
+                "With elasticity, a backward must be on a batch of the training loader, so that "
+                "the global batch is held. Prepare that loader before any other, and iterate over "
+                "what you get back."
+            )
+        if data and (cursor := data.cursor):
+            samples = data.samples_in(cursor.index or 0)
+            known |= {"index": cursor.index, "samples": samples, "closes_step": cursor.closes_step}
+            cursor.uses += 1
+        return MicroBatch(num_items=as_num_items(num_items), **known)
+
+    def backward(
+        self, loss: Tensor | None, micro_batch: MicroBatch, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._greets and self.session.world.comm().rank == 0:  # the plan is final by now
+            print(self.session.start_line(), flush=True)
+        self._greets = False
+        self.session.backward(loss, micro_batch, lambda x: x.backward(*args, **kwargs), self)
+
+    def after_backward(self) -> None:
+        """Note how the gradients were left. Call this too after clipping or unscaling them."""
+        grads = self.session.grads
+        records = grads.accumulation.records
+        reached = records[-1].reached if records else None
+        self._sample = _Sample.of(reached or reversed(grads.states[0].parameters()))
+
+    def zero_grad(self, optimizer: Optimizer) -> None:
+        """A front end whose optimizer wrapper sees this call tells us, and saves the inference."""
+        grads = self.session.grads
+        if grads.accumulation.records:
+            zeroed = set(gradients.parameters_of(optimizer))
+            trained = (parameter for parameter in grads.parameters() if parameter.requires_grad)
+            self._discard(zeroed, is_all=not grads.may_have_several or zeroed.issuperset(trained))
+            self.after_backward()
+
+    def before_backward(self, micro_batch: MicroBatch) -> None:
+        """Tell the session which gradients the user has zeroed since the last backward."""
+        grads = self.session.grads
+        is_next = micro_batch.index not in (None, self._index)
+        self._index = micro_batch.index
+        records = [r for r in grads.accumulation.records if r.counts.weight or r.is_synced]
+        if not records:
+            return
+        is_traced = all(record.reached for record in records)
+        held = grads.accumulation.reached if is_traced else grads.parameters()
+        zeroed = {parameter for parameter in held if parameter.grad is None}
+        # Looking at values makes the host wait for the card, so it is done only where it matters.
+        # An edit through `data` leaves no other trace.
+        is_edited = self._sample.is_edited
+        is_weighted = micro_batch.samples is not None or any(r.counts.stated for r in records)
+        was_zeroed = (
+            len(zeroed) < len(held)
+            and (is_edited or (is_weighted and not is_next))
+            and (self._sample.is_nonzero or (is_edited and any(r.overflowed for r in records)))
+            and self._sample.is_zero
+        )
+        if was_zeroed or (grads.may_have_several and len(zeroed) < len(held)):
+            found = list(held)
+            squares = gradients.squares(found, found[0].device).tolist()
+            zeros = {p for p, each in zip(found, squares, strict=True) if each == 0}
+            for record in () if was_zeroed else records:
+                # A gradient that is zero throughout may be a true one, and then has its weight.
+                reached = record.reached or held
+                zeros -= (
+                    reached if not record.stepped_by and reached <= zeros else record.overflowed
+                )
+            zeroed |= zeros
+        if zeroed:
+            self._discard(zeroed, is_all=len(zeroed) == len(held))
+
+    def _discard(self, zeroed: set[Tensor], *, is_all: bool) -> None:
+        self.session.zero_grad(zeroed, is_all=is_all)
+        if self._ends_batches and self.session.decisions and not self._stepped:
+            self._end_batch()
+
+    def agree(self, optimizer: Optimizer) -> None:
+        """Agree, and warn if the user has edited gradients that were not the true ones yet.
+
+        That happens only where nothing has said which backward was the step's last.
+        """
+        state = self.session.grads.of(optimizer)
+        was_edited = state.decision is None and self._sample.is_edited
+        self.session.agree(optimizer)
+        if was_edited and state.multiplier != 1 and not self.session.state.scale.is_active:
+            warnings.warn(
+                "Gradients were edited before their weights from num_items had been summed, so "
+                "they were not the true ones yet. Call scaler.unscale_(optimizer) first. Or let "
+                "the scaler know the model, with LossScaler(ring=ring) or strategy='rtx'.",
+                stacklevel=1,
+            )
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        self.agree(optimizer)
+        self.session.unscale(optimizer)
+        self.after_backward()
+
+    def clip(self, *args: Any, **kwargs: Any) -> Any:
+        """It takes the arguments of `Session.clip`."""
+        norm = self.session.clip(*args, **kwargs)
+        self.after_backward()
+        return norm
+
+    def step(
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
+    ) -> Any:
+        """A batch is over once the last batch's optimizers have all stepped, or one steps again."""
+        data = self.session.data
+        cursor = data.cursor if data and data.cursor and data.cursor.index is not None else None
+        if data and cursor and not cursor.closes_step:
+            raise ElasticityConfigError(
+                f"The optimizer was stepped in the middle of a step. The run needs {data.plan}."
+            )
+        if optimizer in self._stepped:
+            self._expected = self._stepped.copy()
+            self._end_batch(keeps=optimizer)
+        if closure is None:
+            self.agree(optimizer)
+        result = self.session.step(optimizer, closure, partial(optimizer.step, **kwargs))
+        if cursor:
+            cursor.end_step()
+        # One that nobody had named belongs to the batch that was taken to be over.
+        is_new = optimizer not in self._seen
+        for known in (self._seen, self._expected, self._stepped):
+            known.add(optimizer)
+        if is_new or self._stepped >= self._expected:
+            self._end_batch()
+        return result
+
+    def _end_batch(self, keeps: Optimizer | None = None) -> None:
+        self._stepped.clear()
+        if self.session.end_batch(keeps=keeps) and self.on_batch_end:
+            self.on_batch_end()

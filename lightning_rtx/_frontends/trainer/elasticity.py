@@ -1,0 +1,235 @@
+"""The Trainer's elasticity callback. It keeps Lightning's loops in step with an `ElasticData`."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import pytorch_lightning
+from lightning.fabric.utilities.data import sized_len
+
+from lightning_rtx._compat import lightning_loops as loops
+from lightning_rtx._compat.lightning import Overrides, framework_of
+from lightning_rtx._config import ElasticityConfig, RTXConfig, merge
+from lightning_rtx._data import loaders
+from lightning_rtx._data.elastic import ElasticData
+from lightning_rtx._data.planner import BatchPlan
+from lightning_rtx._errors import ElasticityConfigError
+from lightning_rtx._frontends.trainer.precision import TrainerPrecision
+from lightning_rtx._session import World
+
+_KEY = "ElasticityCallback"
+_OlderCallback: Any = pytorch_lightning.Callback  # a second base, so that both Trainers take it
+
+
+class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
+    """Holds one global batch on any number of ranks, and resumes exactly in mid-epoch.
+
+    Args:
+        **elasticity_fields: The fields of the config's `elasticity` section.
+    """
+
+    __module__ = "lightning_rtx"
+
+    def __init__(self, *, enabled: bool = True, **elasticity_fields: Any) -> None:
+        # LightningCLI finds the fields by this call, and passes every one with its default.
+        if not ElasticityConfig(enabled=enabled, **elasticity_fields).enabled:
+            raise ElasticityConfigError(
+                "elasticity.enabled=False is not allowed in the callback, which enables it. "
+                "Leave the callback out."
+            )
+        self.plan: BatchPlan | None = None
+        """It is made in `setup`, and is final once the training loader is known."""
+        self._fields = elasticity_fields
+        self._data: ElasticData | None = None
+        self._overrides = Overrides()
+        self._replaced: dict[str, tuple[Any, Any]] = {}
+        """The Trainer's settings that we changed: the user's value, and ours."""
+        self._is_resuming = False
+        self._plateaus: dict[int, float] = {}
+        self._batch: tuple[int, int, int, bool] | None = None
+        """The micro-batch's epoch and index, the progress before it, and whether it is the last."""
+        self._has_validated = False
+
+    @property
+    def state_key(self) -> str:
+        return _KEY
+
+    def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        config = getattr(trainer.strategy, "config", None)
+        config = copy.copy(config) if isinstance(config, RTXConfig) else RTXConfig()
+        config.elasticity = merge(config.elasticity, self._fields, "the ElasticityCallback")
+        data = self._data = ElasticData(config, World(trainer.world_size).comm())
+        data.check_not_hand_set(
+            "accumulate_grad_batches", self._own(trainer, "accumulate_grad_batches")
+        )
+        for callback in trainer.callbacks:
+            if isinstance(callback, framework_of(trainer).callbacks.GradientAccumulationScheduler):
+                raise ElasticityConfigError(
+                    "GradientAccumulationScheduler cannot be used with elasticity, which holds the "
+                    "global batch. Remove one of them."
+                )
+        data.position = trainer.current_epoch, 0
+        self._is_resuming, self._plateaus, self._batch = False, {}, None
+        self._apply_plan(trainer)
+        # By the strategy's own hook, Lightning has replaced the sampler and forced shuffling.
+        self._overrides.put(
+            loops.data_connector(trainer), loops.prepare_dataloader, partial(self._load, trainer)
+        )
+
+    def _load(
+        self,
+        trainer: pl.Trainer,
+        prepare: Callable[..., Any],
+        loader: Any,
+        shuffle: bool,
+        mode: Any,
+    ) -> Any:
+        data = self._data
+        if mode != "train" or data is None:
+            return prepare(loader, shuffle=shuffle, mode=mode)
+        if not self._is_resuming:
+            data.position, self._batch = (trainer.current_epoch, 0), None
+        plugin, ours = trainer.precision_plugin, None
+        if (
+            "dataloader_iter"
+            in inspect.signature(trainer.lightning_module.training_step).parameters
+        ):
+            data.accept(loader, "training_step takes its iterator")
+        elif isinstance(plugin, TrainerPrecision) or loaders.obstacle(loader):
+            shards = not loops.accelerator_connector(trainer).use_distributed_sampler
+            ours = data.adopt(loader, may_be_sharded=shards)
+        else:
+            name = type(trainer.strategy).__name__
+            loader = data.resize(
+                loader, f"{name} cannot weigh micro-batches as strategy='rtx' does."
+            )
+        if isinstance(plugin, TrainerPrecision):
+            plugin._session.data = data
+        loader = prepare(loader, shuffle=shuffle, mode=mode) if ours is None else ours
+        self._apply_plan(trainer)
+        batches = sized_len(loader)
+        limit = self._own(trainer, "limit_train_batches")
+        limit = loops.limit_in_steps(limit, batches, data.plan.accumulation_steps)
+        self._replace(trainer, "limit_train_batches", limit)
+        return loader
+
+    def _apply_plan(self, trainer: pl.Trainer) -> None:
+        assert self._data is not None
+        self.plan = self._data.plan
+        if self.plan.accumulation_steps > 1 and not trainer.lightning_module.automatic_optimization:
+            raise ElasticityConfigError(
+                f"The run needs {self.plan}, but under manual optimisation Lightning does not "
+                "accumulate. Use more ranks, or allow a micro batch of a rank's whole share."
+            )
+        self._replace(trainer, "accumulate_grad_batches", self.plan.accumulation_steps)
+
+    def _own(self, trainer: pl.Trainer, name: str) -> Any:
+        """The user's value of a Trainer setting, also in a second fit."""
+        now = getattr(trainer, name)
+        theirs, ours = self._replaced.get(name, (now, now))
+        return theirs if ours == now and type(ours) is type(now) else now
+
+    def _replace(self, trainer: pl.Trainer, name: str, value: Any) -> None:
+        self._replaced[name] = self._own(trainer, name), value
+        setattr(trainer, name, value)
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        data, loop = self._data, trainer.fit_loop
+        assert data is not None
+        if (count := len(loops.training_loaders(trainer))) > 1:
+            raise ElasticityConfigError(
+                f"Elasticity cannot be used with {count} training loaders, since a step's samples "
+                "must be one batch. Join them in one dataset."
+            )
+        if not self._is_resuming:
+            return
+        if data.position[1] * data.plan.accumulation_steps >= trainer.num_training_batches:
+            data.seek((data.position[0] + 1, 0))
+            loops.is_resuming.set(loop, False)  # so that Lightning starts the loader anew
+        epoch, step = data.position
+        loops.enter_epoch(trainer, epoch)
+        for index, value in self._plateaus.items():
+            scheduler: Any = trainer.lr_scheduler_configs[index].scheduler
+            pl_module.lr_scheduler_step(scheduler, value)
+        self._plateaus = {}
+
+        def reset(original: Callable[[], None]) -> None:
+            original()
+            if self._is_resuming:
+                self._is_resuming = False
+                loops.enter_step(trainer, epoch, step)
+
+        self._overrides.put(loop.epoch_loop, "reset", reset)
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        assert self._data is not None
+        self._data.check_batch(batch, is_first=not batch_idx)
+        is_last = loops.is_last_batch(trainer.fit_loop.epoch_loop)()
+        self._batch = trainer.current_epoch, batch_idx, _progress(trainer), is_last
+        self._has_validated = False
+
+    def on_train_batch_end(
+        self,
+        trainer: pl.Trainer,
+        pl_module: pl.LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+    ) -> None:
+        step = batch_idx // trainer.accumulate_grad_batches + 1
+        is_accumulating = loops.should_accumulate(trainer.fit_loop)()
+        loops.validate_by_steps(trainer, None if is_accumulating else step)
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._has_validated = True
+
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if (data := self._data) is None:
+            return
+        plateaus = self._plateaus
+        if self._batch is not None:
+            epoch, index, before, is_last = self._batch
+            has_stepped = _progress(trainer) > before
+            data.position = epoch, index // data.plan.accumulation_steps + has_stepped
+            if has_stepped and is_last:
+                data.position = epoch + 1, 0
+                is_known = self._has_validated or trainer.current_epoch > epoch
+                plateaus = loops.pending_plateau_metrics(trainer, epoch) if is_known else {}
+        checkpoint["callbacks"][_KEY] = data.state() | {"plateaus": plateaus}
+
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn != "fit" or (data := self._data) is None or "loops" not in checkpoint:
+            return
+        data.load(state := checkpoint["callbacks"].get(_KEY))
+        if state:
+            self._plateaus = state["plateaus"]
+        else:
+            data.seek(loops.stock_position(checkpoint))
+        loops.rewind_epochs(checkpoint, *data.position)
+        self._is_resuming, self._batch = True, None
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self._overrides.clear()
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._overrides.clear()
+
+
+def _progress(trainer: pl.Trainer) -> int:
+    """A number that grows when a step is over."""
+    if trainer.lightning_module.automatic_optimization:
+        return trainer.global_step
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]

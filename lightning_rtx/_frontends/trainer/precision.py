@@ -1,0 +1,287 @@
+"""The Trainer's precision plugin, which turns Lightning's hooks into a `Session`'s steps."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch as pl
+import pytorch_lightning
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from lightning_rtx._compat import lightning as private
+from lightning_rtx._compat import lightning_loops as loops
+from lightning_rtx._compat.lightning import framework_of
+from lightning_rtx._config import RTXConfig
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._frontends.lightning import PrecisionBase, unwrapped
+from lightning_rtx._frontends.trainer.training_step import WeightedStep
+from lightning_rtx._session import Session, World
+from lightning_rtx._step.counts import MicroBatch, as_num_items
+from lightning_rtx._step.optimizers import check_lbfgs
+
+if TYPE_CHECKING:
+    from lightning.pytorch.plugins import Precision as _Base
+else:
+    _Base = object
+
+_KEY, _STOCK_KEY = "RTXPrecision", "MixedPrecision"
+_WRAPPERS = (
+    pl.core.optimizer.LightningOptimizer,
+    pytorch_lightning.core.optimizer.LightningOptimizer,
+)
+_STEP_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients")
+"""These run between the agreement and the step."""
+_BACKWARD_HOOKS = (
+    "backward",
+    "on_after_backward",
+    "on_before_backward",
+    "optimizer_step",
+    "optimizer_zero_grad",
+)
+"""These may read, edit or zero gradients before the agreement."""
+
+
+class TrainerPrecision(PrecisionBase, _Base):
+    """Mixed into the `Precision` of either import of Lightning.
+
+    Lightning calls `train_step_context` and `backward` for each micro-batch. For a step's last one
+    it makes both calls from the closure that it gives `optimizer_step`.
+    """
+
+    _front_end = "a Trainer"
+
+    def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
+        super().__init__(precision, **amp_fields)
+        self._fitting: Any = None
+        """The module, during a fit."""
+        self._step: WeightedStep | None = None
+        self._window: set[int] = set()
+        """The indices of the micro-batches of the step under way."""
+        self._is_observed = False
+        """Whether the user's code may touch gradients between two backward passes."""
+        self._held_schedulers: list[tuple[Any, int]] = []
+
+    def _begin_run(self, config: RTXConfig, world: World) -> None:
+        """Each of `fit`, `validate`, `test` and `predict` is a run. It starts from fp32 weights."""
+        self._session.models.store.restore_fp32()
+        self._loop.begin(Session(config, self._amp, world, self._session.state))
+
+    def convert_module(self, module: Any) -> Module:
+        if not self._has_strategy:  # which has begun the run before a checkpoint was loaded
+            strategy = module.trainer.strategy
+            world = World(module.trainer.world_size, device=strategy.root_device)
+            self._begin_run(RTXConfig(ring={"enable": False}), world)
+        module = self._stock.convert_module(module)
+        self._session.models.convert(module)
+        return module
+
+    def connect(
+        self, model: Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[Module, list[Optimizer], list[Any]]:
+        module, session = unwrapped(model), self._session
+        if not isinstance(module, pl.LightningModule | pytorch_lightning.LightningModule):
+            raise ConfigError(
+                f"RTXPrecision cannot guard a model inside {type(model).__name__}. Use it with the "
+                "strategies 'rtx' and 'ddp', or on one device."
+            )
+        trainer = module.trainer
+        self._cast_on(trainer.strategy.root_device.type)
+        if trainer.state.fn != "fit":
+            return model, optimizers, lr_schedulers
+        if not (trainer.global_step and self._has_strategy):
+            session.state.residuals.clear()
+        if not self._has_strategy:
+            session.models.convert(module)
+            session.models.distribute(module, {}, lambda _: model)
+        for optimizer in optimizers:
+            check_lbfgs(optimizer, session.state.scale.is_active, trainer.accumulate_grad_batches)
+            session.prepare_optimizer(optimizer)
+        session.runs_every_backward = module.automatic_optimization
+        self._fitting, self._step = module, WeightedStep(module, session)
+        return model, optimizers, lr_schedulers
+
+    @contextlib.contextmanager
+    def val_step_context(self) -> Iterator[None]:
+        with self.forward_context(), self._session.models.sync.calling(self._fitting):
+            yield
+
+    @contextlib.contextmanager
+    def train_step_context(self) -> Iterator[None]:
+        module, session = self._fitting, self._session
+        assert self._step is not None
+        self._release_schedulers()
+        self._is_observed = self._user_overrides(_BACKWARD_HOOKS)
+        session.models.buffers.remember()
+        if module.automatic_optimization:
+            weighted = self._step.installed(self._accumulated_micro_batch())
+            with self.forward_context(), session.models.sync.calling(module), weighted:
+                yield
+        else:
+            with self.forward_context():
+                yield
+            self._end_batch(module.trainer, module.trainer.global_step)
+
+    def _micro_batch(self, **known: Any) -> MicroBatch:
+        index, data = self._fitting.trainer.fit_loop.batch_idx, self._session.data
+        return MicroBatch(index, data.samples_in(index) if data else None, **known)
+
+    def _accumulated_micro_batch(self) -> MicroBatch:
+        """The micro-batch under automatic optimisation, where Lightning divides and zeroes."""
+        trainer, session = self._fitting.trainer, self._session
+        index, accumulation = trainer.fit_loop.batch_idx, trainer.accumulate_grad_batches
+        if index % accumulation == 0:
+            self._window.clear()
+            if session.grads.accumulation.records and not self._is_observed:
+                session.zero_grad(session.grads.parameters(), is_all=True)
+        self._window.add(index)
+        merge = session.config.gradient_merge
+        return self._micro_batch(
+            accumulation=accumulation,
+            divided_by=accumulation,
+            window=len(self._window),
+            reduction="sum" if merge.enable and not merge.avg else "mean",
+            closes_step=self._is_observed and not loops.should_accumulate(trainer.fit_loop)(),
+        )
+
+    def pre_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:  # type: ignore[override]
+        if self._fitting is None:
+            raise ConfigError("With Fabric, use lightning_rtx.fabric.RTXPrecision.")
+        return super().pre_backward(tensor, module)
+
+    def backward(  # type: ignore[override]
+        self,
+        tensor: Tensor,
+        model: pl.LightningModule,
+        optimizer: Any,
+        *args: Any,
+        num_items: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        assert self._step is not None
+        is_automatic, micro_batch = model.automatic_optimization, self._step.micro_batch
+        if not is_automatic:
+            micro_batch = replace(self._micro_batch(), num_items=as_num_items(num_items))
+        self._session.backward(
+            tensor,
+            micro_batch,
+            lambda scaled: model.backward(scaled, *args, **kwargs),
+            self._loop if self._is_observed else None,
+            is_replaced=is_automatic,
+        )
+        if not is_automatic:  # another forward may follow
+            self._session.models.buffers.remember()
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Optimizer, model: pl.LightningModule, closure: Any, **kwargs: Any
+    ) -> Any:
+        optimizer, session, trainer = _unwrap(optimizer), self._session, model.trainer
+        stock = framework_of(trainer).core.optimizer
+        if isinstance(optimizer, private.mock_optimizer(stock)):
+            return super().optimizer_step(optimizer, model, closure, **kwargs)
+
+        def before_step() -> None:
+            if self._user_overrides(_STEP_HOOKS):
+                session.unscale(optimizer)
+            private.after_closure(self)(model, optimizer)
+
+        run = partial(optimizer.step, **kwargs)
+        if closure is stock.do_nothing_closure:  # manual optimisation, with no closure given
+            run, closure = partial(run, closure=closure), None
+        result = session.step(optimizer, closure, run, before_step)
+        if model.automatic_optimization:
+            self._end_batch(trainer, trainer.global_step + 1)
+        else:
+            session.models.buffers.remember()
+        return result
+
+    @private.clip_gradients.override
+    def _clip_in_either_import(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        # Each import's own method passes over a module of the other, without a word.
+        stock = framework_of(model.trainer).plugins.Precision
+        private.clip_gradients(stock)(self, model, *args, **kwargs)
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        self._clip(optimizer, clip_val, in_step=not self._user_overrides(_STEP_HOOKS))
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        self._clip(optimizer, clip_val, norm_type="value")
+
+    def _clip(self, optimizer: Optimizer, limit: float, **how: Any) -> None:
+        (self._loop if self._is_observed else self._session).clip(
+            [_unwrap(optimizer)], limit, **how
+        )
+
+    def _end_batch(self, trainer: pl.Trainer, global_step: int) -> None:
+        if not (decisions := self._session.end_batch()):
+            return
+        self._window.clear()
+        if not any(decision.is_clean for decision in decisions):
+            self._hold_schedulers(trainer)
+            loops.skip_weight_averaging(trainer, global_step)
+        loops.log(trainer, self._session.metrics)
+
+    def _hold_schedulers(self, trainer: pl.Trainer) -> None:
+        """Lightning steps a scheduler on every `frequency`th batch, so infinity holds it still."""
+        self._release_schedulers()
+        for config in trainer.lr_scheduler_configs:
+            if config.interval == "step":
+                self._held_schedulers.append((config, config.frequency))
+                config.frequency = math.inf  # type: ignore[assignment]
+
+    def _release_schedulers(self) -> None:
+        while self._held_schedulers:
+            config, frequency = self._held_schedulers.pop()
+            config.frequency = frequency
+
+    def _user_overrides(self, hooks: tuple[str, ...]) -> bool:
+        """Whether the user's code runs in one of these hooks.
+
+        Lightning does not say who reads gradients. Where nobody can, they need not be unscaled
+        before the step, which saves a pass over them.
+        """
+        module = self._fitting
+        framework = framework_of(module.trainer)
+        owners = [(module, framework.LightningModule)]
+        owners += [(callback, framework.Callback) for callback in module.trainer.callbacks]
+        is_subclass = TrainerPrecision not in type(self).__bases__
+        return (
+            is_subclass
+            or not module.automatic_optimization
+            or any(
+                getattr(getattr(owner, hook), "__func__", None) is not getattr(base, hook)
+                for owner, base in owners
+                for hook in hooks
+                if hasattr(base, hook)
+            )
+        )
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        session = self._session
+        # Lightning files a subclass's state under that class's name.
+        checkpoint[_KEY] = self.state_dict() | session.state_dict()["scaler"]
+        if self.scaler.is_enabled():
+            checkpoint[_STOCK_KEY] = self.state_dict()
+        if not self._has_strategy and (session.amp.level == "o2" or session.data):
+            for model in session.models:
+                checkpoint["state_dict"] = session.model_state_dict(model)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for key in (_KEY, _STOCK_KEY, "native_amp_scaling_state"):
+            if key in checkpoint:
+                self.load_state_dict(checkpoint[key])
+                return
+
+    def teardown(self) -> None:
+        self._session.models.release(orderly=False)  # a strategy that shards has done so already
+        self._release_schedulers()
+        self._fitting = self._step = None
+        self._window.clear()
+
+
+def _unwrap(optimizer: Any) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, _WRAPPERS) else optimizer

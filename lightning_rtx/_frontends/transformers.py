@@ -1,0 +1,213 @@
+"""The transformers `Trainer`. It accumulates, divides the loss and counts its steps by itself."""
+
+import json
+from collections import deque
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import GradientAccumulationPlugin
+from torch import Tensor
+from transformers import Trainer
+
+from lightning_rtx._compat import transformers as private
+from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
+from lightning_rtx._durable import replacing
+from lightning_rtx._errors import ConfigError, ElasticityConfigError
+from lightning_rtx._frontends.accelerate import checkpoints
+from lightning_rtx._frontends.accelerate.accelerator import (
+    FLAG,
+    RTXAccelerator,
+    check_no_other_engine,
+)
+from lightning_rtx._frontends.accelerate.loader import ElasticShard
+from lightning_rtx._session import Session
+from lightning_rtx._session.ddp import check_static_graph
+from lightning_rtx._step.counts import MicroBatch
+
+_IGNORED_LABEL = -100
+
+
+class _Accelerator(RTXAccelerator):
+    """An `RTXAccelerator` that leaves the accumulation to the Trainer's arguments."""
+
+    def __init__(self, args: Any, **kwargs: Any) -> None:
+        self._args, self._seed = args, args.seed
+        self.is_share = False
+        """The loss is the micro-batch's share of one that is normalised over the whole step."""
+        self.is_training_loader = False
+        super().__init__(**kwargs)
+
+    def _accumulate(self, steps: int) -> None:
+        if self._session.data and self._session.data.has_loader:
+            check_static_graph(self.ddp_handler and self.ddp_handler.static_graph, steps)
+            setattr(self._args, FLAG, steps)
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        self._training_loader = data_loader if self.is_training_loader else self
+        prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
+        if isinstance(prepared, ElasticShard):
+            prepared.sets_sync = False
+        return prepared
+
+    def _micro_batch(self, num_items: Any) -> MicroBatch:
+        micro_batch = self._loop.micro_batch(num_items, closes_step=self.sync_gradients)
+        if not (self.is_share and self.plan and micro_batch.samples is not None):
+            return micro_batch
+        samples = self.plan.micro_batch_size if micro_batch.samples else 0  # all shares weigh alike
+        return replace(micro_batch, samples=samples, reduction="shares")
+
+
+class RTXTrainer(Trainer):  # type: ignore[misc]
+    """A `Trainer` with the ring, guarded steps and elasticity.
+
+    It is also a mixin for the Trainer's subclasses: `class Mine(RTXTrainer, Seq2SeqTrainer)`.
+
+    Args:
+        rtx: An `RTXConfig`, a mapping or a path. With none, the file named by
+            `LIGHTNING_RTX_CONFIG` is read, else the defaults apply.
+    """
+
+    __module__ = "lightning_rtx.transformers"
+
+    def __init__(self, *args: Any, rtx: ConfigSource = None, **kwargs: Any) -> None:
+        self._rtx = resolve_config(rtx)
+        self._rtx_window: deque[int] = deque()
+        """Our sampler's micro-batches that the Trainer has drawn and not yet run."""
+        self._rtx_has_accumulation = self._rtx_is_drawing = False
+        super().__init__(*args, **kwargs)
+
+    @property
+    def _rtx_session(self) -> Session:
+        return self.accelerator._session
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args, config = self.args, self._rtx
+        engines = {"deepspeed_plugin": args.deepspeed, "fsdp_plugin": args.fsdp}
+        check_no_other_engine(engines | {"parallelism_config": args.parallelism_config})
+        if config.gradient_merge.enable and not config.gradient_merge.avg:
+            raise ConfigError(
+                "gradient_merge.avg=False is not allowed with RTXTrainer, since transformers "
+                "divides the loss itself."
+            )
+        for name in ("sharding", "tuning"):
+            if getattr(config, name).enable:
+                raise ConfigError(
+                    f"{name} cannot be used with RTXTrainer, since transformers wraps the model "
+                    "itself and saves on one rank. Use RTXAccelerator, or turn the section off."
+                )
+        super().create_accelerator_and_postprocess()
+        stock = self.accelerator
+        self.accelerator: Any = _Accelerator(
+            args,
+            rtx=config,
+            dataloader_config=stock.dataloader_config,
+            gradient_accumulation_plugin=GradientAccumulationPlugin(
+                **stock.gradient_state.plugin_kwargs | {"num_steps": 1}
+            ),
+            kwargs_handlers=[stock.ddp_handler] if stock.ddp_handler else None,
+        )
+        self.gather_function = partial(
+            self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
+        )
+        if not self._rtx_has_accumulation:  # a search of hyperparameters calls this again
+            self._rtx_has_accumulation = True
+            self._check_accumulation()
+
+    def _check_accumulation(self) -> None:
+        steps = accumulation_for(getattr(self.args, FLAG), FLAG, self._rtx.gradient_merge)
+        setattr(self.args, FLAG, steps)
+        if data := self._rtx_session.data:
+            data.check_not_hand_set(FLAG, steps)
+            if self.args.ignore_data_skip:
+                raise ElasticityConfigError(
+                    "ignore_data_skip=True is not allowed with elasticity, which resumes at the "
+                    "right sample without reading the earlier ones. Turn it off."
+                )
+
+    def get_train_dataloader(self) -> Any:
+        self.accelerator.is_training_loader = True
+        if data := self._rtx_session.data:
+            data.has_loader = False
+        try:
+            return super().get_train_dataloader()
+        finally:
+            self.accelerator.is_training_loader = False
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if not ((data := self._rtx_session.data) and isinstance(dataloader, ElasticShard)):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        data.seek(divmod(self.state.global_step, dataloader.cursor.sampler.steps))
+        return dataloader
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        plan = self.accelerator.plan
+        return plan.global_batch_size if plan else super().get_total_train_batch_size(args)
+
+    @private.count_items.override
+    def _count_real_items(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """The Trainer has just drawn a step's micro-batches. A filler's tokens must not count."""
+        data = self._rtx_session.data
+        if data and data.cursor and data.cursor.index is not None and self._rtx_is_drawing:
+            self._rtx_window = deque(data.cursor.window)
+            batch_samples = [
+                batch if data.samples_in(index) else _without_labels(batch)
+                for index, batch in zip(self._rtx_window, batch_samples, strict=True)
+            ]
+        return private.count_items(super())(batch_samples, device)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._rtx_is_drawing = True
+        try:
+            return super().get_batch_samples(*args, **kwargs)
+        finally:
+            self._rtx_is_drawing = False
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        data, is_filler = self._rtx_session.data, False
+        is_counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
+        is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
+        is_scaled = (is_counted or self.compute_loss_func) if is_scaled is None else is_scaled
+        self.accelerator.is_share = bool(is_scaled)
+        if data and data.cursor and self._rtx_window:
+            data.cursor.index = self._rtx_window.popleft()
+            is_filler = not data.samples_in(data.cursor.index)
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        return loss * 0 if is_scaled and is_filler else loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(self._rtx_session.metrics)
+        super().log(logs, *args, **kwargs)
+
+    @private.save_model.override
+    def _save_with_masters(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if state_dict is not None or self._rtx_session.amp.level != "o2":
+            private.save_model(super())(output_dir, state_dict)
+            return
+        private.save_model(super())(output_dir, self.accelerator.get_state_dict(self.model))
+        # It wrote the half weights' dtype, to which `from_pretrained` would round the masters.
+        if (path := Path(output_dir or self.args.output_dir, "config.json")).exists():
+            content = json.loads(path.read_bytes()) | {"dtype": "float32"}
+            with replacing(path) as file:
+                file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+    @private.save_scaler.override
+    def _save_our_state(self, output_dir: str) -> None:
+        checkpoints.save(self._rtx_session, output_dir, writes=self.args.should_save)
+
+    @private.load_scaler.override
+    def _load_our_state(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            checkpoints.load(self._rtx_session, checkpoint)
+
+
+def _without_labels(batch: Any) -> dict[str, Any]:
+    return {
+        name: torch.full_like(value, _IGNORED_LABEL)
+        if name in ("labels", "shift_labels")
+        else value
+        for name, value in batch.items()
+    }

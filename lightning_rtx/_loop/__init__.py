@@ -1,1 +1,0 @@
-"""What the front ends share in which the user writes the loop."""

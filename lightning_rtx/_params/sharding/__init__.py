@@ -1,1 +1,0 @@
-"""Spread the optimizer's state, the gradients and the parameters over the ranks."""

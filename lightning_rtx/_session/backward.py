@@ -1,0 +1,232 @@
+"""Scale and weigh each loss, and record its backward pass in the gradients' states."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_rtx._compat import autograd
+from lightning_rtx._data.elastic import ElasticData
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._session.models import Models
+from lightning_rtx._session.state import RunState
+from lightning_rtx._step import optimizers
+from lightning_rtx._step.accumulation import BackwardRecord, counts_of
+from lightning_rtx._step.counts import Counts, MicroBatch, is_fp16_safe, snapped
+from lightning_rtx._step.grad_state import GradStates, Phase
+from lightning_rtx._step.graph import EmptyLosses, reach_of
+
+
+class Observer(Protocol):
+    """A front end's view of each run of autograd, for what the user does to `.grad` in between."""
+
+    def before_backward(self, micro_batch: MicroBatch) -> None: ...
+
+    def after_backward(self) -> None: ...
+
+
+class BackwardPasses:
+    """The half of a `Session` that runs up to the agreement.
+
+    A loss is multiplied by the loss scale and by its weight. A hook on it then enters the pass as
+    autograd starts, so that it counts however the user calls `backward`.
+    """
+
+    def __init__(self, models: Models, grads: GradStates, state: RunState) -> None:
+        self.models, self.grads, self.state = models, grads, state
+        self.data: ElasticData | None = None
+        self.last = MicroBatch()
+        """The micro-batch of the latest pass."""
+        self.has_batch_norm = False
+        """Whether a traced pass has run through BatchNorm."""
+        self._empty_losses = EmptyLosses()
+        self._backward_id, self._first_record = -1, BackwardRecord(Counts())
+        self._has_normaliser = False
+
+    def run(
+        self,
+        loss: Tensor | None,
+        micro_batch: MicroBatch,
+        backward: Callable[[Tensor], object],
+        observer: Observer | None,
+        is_replaced: bool,
+    ) -> None:
+        """Do the work of `Session.backward`."""
+        models = self.models
+        models.barrier.advance()
+        if loss is None:
+            micro_batch = replace(micro_batch, num_items=0)
+            loss = models.sync.complete_forward(self.empty_loss([]))
+        elif not (micro_batch.counts.weight or is_replaced):
+            loss = self.empty_loss([loss])
+        weight = micro_batch.counts.weight
+        with ExitStack() as stack:
+            late = 1.0 if models.store.has_full_fp32_gradients else None
+            if late and weight and self._is_out_of_range(weight):
+                # The ratio would leave the range of fp16, so it waits for the fp32 gradients.
+                late = weight / self.normaliser
+                for parameter in self.grads.parameters():
+                    if parameter.requires_grad:
+                        hook = parameter.register_hook(lambda g: None if g is None else g * late)
+                        stack.enter_context(hook)
+            (scaled,) = self.scale([loss], micro_batch, observer, late=late)
+            stack.enter_context(optimizers.forbidding_steps())
+            stack.enter_context(models.sync.backward(is_empty=not weight))
+            stack.enter_context(models.transforms.backward())
+            backward(scaled)
+
+    def empty_loss(self, roots: list[Tensor], *, touch_all: bool = False) -> Tensor:
+        """The loss of a micro-batch that weighs nothing. Its forward is taken back."""
+        self._end_micro_batch(keep=False)
+        return self._empty_losses.make(roots, self.models, touch_all=touch_all)
+
+    def scale(
+        self,
+        losses: Sequence[Tensor],
+        micro_batch: MicroBatch,
+        observer: Observer | None = None,
+        *,
+        late: float | None = None,
+    ) -> list[Tensor]:
+        """The tensors to call backward on. The pass is entered if and when autograd reaches them.
+
+        The losses of an empty micro-batch must come from `empty_loss`. A caller that can weigh the
+        parameters' gradients instead says which factor it applies so `late`.
+        """
+        self._empty_losses.remove_hooks()
+        self._end_micro_batch(keep=True)
+        self.models.warn_of_no_optimizer()
+        self.models.sync.end_forward()
+        counts = micro_batch.counts
+        if late is None:
+            self._share_normaliser(counts, losses[0].device)
+            if counts.weight > self.normaliser and self._is_out_of_range(counts.weight):
+                counts = counts._replace(out_of_range=1)
+        multiplier = self.normaliser * micro_batch.accumulation / self.state.scale.value
+        weight = counts.weight * micro_batch.divided_by
+        factor = snapped(weight / multiplier / (late or 1)) if weight else 1.0
+        record = BackwardRecord(counts, reached=self._trace(losses))
+        if micro_batch.samples is not None and not counts.stated:
+            record.index = micro_batch.index
+        with autograd.without_autocast():  # or amp's white list could make these products half
+            scaled = [(x.float() if x.itemsize < 4 and not x.dim() else x) * factor for x in losses]
+            if weight:
+                sums = [loss.detach().sum(dtype=torch.float64) for loss in losses]
+                record.loss = sum(sums[1:], sums[0]) * weight
+        entered: set[int] = set()
+
+        def enter(_: Tensor) -> None:
+            if (backward := autograd.backward_id()) not in entered:
+                entered.add(backward)
+                self._begin_backward(record.copy(), micro_batch, multiplier, observer)
+
+        for loss in scaled:
+            if loss.requires_grad:
+                loss.register_hook(enter)
+        return scaled
+
+    def _begin_backward(
+        self,
+        record: BackwardRecord,
+        micro_batch: MicroBatch,
+        multiplier: float,
+        observer: Observer | None,
+    ) -> None:
+        """Autograd has reached a scaled loss, and has written no gradient of it yet."""
+        models, backward = self.models, autograd.backward_id()
+        if backward != self._backward_id:  # scaled losses may be added up, and then share one run
+            self._backward_id, self._first_record = backward, record
+            if observer:
+                observer.before_backward(micro_batch)
+            if models.ring is not None and not models.sync.unfinished():
+                models.ring.before_backward()
+            record.is_synced = models.sync.begin_backward(partial(self._end_backward, observer))
+        first = self._first_record
+        if (
+            bool(record.counts.weight) != bool(first.counts.weight)
+            and self._empty_losses.drops_gradients
+        ):
+            raise ConfigError(
+                "A loss with num_items=0 was added to one with weight, in a model with custom "
+                "autograd functions. Call backward on each by itself."
+            )
+        self.last, record.is_synced = micro_batch, first.is_synced
+        models.store.downcast(self.grads.begin_backward(record, multiplier))
+        if models.ring is not None and models.ring.config.error_feedback:
+            # The step's total is not known yet, so each rank goes by its own share of it.
+            mine = counts_of(self.grads.accumulation.sharing(record))
+            unit = 1 / (multiplier * micro_batch.factor(mine, 1)) if mine.weight else 0.0
+            self.state.residuals.begin_backward(unit, multiplier)
+
+    def _end_backward(self, observer: Observer | None) -> None:
+        is_synced = self._first_record.is_synced or self.models.comm.size == 1
+        if is_synced and not self.models.sync.unfinished():  # or buckets are still in flight
+            self.make_gradients_true()
+        if observer:
+            observer.after_backward()
+
+    def make_gradients_true(self) -> None:
+        """After the step's last backward, divide by the total weight, so that `.grad` can be read.
+
+        All ranks call this together. In fp16 the gradients stay scaled, as under `GradScaler`.
+        """
+        if self.state.scale.is_active or not self.last.closes_step:
+            return
+        comm, states, width = self.models.comm, self.grads.states, len(Counts._fields)
+        self.models.sync.average_unfrozen(comm)
+        mine = [number for state in states for number in self.grads.counts(state)]
+        rows = comm.all_gather_numbers(self._nothing(), mine)
+        for index, state in enumerate(states):
+            total = Counts.total(Counts._make(row[index * width :][:width]) for row in rows)
+            if total.weight and state.phase is Phase.ACCUMULATING:
+                state.rescale(1 / self.last.factor(total, comm.size))
+
+    def note_all_reduce(self, tensors: Iterable[Tensor]) -> None:
+        """The user has averaged these tensors by hand. If they are gradients, that is the sync."""
+        records = self.grads.accumulation.records
+        if records and not records[-1].is_synced:
+            held = {id(parameter.grad) for parameter in self.grads.parameters()}
+            if not held.isdisjoint(map(id, tensors)):
+                records[-1].is_synced = True
+                self.make_gradients_true()
+
+    def _end_micro_batch(self, *, keep: bool) -> None:
+        self.models.buffers.end_micro_batch(keep=keep)
+        self.models.transforms.end_micro_batch(keep=keep)
+
+    def _trace(self, losses: Sequence[Tensor]) -> set[Tensor] | None:
+        if not self.grads.needs_tracing:
+            return None
+        reach = reach_of(losses)
+        self.has_batch_norm |= reach.has_batch_norm
+        return None if reach.has_hidden else reach.leaves or None
+
+    @property
+    def normaliser(self) -> float:
+        """The weight whose loss is multiplied by the loss scale alone."""
+        return self.state.normaliser or (self.data.usual_weight if self.data else 1.0)
+
+    def _is_out_of_range(self, weight: float) -> bool:
+        return self.state.scale.is_active and not is_fp16_safe(weight / self.normaliser)
+
+    def _share_normaliser(self, counts: Counts, device: torch.device) -> None:
+        """On the first fp16 backward, all-gather `num_items` to choose a loss normaliser.
+
+        A large token count would otherwise overflow.
+        """
+        if self.state.scale.is_active and not self._has_normaliser:
+            self._has_normaliser = True
+            nothing = torch.zeros(0, dtype=torch.float64, device=device)
+            rows = self.models.comm.all_gather_numbers(nothing, counts)
+            total = Counts.total(map(Counts._make, rows))
+            if total.weight and self._is_out_of_range(total.heaviest):
+                self.state.normaliser = total.normaliser
+
+    def _nothing(self) -> Tensor:
+        parameter = next(self.models.parameters(), None)
+        device = self.models.world.device if parameter is None else parameter.device
+        return torch.zeros(0, dtype=torch.float64, device=device)

@@ -1,0 +1,118 @@
+"""How DDP is set up, and what a script gets in its place where it comes late or not at all."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_rtx._config import RTXConfig
+from lightning_rtx._errors import ConfigError
+
+# Nothing overlaps the last bucket, and each bucket has a fixed cost. torch.compile needs the least.
+_BUCKETS, _LEAST_BUCKET_MB, _MOST_BUCKET_MB = 4, 1, 8
+BUCKET_MB, _BUCKET_NUMEL = "ring.bucket_mb", "sharding.grad_bucket_size_numel"
+
+
+def bucket_settings(config: RTXConfig, ddp_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the settings that size the gradients' buckets which the user has given."""
+    sharding = config.sharding
+    numel = sharding.grad_bucket_size_numel if sharding.enable else 1
+    found = {name: ddp_kwargs.get(name) for name in ("bucket_cap_mb", "bucket_cap_mb_list")}
+    found |= {BUCKET_MB: config.ring.bucket_mb, _BUCKET_NUMEL: numel > 1 and numel}
+    return {name: value for name, value in found.items() if value}
+
+
+def ddp_arguments(config: RTXConfig, given: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
+    """DDP's keywords: our defaults, under those that the user has `given`."""
+    sizes = bucket_settings(config, given)
+    trained = [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    nbytes, numel = sum(p.numel() * p.itemsize for p in trained), sum(p.numel() for p in trained)
+    values = list(sizes.values())
+    if sizes.keys() & {BUCKET_MB, _BUCKET_NUMEL} and values.count(values[0]) < len(values):
+        settings = " conflicts with ".join(f"{name}={value}" for name, value in sizes.items())
+        raise ConfigError(f"{settings}. Set the bucket size in one place.")
+    ours: dict[str, Any] = {"gradient_as_bucket_view": True} if config.ring.enable else {}
+    if _BUCKET_NUMEL in sizes:
+        ours["bucket_cap_mb"] = sizes[_BUCKET_NUMEL] * nbytes / max(numel, 1) / 2**20
+    elif BUCKET_MB in sizes:
+        ours["bucket_cap_mb"] = sizes[BUCKET_MB]
+    elif config.ring.enable and not sizes:
+        share = round(nbytes / 2**20 / _BUCKETS)
+        ours["bucket_cap_mb"] = min(max(share, _LEAST_BUCKET_MB), _MOST_BUCKET_MB)
+    return ours | {name: value for name, value in given.items() if value is not None}
+
+
+def check_no_other_hook(config: RTXConfig, **hooks: object) -> None:
+    """`hooks` are a front end's own arguments that would register a communication hook."""
+    for name, hook in hooks.items():
+        if hook is not None and config.ring.enable:
+            raise ConfigError(
+                f"{name} cannot be used with the ring, which is DDP's one communication hook. "
+                "Remove it, or set ring.enable to false."
+            )
+
+
+def check_static_graph(static_graph: object, accumulation: int | str) -> None:
+    if static_graph and accumulation != 1:
+        raise ConfigError(
+            f"static_graph=True cannot be combined with an accumulation of {accumulation}: torch's "
+            "DDP fails on that pair. Drop one of them."
+        )
+
+
+def warn_of_shared_store() -> None:
+    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    if restarts and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        warnings.warn(
+            "If this job is to grow or shrink, start torchrun with the variable "
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1. Without it, a restart can hang.",
+            stacklevel=1,
+        )
+
+
+class LazyDDP(DistributedDataParallel):
+    """A wrapper whose real DDP is made after tuning, or never if sharding takes its place.
+
+    It is of DDP's class, so that `module`, `no_sync` and the frameworks' unwrapping go on working.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        nn.Module.__init__(self)
+        self.module = module
+        self.at_first_batch: Callable[[Any, Any], None] | None = None
+        self._ddp: list[
+            DistributedDataParallel
+        ] = []  # not a submodule, whose keys would come twice
+        self._syncs = True
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        return self._syncs
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, syncs: bool) -> None:
+        self._syncs = syncs
+        for ddp in self._ddp:
+            ddp.require_backward_grad_sync = syncs
+
+    def wrap(self, device: torch.device, ddp_kwargs: Mapping[str, Any]) -> nn.Module:
+        cards = None if device.type == "cpu" else [device]
+        self._ddp.append(DistributedDataParallel(self.module, cards, **ddp_kwargs))
+        self._ddp[0].require_backward_grad_sync = self._syncs
+        return self._ddp[0]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.at_first_batch and torch.is_grad_enabled():
+            start, self.at_first_batch = self.at_first_batch, None
+            start(args, kwargs)
+        return (self._ddp[0] if self._ddp else self.module)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is outside the run. It is a plain module of torch's, with the same keys."""
+        call = functools.partial(nn.Module.__call__, self.module)
+        return nn.Module, (), vars(nn.ModuleDict({"module": self.module})) | {"forward": call}

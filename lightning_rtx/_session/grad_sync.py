@@ -1,0 +1,195 @@
+"""How and when the ranks' gradients meet: in DDP's buckets, or at the owners of shards."""
+
+import contextlib
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_rtx._comm import Communicator
+from lightning_rtx._compat import ddp as private
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._session.ddp import check_static_graph
+from lightning_rtx._step import gradients
+
+_Model = weakref.ref[DistributedDataParallel]
+_MOST_FORWARDS = 64
+
+
+class GradSync:
+    """What a step needs to know of the exchange. This base is for ranks that exchange nothing."""
+
+    def __init__(self) -> None:
+        self.local_parameters: set[int] = set()
+        """The ids of those that the user has told DDP to leave to each rank."""
+
+    def complete_forward(self, loss: Tensor) -> Tensor:
+        """Join the collectives of a forward that this rank has left out, or left half way."""
+        return loss
+
+    def end_forward(self) -> None:
+        """Afterwards, no rank waits for another's parameters."""
+
+    def backward(self, *, is_empty: bool) -> AbstractContextManager[None]:
+        """The context in which a front end runs a backward."""
+        return contextlib.nullcontext()
+
+    def begin_backward(self, then: Callable[[], None]) -> bool:
+        """Call this as autograd starts. It calls `then` once the gradients are final.
+
+        Returns whether all ranks exchange gradients in this backward.
+        """
+        private.after_reducer(then)
+        return False
+
+    def unfinished(self) -> RuntimeError | None:
+        """If the exchange has begun and still waits for some gradients, an error that says so."""
+        return None
+
+    def average_unfrozen(self, comm: Communicator) -> None:
+        """Average the gradients that the exchange leaves out. All ranks call this together."""
+
+    def calling(self, model: nn.Module) -> AbstractContextManager[None]:
+        """The context for a method of the model other than its `forward`."""
+        return contextlib.nullcontext()
+
+
+@dataclass
+class _Forward:
+    """A call of a DDP model whose backward is still to come."""
+
+    model: _Model
+    syncs: bool
+    is_finished: bool = False
+
+
+class DDPSync(GradSync):
+    """DDP averages the gradients, through the ring or by its own all-reduce."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._models: list[_Model] = []
+        self._frozen: list[gradients.Reference] = []
+        self._forwards: deque[_Forward] = deque(maxlen=_MOST_FORWARDS)
+        self._seen: set[tuple[_Model, ...]] = set()
+        """The sequences of calls that have led to a backward."""
+        self._is_averaged, self._syncs = True, False
+
+    def watch(self, model: DistributedDataParallel) -> None:
+        self._models.append(weakref.ref(model))
+        for name, parameter in model.module.named_parameters():
+            if name in model.parameters_to_ignore:
+                self.local_parameters.add(id(parameter))
+            elif not parameter.requires_grad:
+                self._frozen.append(gradients.weakly(parameter))
+
+    def before_call(self, model: DistributedDataParallel) -> None:
+        if not model.require_backward_grad_sync and private.is_recording_static_graph(model):
+            check_static_graph(True, "more than 1")
+        self._forwards.append(_Forward(weakref.ref(model), model.require_backward_grad_sync))
+
+    def after_call(self, model: DistributedDataParallel) -> None:
+        for forward in self._forwards:
+            forward.is_finished |= forward.model() is model
+
+    def complete_forward(self, loss: Tensor) -> Tensor:
+        """DDP's forward broadcasts buffers, rebuilds its buckets and arms the reducer."""
+        begun = len(self._forwards)
+        for reference in self._calls_left_out():
+            if (model := reference()) is not None:
+                self.before_call(model)
+        for index, forward in enumerate(self._forwards):
+            if (model := forward.model()) is None:
+                continue
+            if any(isinstance(m, nn.SyncBatchNorm) and m.training for m in model.modules()):
+                raise ConfigError(
+                    "backward(None) cannot be used with SyncBatchNorm, in whose forward and "
+                    "backward the other ranks wait. Run the model, and give its loss num_items=0."
+                )
+            loss = private.replay_forward(model, loss, forward.syncs, has_begun=index < begun)
+        return loss
+
+    def _calls_left_out(self) -> tuple[_Model, ...]:
+        """The other ranks are taken to call the models as this one did in earlier batches."""
+        begun = tuple(forward.model for forward in self._forwards)
+        models = [model for model in self._models if model() is not None]
+        known = self._seen or {tuple(models)[:1]} if len(models) < 2 else self._seen
+        rests = {calls[len(begun) :] for calls in known if calls[: len(begun)] == begun}
+        is_finished = bool(begun) and self._forwards[-1].is_finished
+        if len(models) < 2 or len(rests) == 1 or (is_finished and (not rests or () in rests)):
+            return min(rests, key=len, default=())
+        raise ConfigError(
+            "backward(None) came before this rank's forward had finished, and it is not known "
+            f"which of the {len(models)} prepared models the other ranks have called. Run the "
+            "forward on any batch, and give its loss num_items=0."
+        )
+
+    def begin_backward(self, then: Callable[[], None]) -> bool:
+        super().begin_backward(then)
+        if self._forwards:  # otherwise this is one more backward of the same forward passes
+            self._syncs = any(forward.syncs for forward in self._forwards)
+            self._seen.add(tuple(forward.model for forward in self._forwards))
+            self._forwards.clear()
+        if (around := private.running_model()) is not None:  # Lightning's manual optimisation
+            self._syncs = around.require_backward_grad_sync
+        self._is_averaged = False
+        return self._syncs
+
+    def unfinished(self) -> RuntimeError | None:
+        models = (model for each in self._models if (model := each()) is not None)
+        return next(filter(None, map(private.unfinished_reduction, models)), None)
+
+    @torch.no_grad()
+    def average_unfrozen(self, comm: Communicator) -> None:
+        """DDP leaves out the parameters that were frozen when it was made."""
+        is_averaged, self._is_averaged = self._is_averaged or comm.size == 1, True
+        found = (reference() for reference in (() if is_averaged else self._frozen))
+        if not (unfrozen := [p for p in found if p is not None and p.requires_grad]):
+            return
+        warnings.warn(
+            "Some parameters were frozen when the model was wrapped, so DDP and the ring leave "
+            "their gradients out. The backend's own all-reduce carries them, uncompressed and "
+            "after backward. A run that starts or resumes with them unfrozen is faster.",
+            stacklevel=1,
+        )
+        has_gradient = [parameter.grad is not None for parameter in unfrozen]
+        comm.all_reduce(counts := torch.tensor(has_gradient, device=unfrozen[0].device).int())
+        for parameter, count in zip(unfrozen, counts.tolist(), strict=True):
+            if count:
+                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                comm.all_reduce(mean := own.to_dense().contiguous() / comm.size)
+                parameter.grad = mean.to_sparse(1) if own.is_sparse else own.copy_(mean)
+
+
+class ShardedSync(GradSync):
+    """In stages 2 and 3, every backward reduces the gradients to the ranks that own their rows."""
+
+    def __init__(self, sharded: Any) -> None:
+        super().__init__()
+        self._sharded = sharded
+        self._then: list[Callable[[], None]] = []
+
+    def end_forward(self) -> None:
+        self._sharded.barrier()
+
+    @contextlib.contextmanager
+    def backward(self, *, is_empty: bool) -> Iterator[None]:
+        self._then.clear()
+        with self._sharded.backward(is_empty=is_empty):
+            yield
+        for then in self._then:
+            then()
+
+    def begin_backward(self, then: Callable[[], None]) -> bool:
+        self._then[:] = [then]
+        return True
+
+    def calling(self, model: nn.Module) -> AbstractContextManager[None]:
+        return self._sharded.calling(model)

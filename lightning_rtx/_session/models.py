@@ -1,0 +1,284 @@
+"""A run's models, and all that is attached to them: transforms, masters or shards, and the ring."""
+
+import atexit
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_rtx._comm import (
+    Communicator,
+    Hierarchy,
+    ProcessGroup,
+    Residuals,
+    RingEngine,
+    SingleRank,
+    StoreBarrier,
+    parameter_facts,
+    timeout_for,
+)
+from lightning_rtx._compat.modules import outside_compiled_code
+from lightning_rtx._config import RTXConfig, check, flatten
+from lightning_rtx._errors import ConfigError, RTXError
+from lightning_rtx._hooks import RunHook
+from lightning_rtx._params import ParameterStore, ShardingLayout
+from lightning_rtx._session.ddp import LazyDDP, ddp_arguments
+from lightning_rtx._session.grad_sync import DDPSync, GradSync, ShardedSync
+from lightning_rtx._step.rollback import BufferSnapshot
+from lightning_rtx._transforms import Amp, ModelTransforms
+
+_START_SECONDS = 300.0
+"""How long a rank may take to build its model, whatever the timeout for training is."""
+
+
+@dataclass(frozen=True)
+class World:
+    """Where a run takes place. A `size` of None leaves it to the process group, at each call."""
+
+    size: int | None = 1
+    machine_size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    def comm(self, group: ProcessGroup | None = None, timeout: float | None = None) -> Communicator:
+        """A run on one device waits for nobody, also in a process that has a group."""
+        return SingleRank() if self.size == 1 else Communicator.of(group, timeout)
+
+
+class Models:
+    """For each model, in this order: `convert`, the move to the card, and `distribute`.
+
+    Where sharding takes DDP's place, `distribute` also makes the move. Optimizers come at any time.
+    Models and optimizers are held weakly, so that deleting one frees its memory.
+    """
+
+    def __init__(
+        self,
+        config: RTXConfig,
+        amp: Amp,
+        world: World,
+        residuals: Residuals,
+        ring: RingEngine | None = None,
+    ) -> None:
+        check(config.tuning)
+        if config.tuning.enable and not config.ring.enable:
+            raise ConfigError("tuning times the ring's settings, so it needs ring.enable.")
+        self.config, self.amp, self.world = config, amp, world
+        self.transforms = ModelTransforms(config, amp)
+        self.store = ParameterStore(
+            config, self.layout, world.comm(), level=amp.level, steps_in_fp32=amp.steps_in_fp32
+        )
+        self.buffers = BufferSnapshot()
+        self._ddp_sync = DDPSync()
+        self.sync: GradSync = self._ddp_sync
+        self.ring = ring
+        """It is made when first needed. With `ring.enable` off, only sharding needs it."""
+        self.group: ProcessGroup | None = None
+        """The ranks that average gradients and agree on steps, if those are not all."""
+        self.barrier = StoreBarrier(SingleRank())
+        """Until `allow_lone_saves`, it takes for granted that all ranks come to each save."""
+        self._allows_lone_saves = False
+        self._residuals = residuals
+        self._models: list[weakref.ref[nn.Module]] = []
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._attached = 0
+        self._hooks = ExitStack()
+        if ring is not None:
+            ring.residuals = residuals
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return (model for each in self._models if (model := each()) is not None)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [optimizer for each in self._optimizers if (optimizer := each()) is not None]
+
+    @property
+    def has_been_used(self) -> bool:
+        """Whether a model was ever converted. It does not depend on when garbage is collected."""
+        return bool(self._models)
+
+    @property
+    def layout(self) -> ShardingLayout:
+        return ShardingLayout.of(self.config, self.world.size or 1, self.world.machine_size)
+
+    @property
+    def comm(self) -> Communicator:
+        """The ranks that agree on each step."""
+        if self.ring is not None:
+            return self.ring.comm
+        return self.world.comm(self.group, timeout_for(self.config.ring, self.group))
+
+    def parameters(self) -> Iterator[Tensor]:
+        return (parameter for model in self for parameter in model.parameters())
+
+    def name_of(self, parameter: Tensor) -> str | None:
+        named = (pair for model in self for pair in model.named_parameters())
+        return next((name for name, each in named if each is parameter), None)
+
+    def check_same_on_all_ranks(self, model: nn.Module, **facts: object) -> None:
+        """Call this before DDP's own comparison, which leaves some ranks waiting."""
+        comm = self.world.comm(timeout=max(timeout_for(self.config.ring), _START_SECONDS))
+        facts = flatten(self.config) | {"precision": self.amp.precision} | facts
+        comm.require_same(facts | parameter_facts(model), self.world.device)
+
+    def convert(self, model: nn.Module, others: Sequence[nn.Module] = ()) -> None:
+        """Apply amp, recompute and qat. `others` are models of the run that are still to come."""
+        if model not in self:
+            others = [other for other in (*self, *others) if other is not model]
+            self._models.append(weakref.ref(model))
+            self.store.add_model(model, self.transforms.apply(model, others))
+            self.buffers.watch(model)
+
+    def broadcast(self, model: nn.Module) -> None:
+        """Give all ranks the first one's weights, where DDP will do that only later."""
+        comm = self.world.comm()
+        for tensor in (*model.parameters(), *model.buffers()):
+            comm.broadcast(values := tensor.detach().contiguous())
+            tensor.data.copy_(values)
+
+    def distribute(
+        self,
+        model: nn.Module,
+        ddp_kwargs: Mapping[str, Any],
+        wrap: Callable[[dict[str, Any]], nn.Module],
+    ) -> None:
+        """Join a converted model to the other ranks.
+
+        Unless sharding takes DDP's place, `wrap` gets DDP's keywords. It returns the DDP that it
+        has made, or the model if the front end makes none.
+        """
+        config, layout = self.config, self.layout
+        is_hierarchical = layout.local_size < (self.world.size or 1)
+        if (layout.stage or is_hierarchical) and ddp_kwargs.get("process_group") is not None:
+            raise ConfigError("sharding spans all ranks, so DDP cannot be given a process_group.")
+        keywords = ddp_arguments(config, ddp_kwargs, model)
+        wrapper = model if layout.stage > 1 else wrap(keywords)
+        if isinstance(wrapper, DistributedDataParallel):
+            if wrapper.process_group is not Communicator.of().group:
+                self.group = wrapper.process_group
+            self.watch(wrapper)
+            if config.ring.enable:
+                streams = config.sharding.grad_comm_stream_num
+                hierarchy = Hierarchy(layout.local_size, streams) if is_hierarchical else None
+                self.open_ring().attach(wrapper, hierarchy, self._attached)
+                self._attached += 1
+        engine = self.open_ring() if layout.stage else None
+        self.store.layout = layout  # which tuning may have changed
+        self.store.distribute(
+            model,
+            self.comm,
+            engine,
+            self.world.device,
+            bucket_mb=keywords.get("bucket_cap_mb") or 25,
+            shares_buffers=ddp_kwargs.get("broadcast_buffers") is not False,
+        )
+        if self.store.sharded is not None:
+            self.sync = ShardedSync(self.store.sharded)
+
+    def watch(self, wrapper: Any) -> None:
+        """Follow the calls of `wrapper`, in which the forward passes of a model start."""
+        # Hooks hold this object weakly, or a deleted model's memory would wait for the collector.
+        reference = weakref.ref(self)
+        is_ddp = isinstance(wrapper, DistributedDataParallel) and not isinstance(wrapper, LazyDDP)
+
+        def before(module: Any, _: object) -> None:
+            if (models := reference()) is not None and torch.is_grad_enabled():
+                if module.training:
+                    models.buffers.remember()
+                if is_ddp:
+                    models._ddp_sync.before_call(module)
+
+        def after(module: Any, *_: object) -> None:
+            if (models := reference()) is not None:
+                models._ddp_sync.after_call(module)
+
+        if is_ddp or self.buffers:
+            hook = RunHook(outside_compiled_code(before))
+            self._hooks.enter_context(wrapper.register_forward_pre_hook(hook))
+        if is_ddp:
+            self._ddp_sync.watch(wrapper)
+            hook = RunHook(outside_compiled_code(after))
+            self._hooks.enter_context(wrapper.register_forward_hook(hook))
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        if optimizer not in self.optimizers:
+            self._optimizers.append(weakref.ref(optimizer))
+            self.store.add_optimizer(optimizer)
+
+    def open_ring(self) -> RingEngine:
+        """All ranks make the first call together."""
+        if self.ring is None:
+            ring, sharding = self.config.ring.model_copy(), self.config.sharding
+            ring.bucket_mb = None
+            if sharding.enable and sharding.stage == 1:  # whose transfers are the ring's own
+                ring.streams = max(ring.streams, sharding.grad_comm_stream_num)
+            self.ring = RingEngine(SingleRank() if self.world.size == 1 else self.group, ring)
+            self.ring.residuals = self._residuals
+            _open_rings[self.ring] = os.getpid()
+        return self.ring
+
+    def drop_ring(self) -> None:
+        """Close a ring whose settings have changed, before any model was attached to it."""
+        self.close_ring()
+        self.ring = None
+
+    def close_ring(self, error: BaseException | None = None) -> None:
+        if self.ring is not None:
+            self.ring.close(error)
+
+    def allow_lone_saves(self) -> None:
+        """Prepare for a script that saves on some ranks only. All ranks call this together."""
+        if not self._allows_lone_saves:
+            self._allows_lone_saves, self.barrier = True, StoreBarrier(self.world.comm())
+            if self.layout.stage or self.config.ring.error_feedback:
+                self.barrier.watch()
+
+    def check_all_ranks_save(self) -> None:
+        """Raise within seconds where gathering the shards would wait for ever."""
+        if self.layout.stage and (missing := self.barrier.missing_ranks()):
+            raise RTXError(
+                f"With sharding, each rank holds a part of the state, so all must save together. "
+                f"Rank {missing[0]} has not made the same call. Move the call out of `if "
+                "accelerator.is_main_process`: only the main process writes the shared files."
+            )
+
+    def warn_of_no_optimizer(self) -> None:
+        if self.store.sharded is not None and not self._optimizers:
+            warnings.warn(
+                "Sharding has replaced the model's parameters, and knows no optimizer. One that "
+                "was made earlier and not prepared trains nothing.",
+                stacklevel=1,
+            )
+
+    def release(self, *, orderly: bool) -> None:
+        """Remove our hooks, and make the models whole unless the ranks are out of step.
+
+        The masters stay, for a checkpoint.
+        """
+        self.sync = self._ddp_sync
+        self.buffers.clear()
+        self.store.close(orderly=orderly)
+        self.transforms.close()
+        self._hooks.close()
+
+
+_open_rings: "weakref.WeakKeyDictionary[RingEngine, int]" = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _close_rings() -> None:
+    """A loop of the user's own need not say when it is over, and may end on an exception."""
+    error = getattr(sys, "last_value", None)
+    for ring, process in list(_open_rings.items()):
+        # Destroying an NCCL group in order would wait for ranks that may never come.
+        if process == os.getpid() and not ring.is_closed and (error or ring.comm.has_gloo):
+            ring.close(error)

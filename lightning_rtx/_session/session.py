@@ -1,0 +1,486 @@
+"""The `Session`: backward, the agreement, the step or its rollback, and the checkpoint."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from lightning_rtx._comm import RingEngine, RingStats, kernel_name
+from lightning_rtx._config import AmpConfig, RTXConfig
+from lightning_rtx._data.elastic import ElasticData
+from lightning_rtx._durable import FORMAT, check_format
+from lightning_rtx._params import full_optimizer_state
+from lightning_rtx._session.backward import BackwardPasses, Observer
+from lightning_rtx._session.models import Models, World
+from lightning_rtx._session.state import RunState
+from lightning_rtx._step import gradients, optimizers
+from lightning_rtx._step.accumulation import counts_of, loss_of
+from lightning_rtx._step.counts import MicroBatch
+from lightning_rtx._step.decision import Outcome, Report, StepDecision, decide
+from lightning_rtx._step.grad_state import GradState, GradStates, Phase
+from lightning_rtx._transforms import Amp, qat
+
+_NOT_AVERAGED = (
+    "The ranks' gradients differ at the optimizer's step, so the replicas will drift apart. DDP "
+    "averages only the parameters of a prepared model, in a backward that follows a call of that "
+    "model itself outside no_sync. Call that model, and not its parts; or, before each step, pass "
+    "the gradients to ring.all_reduce."
+)
+_NOT_SCALED = (
+    "An optimizer's gradients were divided by the loss scale, but no loss was multiplied by it. "
+    "Call backward on scaler.scale(loss), or use the front end's own backward."
+)
+_STATISTICS_NOT_RESTORED = (
+    "A batch with a loss that is not finite has run through BatchNorm, whose statistics this "
+    "scaler cannot restore, since it knows no model. Attach the model to a Ring, and make the "
+    "scaler with LossScaler(ring=ring)."
+)
+_SOME_UNCOUNTED = (
+    "Some backward passes of a step have num_items, and others do not. The step's gradient is the "
+    "weighted mean of all, in which those others weigh 1, or their samples under elasticity. Give "
+    "num_items to each. For a gradient penalty, multiply by get_scale() in place of calling scale."
+)
+_RESIDUALS_LEFT_OUT = (
+    "Not all ranks take part in this save, so it lacks the others' residuals of error feedback. A "
+    "resume loses one step's rounding error. To resume bit for bit, let every rank save."
+)
+
+
+class Session:
+    """One run. A front end makes it at setup, translates its hooks into calls, and closes it.
+
+    Every rank makes the same calls, in the same order. A step is `backward` for each micro-batch,
+    `clip` if wanted, `step` for each optimizer, and `end_batch`.
+
+    Args:
+        state: What the run starts from. It is updated in place, and outlives the run.
+        ring: An open ring to use, in place of one of its own.
+        models: Those of the run before, if this one goes on with them.
+    """
+
+    def __init__(
+        self,
+        config: RTXConfig,
+        amp: Amp,
+        world: World,
+        state: RunState,
+        *,
+        ring: RingEngine | None = None,
+        models: Models | None = None,
+    ) -> None:
+        self.config, self.amp, self.world, self.state = config, amp, world, state
+        self.models = models or Models(config, amp, world, state.residuals, ring)
+        self.grads = GradStates(self.models.parameters)
+        self.passes = BackwardPasses(self.models, self.grads, state)
+        self.decisions: list[StepDecision] = []
+        """Those of the steps that were taken or skipped since `end_batch`."""
+        self.metrics: dict[str, float] = {}
+        """The `rtx/` metrics of the latest batch."""
+        self.wants_stop = self.must_stop = False
+        """Setting the first on any rank sets the second on all, at the next agreement."""
+        self.runs_every_backward = False
+        """The front end knows that the user runs no backward past it."""
+        self.untuned: list[tuple[nn.Module, Mapping[str, Any], Any]] = []
+        """The arguments of `Models.distribute` for each model that waits for the tuner."""
+        self._warned: set[str] = set()
+        self._stats = self.models.ring.stats if self.models.ring else RingStats()
+
+    @classmethod
+    def bare(
+        cls,
+        state: RunState,
+        size: int | None,
+        amp: Amp | None = None,
+        ring: RingEngine | None = None,
+    ) -> "Session":
+        """One that only guards steps, for a scaler by itself or a plugin before its run."""
+        amp = amp or Amp(AmpConfig(), "32-true")
+        return cls(RTXConfig(ring={"enable": False}), amp, World(size), state, ring=ring)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is outside the run. It has the same scale, and knows no model."""
+        size = None if self.world.size is None and self.models.ring is None else 1
+        state = replace(self.state, residuals=type(self.state.residuals)())
+        return self.bare, (state, size, Amp(self.amp.config, self.amp.precision))
+
+    @property
+    def data(self) -> ElasticData | None:
+        """With elasticity, the plan and the place in the data. The front end assigns it."""
+        return self.passes.data
+
+    @data.setter
+    def data(self, data: ElasticData | None) -> None:
+        self.passes.data = data
+
+    # Setup
+
+    def prepare_model(
+        self,
+        model: nn.Module,
+        ddp_kwargs: Mapping[str, Any],
+        wrap: Callable[[dict[str, Any]], nn.Module],
+        **facts: object,
+    ) -> None:
+        """Join a converted model to the other ranks, now or after tuning. See `Models.distribute`.
+
+        `facts` are settings of the front end that must be the same on all ranks.
+        """
+        self.models.check_same_on_all_ranks(model, **facts)
+        if self.config.tuning.enable:
+            self.models.broadcast(model)
+            self.untuned.append((model, ddp_kwargs, wrap))
+        else:
+            self.models.distribute(model, ddp_kwargs, wrap)
+
+    def prepare_loader(self, loader: Any, *, may_be_sharded: bool = False) -> Any | None:
+        """With elasticity, a training loader in our order, or None if it must stay as it is."""
+        assert self.data is not None
+        ours = self.data.adopt(loader, may_be_sharded=may_be_sharded)
+        self.data.check_first_batch(loader)
+        return ours
+
+    def prepare_optimizer(self, optimizer: Optimizer) -> None:
+        self.grads.of(optimizer)
+        self.grads.knows_optimizers = True
+        self.models.add_optimizer(optimizer)
+
+    def start_line(self) -> str:
+        config, size, device = self.config, self.world.size or 1, self.world.device
+        codec = "exact" if config.ring.compression == "none" else config.ring.compression
+        ring = "ring off, DDP's own all-reduce"
+        if config.ring.enable:
+            kernels = f"on {kernel_name(device)} kernels" if size > 1 else "with nothing to send"
+            ring = f"{codec} ring {kernels}"
+        parts = [f"{size} rank{'s' * (size > 1)} on {device.type}", ring]
+        parts += [f"precision {self.amp.precision}"]
+        parts += [f"sharding stage {stage}"] if (stage := self.models.layout.stage) else []
+        return "lightning-rtx: " + ", ".join(parts + ([str(self.data.plan)] if self.data else []))
+
+    def close(self, error: BaseException | None = None) -> None:
+        """End the exchange. After an `error` of this rank alone, the others are not waited for."""
+        self.models.barrier.close()
+        self.models.close_ring(error)
+
+    # Backward
+
+    def backward(
+        self,
+        loss: Tensor | None,
+        micro_batch: MicroBatch,
+        run: Callable[[Tensor], object] = Tensor.backward,
+        observer: Observer | None = None,
+        *,
+        is_replaced: bool = False,
+    ) -> None:
+        """Scale and weigh the loss, and `run` its backward. None stands for an empty micro-batch.
+
+        `is_replaced` says that the front end has called `passes.empty_loss`, if that was needed.
+        """
+        self.passes.run(loss, micro_batch, run, observer, is_replaced)
+
+    def zero_grad(self, parameters: set[Tensor], *, is_all: bool) -> None:
+        """Note that the user has zeroed these gradients, so their passes no longer count."""
+        self.grads.accumulation.discard(parameters, is_all=is_all)
+        self.state.residuals.discard(parameters)
+        for state in self.grads.states:
+            # A script may test the norm that clipping gave it, and leave the step out itself.
+            if state.decision and not state.decision.is_clean and not self.grads.records(state):
+                self._finish_step(state)
+
+    # The step
+
+    def agree(self, optimizer: Optimizer) -> StepDecision:
+        """Decide with the other ranks whether to step. This is where the host waits for the card.
+
+        `.grad` may still lack its final multiplier: call `unscale` before reading it.
+        """
+        state, models = self.grads.of(optimizer), self.models
+        if state.decision is not None:
+            return state.decision
+        if error := models.sync.unfinished():  # other ranks may be waiting for those gradients
+            raise error
+        comm, scale = models.comm, self.state.scale.value
+        models.sync.average_unfrozen(comm)
+        records, parameters = self.grads.records(state), state.parameters()
+        is_stale = state.phase is Phase.STEPPED and self.runs_every_backward
+        if state.phase is Phase.STEPPED:
+            state.accumulate(
+                self.passes.normaliser * self.passes.last.accumulation / (1 if is_stale else scale)
+            )
+        self.grads.claim(state)
+        # Half gradients stay scaled if they can, so that no fp32 copy of all of them is needed.
+        stays_scaled = models.store.steps_on_masters and not state.lent
+        models.store.upcast(() if stays_scaled else parameters)
+        squares = state.squares(1.0 if is_stale or stays_scaled else 1 / scale)
+        local, loss = models.sync.local_parameters, loss_of(records)
+        replicated = squares[[id(p) not in local for p in parameters]] if local else squares
+        measured = [
+            squares.new_zeros(()) if loss is None else loss.to(squares.device),
+            squares.sum(),
+            squares.nan_to_num(torch.inf, torch.inf).argmax().double(),
+            replicated.clamp(min=1e-300).log().sum() / 2,
+        ]
+        overflowed = any(r.overflowed and not r.overflowed.isdisjoint(parameters) for r in records)
+        known = (
+            state.multiplier,
+            overflowed,
+            self.wants_stop,
+            scale,
+            self.passes.normaliser,
+            *counts_of(records),
+        )
+        reports = list(map(Report.from_row, comm.all_gather_numbers(torch.stack(measured), known)))
+        decision = decide(reports, comm.members, self.passes.last, models.store.shards)
+        state.agree(decision)
+        for record in records if decision.outcome in (Outcome.OVERFLOW, Outcome.BAD_LOSS) else ():
+            record.overflowed = record.overflowed.union(parameters)
+        self.must_stop |= decision.stop
+        if scale != 1 and decision.norm and not (decision.total.passes or is_stale):
+            warnings.warn(_NOT_SCALED, stacklevel=1)
+        if decision.ranks_differ:
+            self._warn_once(_NOT_AVERAGED)
+        if decision.total.stated and any(r.counts.weight and not r.counts.stated for r in records):
+            self._warn_once(_SOME_UNCOUNTED)
+        return decision
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=1)
+
+    def unscale(self, optimizer: Optimizer) -> StepDecision:
+        """Agree, and make the optimizer's gradients the true ones, or zeros. It may be repeated."""
+        decision, state = self.agree(optimizer), self.grads.of(optimizer)
+        if state.multiplier != 1:
+            self.models.store.upcast(state.held)
+        state.unscale()
+        return decision
+
+    def clip(
+        self,
+        owners: Sequence[Optimizer],
+        max_norm: float,
+        norm_type: float | Literal["value"] = 2,
+        parameters: Iterable[Tensor] | None = None,
+        *,
+        in_step: bool = False,
+    ) -> Tensor | None:
+        """Clip the true gradients of `parameters`, else of the `owners`, and return their norm.
+
+        `in_step` says that nobody reads or edits them between the agreement and the step. Clipping
+        then costs no pass of its own.
+        """
+        trained = {o: {p for p in gradients.parameters_of(o) if p.requires_grad} for o in owners}
+        everything = (p for owner in owners for p in gradients.parameters_of(owner))
+        chosen = self.trained(everything if parameters is None else parameters)
+        owners = [owner for owner in owners if not trained[owner].isdisjoint(chosen)]
+        if len(owners) == 1 and norm_type == 2 and trained[owners[0]] == set(chosen):
+            state = self.grads.of(owners[0])
+            if state.phase is not Phase.UNSCALED:  # so the agreement's norm is still right
+                decision = self.agree(owners[0])
+                if decision.is_clean:
+                    state.clip(min(max_norm / (decision.norm + 1e-6), 1.0))
+                if in_step:
+                    return None
+                self.unscale(owners[0])
+                norm = decision.norm if decision.is_clean else math.nan
+                return torch.full((), norm, dtype=torch.float32, device=chosen[0].device)
+        are_clean = [self.unscale(owner).is_clean for owner in owners]
+        if norm_type == "value":
+            return gradients.clip_by_value(chosen, max_norm)
+        found = self.norm(chosen, norm_type)
+        gradients.clip_by_norm(chosen, max_norm, found)
+        return found if all(are_clean) else found * math.nan
+
+    def trained(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """The trained ones, of a list that the script may have made before they were sharded."""
+        return [p for p in dict.fromkeys(self.models.store.current(parameters)) if p.requires_grad]
+
+    def norm(self, parameters: Sequence[Tensor], order: float) -> Tensor:
+        """The norm of `.grad` as it stands. With sharded gradients, all ranks call this."""
+        shards = self.models.store.shards
+        return gradients.norm(parameters, float(order), self.models.comm, shards)
+
+    def step(
+        self,
+        optimizer: Optimizer,
+        closure: Callable[[], Any] | None = None,
+        run: Callable[..., Any] | None = None,
+        before_step: Callable[[], None] = lambda: None,
+    ) -> Any:
+        """Run the closure, agree, call `before_step`, and then `run` the optimizer's step or skip.
+
+        If `before_step` reads the gradients, it must call `unscale` first.
+        """
+        run, store = run or optimizer.step, self.models.store
+        optimizers.check_lbfgs(optimizer, self.state.scale.is_active, self.passes.last.accumulation)
+
+        is_final = self.state.scale.is_active or store.steps_on_masters
+        is_final = is_final or closure is None or optimizers.is_plain_fused(optimizer)
+        # An optimizer such as SAM uses the gradients that the user has left, and evaluates later.
+        records = self.grads.records(state := self.grads.of(optimizer))
+        has_gradients = bool(records) and (records[-1].is_synced or self.models.comm.size == 1)
+        is_ours_to_run = is_final or self.runs_every_backward or optimizers.is_torchs_own(optimizer)
+        runs_first = is_ours_to_run or not has_gradients
+
+        def evaluate(runs_closure: bool = True) -> Any:
+            with torch.enable_grad():
+                loss = closure() if closure and runs_closure else None
+            decision = self.agree(optimizer)
+            with torch.enable_grad():
+                before_step()
+            if isinstance(optimizer, LBFGS) and decision.total.weight:
+                # Its line search branches on the loss, and all ranks must take the same branch.
+                return torch.tensor(decision.loss, dtype=torch.float64, device="cpu")
+            return loss
+
+        def evaluate_again() -> tuple[Any, bool]:
+            self._release(state)
+            return evaluate(), self.unscale(optimizer).is_clean
+
+        result, decision = evaluate(runs_first), self.agree(optimizer)
+        multiplier = state.unscale(in_step=True)
+        if decision.is_clean and store.steps_on_masters:
+            with self.models.transforms.stepping():
+                returned = store.step(optimizer, run, multiplier)
+        elif decision.is_clean:
+            with optimizers.multiplying(optimizer, multiplier):
+                if is_final:
+                    with self.models.transforms.stepping():
+                        returned = run()
+                else:
+                    returned = optimizers.step_with_closure(
+                        optimizer, run, result, evaluate_again, has_evaluated=runs_first
+                    )
+        else:
+            returned = None
+        self._finish_step(state)
+        return result if returned is None else returned
+
+    def abort_step(self, optimizer: Optimizer) -> None:
+        """Take back all that was done towards the optimizer's next step. No skip is counted."""
+        self._end_step(self.grads.of(optimizer), factor=None, nan_loss=True)
+
+    def _finish_step(self, state: GradState) -> None:
+        decision, skips = state.decision, self.state.skips
+        assert decision is not None
+        nan_loss = decision.outcome is Outcome.BAD_LOSS
+        self._end_step(state, decision.factor if decision.is_clean else None, nan_loss)
+        self.decisions.append(decision)
+        if decision.is_clean:
+            skips.count_step(state.number)
+            return
+        if nan_loss and self.passes.has_batch_norm and not any(True for _ in self.models):
+            warnings.warn(_STATISTICS_NOT_RESTORED, stacklevel=1)
+        scale, worst = self.state.scale, state.parameters()[decision.worst]
+        name = self.models.name_of(worst)
+        unnamed = f"the optimizer's parameter {decision.worst}, of shape {list(worst.shape)},"
+        reason = skips.count_skip(
+            state.number,
+            decision,
+            can_shrink=scale.can_shrink,
+            limit=scale.rule.max_consecutive_skips,
+            worst=f"parameter '{name}'" if name else unnamed,
+        )
+        if reason and self.world.comm().rank == 0:
+            skips.log(reason)
+
+    def _end_step(self, state: GradState, factor: float | None, nan_loss: bool) -> None:
+        """Keep what the step did, with the decision's `factor`, or with None take it back."""
+        models, parameters, keep = self.models, state.parameters(), factor is not None
+        self.state.residuals.end_step(parameters, factor)
+        self._release(state)
+        if not keep:
+            gradients.zero(parameters)  # a hook may have written to them since the agreement
+        models.buffers.end_step(parameters, self.grads.others(state), keep=keep, nan_loss=nan_loss)
+        models.transforms.end_step(models.comm, keep=keep)
+        models.store.end_step(keep=keep)
+
+    def _release(self, state: GradState) -> None:
+        parameters = state.parameters()
+        self.grads.accumulation.release(state.number, parameters)
+        self.models.store.downcast(parameters)
+        state.finish()
+
+    def end_batch(self, keeps: Optimizer | None = None) -> list[StepDecision]:
+        """Move the loss scale once, by the batch's decisions, and return those.
+
+        The optimizer that it `keeps` has begun the next batch already.
+        """
+        kept = keeps and self.grads.of(keeps)
+        decisions, self.decisions = self.decisions, []
+        for state in self.grads.states:
+            if state.decision is not None and state is not kept:  # unscaled, and then not stepped
+                decisions.append(state.decision)
+                self.state.residuals.end_step(state.parameters(), None)
+                self._release(state)
+        if decisions:
+            self.grads.end_batch()
+            self.state.end_batch(decisions)
+            self._read_metrics()
+        if not self.grads.accumulation.records:
+            self.models.buffers.clear()
+        return decisions
+
+    def _read_metrics(self) -> None:
+        self.metrics = {
+            "rtx/loss_scale": self.state.scale.value,
+            "rtx/skipped_steps": self.state.skips.total,
+        }
+        if self.config.ring.enable and self.models.ring is not None:
+            before, self._stats = self._stats, self.models.ring.stats
+            batch = self._stats - before
+            self.metrics["rtx/bytes_sent"] = batch.bytes_sent
+            self.metrics["rtx/compression_ratio"] = batch.compression_ratio
+            self.metrics["rtx/comm_wait_ms"] = batch.wait_seconds * 1000
+
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        """Our part of a checkpoint. It has the residuals of all ranks if all ranks call this."""
+        world, ranges = self.world.comm(), [qat.ranges_of(model) for model in self.models]
+        gathers = not (self.state.residuals.kept and self.models.barrier.missing_ranks())
+        if not gathers:
+            warnings.warn(_RESIDUALS_LEFT_OUT, stacklevel=1)
+        return ({"ranges": ranges} if any(ranges) else {}) | {
+            "format": FORMAT,
+            "world_size": self.world.size or world.size,
+            "steps": self.state.steps,
+            "scaler": self.state.scaler_state(world, gathers=gathers),
+            "elasticity": self.data.state() if self.data else None,
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """A part that a stock checkpoint or a front end does not have may be left out."""
+        check_format("The checkpoint's lightning-rtx state", saved.get("format", FORMAT))
+        if self.data and "elasticity" in saved:
+            self.data.load(saved["elasticity"])
+        self.state.residuals.clear()
+        if "scaler" in saved:
+            self.state.load_scaler_state(saved["scaler"], self.world.comm())
+        self.state.steps = saved.get("steps", self.state.steps)
+        self.models.buffers.clear()
+        for model, ranges in zip(self.models, saved.get("ranges", ()), strict=False):
+            qat.load_ranges(model, ranges)
+
+    def model_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """The weights as a checkpoint holds them: whole, and the masters where there are any.
+
+        With sharding, all ranks call this together.
+        """
+        if self.models.store.shards > 1 or self.amp.level == "o2":
+            self.models.check_all_ranks_save()
+        weights = self.models.store.state_dict(model)
+        if self.data:  # a step that is under way will be run again, so its forward must not count
+            self.models.buffers.rewind(model, weights)
+        return weights
+
+    def optimizer_state_dict(self, optimizer: Optimizer, *, is_wanted: bool = True) -> Any:
+        """The optimizer's state, whole where it `is_wanted`. With sharding, all ranks call this."""
+        self.models.check_all_ranks_save()
+        return full_optimizer_state(optimizer, wanted=is_wanted)

@@ -1,0 +1,130 @@
+"""The small value that outlives a `Session`, and the form in which it is stored."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lightning_rtx._comm import Communicator, Residuals
+from lightning_rtx._config import CASTING_FIELDS, AmpConfig, check
+from lightning_rtx._durable import FORMAT, check_format
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._step.counts import Counts
+from lightning_rtx._step.decision import Outcome, Skips, StepDecision
+from lightning_rtx._step.rule import Scale
+
+_RESIDUALS = "residuals"
+
+
+@dataclass
+class RunState:
+    """The loss scale, the counters and the residuals of error feedback."""
+
+    scale: Scale = field(default_factory=lambda: Scale.start(AmpConfig()))
+    normaliser: float | None = None
+    """The loss normaliser that suited the `num_items` of the last step, if it had any."""
+    skips: Skips = field(default_factory=Skips)
+    steps: int = 0
+    residuals: Residuals = field(default_factory=Residuals)
+
+    def follow(self, amp: AmpConfig, *, is_enabled: bool) -> None:
+        """Scale by these settings. If they are those of the last run, the scale stays."""
+        check(amp)
+        rule = AmpConfig(**amp.model_dump(exclude={*CASTING_FIELDS, "enable"}), enable=is_enabled)
+        if dict(rule) != dict(self.scale.rule):
+            self.scale = Scale.start(rule)
+
+    def end_batch(self, decisions: Sequence[StepDecision]) -> None:
+        """Move the scale and the normaliser once, however many optimizers have stepped."""
+        overflows = [each for each in decisions if each.outcome is Outcome.OVERFLOW]
+        # An overflow that a jump in the weights explains moves the normaliser, and not the scale.
+        if any(not each.total.out_of_range for each in overflows):
+            self.scale = self.scale.adjust(overflowed=True)
+        elif all(each.is_clean for each in decisions):
+            self.scale = self.scale.adjust(overflowed=False)
+        seen = Counts.total(d.total for d in decisions if d.is_clean or d.total.out_of_range)
+        if seen.weight:
+            self.normaliser = seen.normaliser if seen.stated else None
+        self.steps += 1
+
+    def numbers(self) -> dict[str, Any]:
+        """The scaler's state as plain numbers, under a superset of `GradScaler`'s keys."""
+        scale, skips = self.scale, self.skips
+        return {
+            "format": FORMAT,
+            "scale": scale.value,
+            "growth_factor": scale.rule.incr_ratio,
+            "backoff_factor": scale.rule.decr_ratio,
+            "growth_interval": scale.rule.incr_every_n_steps,
+            "_growth_tracker": scale.clean_steps,
+            "is_active": scale.is_active,
+            "fixed_at": self._fixed_at,
+            "overflows": scale.overflows,
+            "reference_weight": self.normaliser,
+            "skipped_steps": skips.total,
+            "last_step_skipped": skips.last,
+            "incurable_skips": sorted(map(list, skips.at_min_scale.items())),
+        }
+
+    def scaler_state(self, world: Communicator, *, gathers: bool) -> dict[str, Any]:
+        """The numbers, and a list with each rank's residuals or None.
+
+        With `gathers`, all ranks call this together and rank 0 gets the residuals of all.
+        Otherwise a rank has only its own.
+        """
+        if not self.residuals.kept:  # on all ranks or on none
+            return self.numbers()
+        mine = {name: kept.to("cpu", copy=True) for name, kept in self.residuals.kept.items()}
+        ranks = world.gather_object(mine) if gathers else None
+        ranks = ranks or [mine if rank == world.rank else None for rank in range(world.size)]
+        return self.numbers() | {_RESIDUALS: ranks}
+
+    def load_scaler_state(self, saved: Mapping[str, Any], world: Communicator) -> None:
+        """Read our state or `GradScaler`'s. The settings stay, so that a changed one acts."""
+        scale = self.scale
+        try:
+            check_format("The loss scaler's state", saved.get("format", FORMAT))
+            # A disabled GradScaler saves nothing. The 1 of a run outside fp16 is no scale to keep.
+            has_scale = bool(saved) and saved.get("is_active", True)
+            if has_scale and self._fixed_at in (None, saved.get("fixed_at")):
+                scale = replace(
+                    scale.moved_to(as_scale(saved["scale"])),
+                    clean_steps=int(saved.get("_growth_tracker", 0)),
+                    overflows=int(saved.get("overflows", 0)),
+                )
+            skips = Skips(
+                int(saved.get("skipped_steps", 0)),
+                bool(saved.get("last_step_skipped", False)),
+                Counter(dict(saved.get("incurable_skips", ()))),
+            )
+            normaliser = float(saved.get("reference_weight") or 0) or None
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ConfigError(
+                f"This is not the state of a LossScaler or a GradScaler ({error!r}): {saved!r:.200}"
+            ) from None
+        self.scale, self.skips, self.normaliser = scale, skips, normaliser
+        if ranks := saved.get(_RESIDUALS):
+            if ranks[world.rank] is None if len(ranks) == world.size else None in ranks:
+                warnings.warn(
+                    "The scaler's state lacks some ranks' residuals, so one step's rounding error "
+                    "is not fed back. To keep it, let every rank save its state.",
+                    stacklevel=1,
+                )
+            self.residuals.load(ranks, world.rank, world.size)
+
+    @property
+    def _fixed_at(self) -> float | None:
+        rule = self.scale.rule
+        return None if rule.use_dynamic_loss_scaling else rule.init_loss_scaling
+
+
+def as_scale(given: Any) -> float:
+    try:
+        value = float(given)
+    except (TypeError, ValueError, RuntimeError):
+        value = math.nan
+    if math.isnan(value):
+        raise ConfigError(f"A loss scale of {given!r} is not allowed: give one number, not NaN.")
+    return value

@@ -1,0 +1,157 @@
+"""Try one setting after another, each beside the best so far, and write the winner down."""
+
+import contextlib
+import copy
+import gc
+import json
+import statistics
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from lightning_rtx._config import RTXConfig
+from lightning_rtx._durable import replacing
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._random import RandomStates
+from lightning_rtx._session.ddp import BUCKET_MB, bucket_settings
+from lightning_rtx._session.session import Session
+from lightning_rtx._session.trial import Subject, time_steps
+
+WINNER_FILE, RECORD_FILE = "rtx_tuned.yaml", "rtx_tuning.json"
+_BUCKETS_MB, _STREAMS = (1.0, 4.0, 25.0), (1, 2, 4)
+_BUFFER_SIZES = {"cpu": (None, 1 << 17, 1 << 21), "cuda": (None, 1 << 19, 1 << 21)}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The settings that the tuner varies."""
+
+    stage: int
+    bucket_mb: float | None
+    buffer_size: int | None
+    streams: int
+
+    def write_to(self, config: RTXConfig) -> None:
+        ring, config.sharding.stage = config.ring, self.stage
+        ring.bucket_mb, ring.buffer_size, ring.streams = (
+            self.bucket_mb,
+            self.buffer_size,
+            self.streams,
+        )
+        config.tuning.enable = config.sharding.enable_tuning = False
+
+
+def tune(session: Session, subject: Subject, folder: Path) -> bool:
+    """Write the fastest settings into the config, and distribute the models that wait for them.
+
+    All ranks call this together, on the first batch. It returns whether to go on and train.
+    """
+    waiting, session.untuned = session.untuned, []
+    if not waiting:
+        return True
+    _search(session, subject, waiting[0][1], folder)
+    session.models.drop_ring()  # one that the script has asked for has the old settings
+    for arguments in waiting if session.config.tuning.run_after_tuning else ():
+        session.models.distribute(*arguments)
+    return session.config.tuning.run_after_tuning
+
+
+def _search(
+    session: Session, subject: Subject, ddp_kwargs: Mapping[str, Any], folder: Path
+) -> None:
+    config, ring, comm = session.config, session.config.ring, session.world.comm()
+    best = Candidate(config.sharding.stage, ring.bucket_mb, ring.buffer_size, ring.streams)
+    steps: dict[Candidate, list[float]] = {}
+    refusals: dict[Candidate, str] = {}
+
+    def seconds(candidate: Candidate) -> float:
+        return statistics.median(steps[candidate][config.tuning.profile_start_step - 1 :])
+
+    for name, values in _choices(session, ddp_kwargs).items() if comm.size > 1 else ():
+        for candidate in (replace(best, **{name: value}) for value in values):
+            if candidate not in steps:
+                try:
+                    steps[candidate] = _try(session, subject, ddp_kwargs, candidate)
+                except ConfigError as error:  # on all ranks alike
+                    refusals[candidate] = str(error)
+        if not steps:
+            raise ConfigError(next(iter(refusals.values())))
+        best = min(steps, key=seconds)
+    best.write_to(config)
+    if comm.rank == 0:
+        _show({each: seconds(each) for each in steps}, refusals, best, config)
+        if config.tuning.debug:
+            record = [asdict(each) | {"step_seconds": taken} for each, taken in steps.items()]
+            record += [asdict(each) | {"refused": reason} for each, reason in refusals.items()]
+            with replacing(folder / RECORD_FILE) as file:
+                file.write(json.dumps(record, indent=2).encode())
+        if config.tuning.debug or not config.tuning.run_after_tuning:
+            config.save(folder / WINNER_FILE)
+            print(f"lightning-rtx: the tuned config is in {folder / WINNER_FILE}", flush=True)
+    comm.barrier()  # the files are there when any rank goes on
+
+
+def _choices(session: Session, ddp_kwargs: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """The codec is not among them, so no candidate is lossier than the user's own."""
+    sharding = session.config.sharding
+    stages = (sharding.tuning_range or (1, 2, 3)) if sharding.enable_tuning else (sharding.stage,)
+    is_bucket_free = bucket_settings(session.config, ddp_kwargs).keys() <= {BUCKET_MB}
+    return {
+        "stage": tuple(stages),
+        "bucket_mb": _BUCKETS_MB if is_bucket_free else (),
+        "buffer_size": _BUFFER_SIZES[session.world.device.type],
+        "streams": _STREAMS,
+    }
+
+
+def _try(
+    session: Session, subject: Subject, ddp_kwargs: Mapping[str, Any], candidate: Candidate
+) -> list[float]:
+    candidate.write_to(config := copy.copy(session.config))
+    config.elasticity.enabled = False
+    try:
+        with (
+            _keeping_random_state(session.world.device),
+            torch.autocast(session.world.device.type, enabled=False),
+        ):
+            return time_steps(session, subject, config, ddp_kwargs)
+    except torch.OutOfMemoryError as error:
+        error.add_note(f"The tuner was trying {candidate}. Leave that stage out of tuning_range.")
+        raise
+    finally:
+        gc.collect()  # the copy, before the next is made
+
+
+@contextlib.contextmanager
+def _keeping_random_state(device: torch.device) -> Iterator[None]:
+    states = RandomStates()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        states.restore()
+
+
+def _show(
+    seconds: dict[Candidate, float],
+    refusals: dict[Candidate, str],
+    best: Candidate,
+    config: RTXConfig,
+) -> None:
+    if not seconds:
+        print("lightning-rtx: one rank sends nothing, so there is nothing to tune", flush=True)
+        return
+    table = Table("stage", "bucket_mb", "buffer_size", "streams", "step ms", "", box=box.MARKDOWN)
+    for each, taken in seconds.items():
+        values = (each.bucket_mb or "auto", each.buffer_size or "auto", each.streams)
+        stage = each.stage if config.sharding.enable else "off"
+        table.add_row(*map(str, (stage, *values)), f"{taken * 1e3:.1f}", "winner" * (each == best))
+    Console().print("lightning-rtx: tuning", table, highlight=False)
+    for reason in dict.fromkeys(refusals.values()):
+        print(f"Left out: {reason}", flush=True)

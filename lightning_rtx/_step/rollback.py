@@ -1,0 +1,200 @@
+"""Take back what forward passes did to a model: running statistics, a VQ codebook and their like.
+
+A forward may update any buffer or frozen parameter, and one that does so through `data` leaves no
+trace. Small ones are therefore copied at every step. A large one is nearly always constant, so it
+is copied only once it has been seen to change.
+"""
+
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rtx._compat import autograd
+
+_SMALL_NUMEL = 1 << 16
+_HOST_BYTES = 1 << 28
+"""How much of the large tensors is copied to the host, now and then, to see if they change."""
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A buffer or a frozen parameter by its place, since a module may replace the tensor."""
+
+    module: weakref.ref[nn.Module]
+    name: str
+    owners: set[int]
+    """The ids of the parameters of the nearest module, from its own outwards, that is trained."""
+    is_copied: bool
+
+    def get(self) -> Tensor | None:
+        found = getattr(self.module(), self.name, None)
+        # Not a quantised or sharded subclass, which computes in its own way.
+        is_plain = isinstance(found, Tensor) and not autograd.has_own_dispatch(found)
+        return found if is_plain and found.layout == torch.strided else None  # type: ignore[union-attr]
+
+    def flags(self) -> dict[str, bool]:
+        """The module's own booleans, one of which may say that the tensor has been initialised."""
+        module = self.module()
+        if module is None or type(module).__module__.startswith("torch."):
+            return {}
+        return {k: v for k, v in vars(module).items() if type(v) is bool and k != "training"}
+
+
+class _Saved(NamedTuple):
+    """A tensor before a forward. Of one that is taken for constant, only a mark is kept."""
+
+    tensor: Tensor
+    values: Tensor | None
+    mark: int | Tensor | None
+    flags: dict[str, bool]
+
+
+_Snapshot = dict[_Slot, _Saved]
+
+
+@dataclass
+class BufferSnapshot:
+    """Holds the models' buffers as they were before the micro-batch, and before the step."""
+
+    _slots: list[_Slot] = field(default_factory=list)
+    _before_forward: _Snapshot | None = None
+    _after_any_step: _Snapshot = field(default_factory=dict)
+    _after_own_step: _Snapshot = field(default_factory=dict)
+    _steps: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._slots)
+
+    def watch(self, module: nn.Module, owners: set[int] | None = None) -> None:
+        if owners is None or any(p.requires_grad for p in module.parameters()):
+            owners = set(map(id, module.parameters()))
+        held = (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False))
+        for name, tensor in held:
+            if not (tensor.requires_grad or nn.parameter.is_lazy(tensor) or tensor.is_inference()):
+                is_small = tensor.numel() <= _SMALL_NUMEL or name.startswith("running_")
+                self._slots.append(_Slot(weakref.ref(module), name, owners, is_small))
+        for child in module.children():
+            self.watch(child, owners)
+
+    def remember(self) -> None:
+        """Call this before a forward. Only the first call after a backward or a step copies."""
+        if self._before_forward is None and self._slots:
+            self._before_forward = self._copy()
+            self._after_any_step = self._after_any_step or self._before_forward
+            self._after_own_step = self._before_forward | self._after_own_step
+
+    def end_micro_batch(self, *, keep: bool) -> None:
+        if not keep:
+            _restore(self._before_forward or {}, is_spoiled=False)
+        self._before_forward = None
+
+    def end_step(
+        self, stepped: Iterable[Tensor], others: Iterable[Tensor], *, keep: bool, nan_loss: bool
+    ) -> None:
+        """An optimizer answers for all layers but those of the `others`' parameters.
+
+        A forward with a `nan_loss` has harmed every layer that it ran through, whoever owns it.
+        """
+        if not self._slots:
+            return
+        theirs = set(map(id, others))
+        mine = set(map(id, stepped)) if theirs else set()
+        own = {
+            slot: self._after_own_step.pop(slot)
+            for slot in list(self._after_own_step)
+            if not theirs or slot.owners & mine or not slot.owners & theirs
+        }
+        for slot, saved in own.items():
+            slot.is_copied = slot.is_copied or _has_changed(slot, saved, may_wait=False)
+        if not keep:
+            _restore((self._after_any_step if nan_loss else {}) | own, is_spoiled=nan_loss)
+        self._before_forward, self._after_any_step = None, {}
+        self._steps += keep
+
+    def clear(self) -> None:
+        """Forget the copies, when no step is under way that they could be restored for."""
+        self._before_forward, self._after_any_step, self._after_own_step = None, {}, {}
+
+    def rewind(self, model: nn.Module, state_dict: dict[str, Tensor]) -> None:
+        """Put the buffers as they were after the last step into the model's `state_dict`."""
+        prefixes = {module: name + "." * bool(name) for name, module in model.named_modules()}
+        for slot, saved in self._after_any_step.items():
+            if (module := slot.module()) in prefixes and saved.values is not None:
+                key = prefixes[module] + slot.name
+                if key in state_dict and _has_changed(slot, saved):
+                    state_dict[key] = saved.values
+
+    def _copy(self) -> _Snapshot:
+        found = {slot: tensor for slot in self._slots if (tensor := slot.get()) is not None}
+        found = {slot: tensor for slot, tensor in found.items() if not _is_trained(tensor)}
+        self._slots = list(found)
+        groups: dict[object, dict[_Slot, Tensor]] = defaultdict(dict)
+        for slot, tensor in found.items():
+            if slot.is_copied:
+                groups[tensor.device, tensor.dtype][slot] = tensor.detach()
+        values: dict[_Slot, Tensor] = {}
+        for group in groups.values():  # a few launches, where a network has hundreds of buffers
+            copies = list(map(torch.empty_like, group.values()))
+            autograd.foreach("copy_", copies, list(group.values()))
+            values.update(zip(group, copies, strict=True))
+        if self._steps in (0, 8, 64, 512, 4096):
+            room = _HOST_BYTES
+            for slot in sorted(found.keys() - values.keys(), key=lambda slot: found[slot].nbytes):
+                if (room := room - found[slot].nbytes) >= 0:
+                    values[slot] = found[slot].detach().to("cpu", copy=True)
+        return {
+            slot: _Saved(
+                tensor, values.get(slot), None if slot in values else _mark(tensor), slot.flags()
+            )
+            for slot, tensor in found.items()
+        }
+
+
+def _is_trained(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and tensor.requires_grad
+
+
+def _mark(tensor: Tensor) -> int | Tensor:
+    """Something cheap that an edit changes. DDP's broadcast changes the version of every buffer."""
+    if isinstance(tensor, nn.Parameter):
+        return autograd.version_of(tensor)
+    values = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
+    return values.sum(dtype=values.dtype).nan_to_num()
+
+
+def _has_changed(slot: _Slot, saved: _Saved, *, may_wait: bool = True) -> bool:
+    now = saved.tensor
+    if slot.get() is not now:
+        return True
+    if saved.values is not None:
+        return not torch.equal(now.to(saved.values.device), saved.values)
+    return (may_wait or isinstance(saved.mark, int)) and bool(_mark(now) != saved.mark)
+
+
+def _restore(snapshot: _Snapshot, *, is_spoiled: bool) -> None:
+    for slot, saved in snapshot.items():
+        now, module = slot.get(), slot.module()
+        # A cache that has grown, or a tensor just initialised, goes with the module's own state.
+        if now is None or now.shape != saved.tensor.shape or _is_trained(now):
+            continue
+        if slot.flags() != saved.flags and not is_spoiled:
+            continue
+        if saved.values is not None and saved.values.shape == now.shape:
+            # Through `data`, because a graph that has saved the buffer may still be run.
+            with torch.inference_mode(saved.tensor.is_inference()):
+                saved.tensor.data.copy_(saved.values)
+            setattr(module, slot.name, saved.tensor)
+        elif saved.values is None and _has_changed(slot, saved):
+            slot.is_copied = True
+            warnings.warn(
+                f"A skipped batch has changed {type(module).__name__}.{slot.name}, which had been "
+                "constant and is too large to copy on suspicion. It could not be restored this "
+                "time, and will be from now on.",
+                stacklevel=1,
+            )

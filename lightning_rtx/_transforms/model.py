@@ -1,0 +1,113 @@
+"""The transforms of one run, applied to each of its models."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rtx._comm.communicator import Communicator
+from lightning_rtx._config import RTXConfig, check
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._modules import add_scope
+from lightning_rtx._transforms import qat, recompute
+from lightning_rtx._transforms.amp import Amp
+
+_MOST_HALF_SUMMANDS = {torch.bfloat16: 32, torch.float16: 256}
+"""A sum of more micro-batches' gradients than this, in the half type, may be off by a percent."""
+
+
+class ModelTransforms:
+    """Applies qat, recompute and amp to the models of one run, and removes its hooks at the end."""
+
+    def __init__(self, config: RTXConfig, amp: Amp) -> None:
+        check(config.recompute)
+        check(config.qat)
+        if config.ring.error_feedback and amp.level != "o1" and amp.dtype == torch.float16:
+            raise ConfigError(
+                f"ring.error_feedback cannot be used with amp.level={amp.level!r} in float16, "
+                "where the residuals would round to zero. Use bfloat16, or the level 'o1'."
+            )
+        self.config, self.amp = config, amp
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._ranges = qat.InputRanges()
+        self._micro_batches = 0
+        self._undo = ExitStack()
+
+    def apply(self, model: nn.Module, others: Sequence[nn.Module] = ()) -> dict[Tensor, Tensor]:
+        """Transform a model once, before DDP. Gives the downcast parameters' former values.
+
+        `others` are models of the run that are still to come, which a setting may name instead.
+        """
+        if model in self._models:
+            return {}
+        others = [other for other in (*self._models, *others) if other is not model]
+        self._models.add(model)
+        self.quantize(model)
+        if self.config.qat.enable:
+            self._ranges.watch(model)
+        if self.config.recompute.enable:
+            self._undo.enter_context(recompute.apply(model, self.config.recompute, others))
+        return self.amp.apply(model, others, self._undo)
+
+    def quantize(self, model: nn.Module) -> None:
+        """Apply qat alone, for a model that is loaded or copied before `apply`."""
+        if self.config.qat.enable:
+            qat.apply(model, self.config.qat)
+
+    def autocast(
+        self, stock_context: AbstractContextManager[Any], device_type: str
+    ) -> AbstractContextManager[Any]:
+        """The context that a front end enters around a forward, in place of its own autocast."""
+        if self.amp.casts is None:
+            return stock_context
+        outer = nullcontext() if self.amp.is_guarded else stock_context
+        return _nested(outer, self.amp.casts.acting(device_type))
+
+    def cast_calls(self, model: nn.Module, device_type: str) -> None:
+        """Apply amp's lists in each call, for a front end that has no context around a forward."""
+        if self.amp.casts is not None:
+            scope = add_scope(model, lambda _: self.autocast(nullcontext(), device_type))
+            self._undo.enter_context(scope)
+
+    def backward(self) -> AbstractContextManager[None]:
+        """The context of a backward, in which recomputed blocks are cast as in their forward."""
+        return self.amp.casts.acting() if self.amp.casts else nullcontext()
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """The context of an optimizer's step, whose ops are never cast."""
+        return self.amp.casts.paused() if self.amp.casts else nullcontext()
+
+    def end_micro_batch(self, *, keep: bool) -> None:
+        """`keep` says whether the micro-batch's forward counts towards the step."""
+        self._ranges.end_micro_batch(keep=keep)
+        self._micro_batches += keep
+        level, dtype = self.amp.level, self.amp.dtype
+        if dtype and level != "o1" and self._micro_batches == _MOST_HALF_SUMMANDS[dtype] + 1:
+            warnings.warn(
+                f"amp.level={level!r} adds up the gradients of over {_MOST_HALF_SUMMANDS[dtype]} "
+                f"micro-batches in {dtype}, which rounds much of the later ones away. Accumulate "
+                "fewer, or use 'o1', whose gradients are fp32.",
+                stacklevel=1,
+            )
+
+    def end_step(self, comm: Communicator, *, keep: bool) -> None:
+        """All ranks call this together. `keep` is false for a skipped step."""
+        self._ranges.end_step(comm, keep=keep)
+        self._micro_batches = 0
+
+    def close(self) -> None:
+        """Remove the hooks. The models stay quantised, and keep their low-precision weights."""
+        self._undo.close()
+
+
+@contextlib.contextmanager
+def _nested(
+    outer: AbstractContextManager[Any], inner: AbstractContextManager[Any]
+) -> Iterator[None]:
+    with outer, inner:
+        yield

@@ -1,1 +1,0 @@
-"""Time the speed settings on the user's model, and adopt the fastest."""

@@ -1,0 +1,38 @@
+"""Groups of ranks that stay alive between tests."""
+
+import gc
+
+import psutil
+import torch
+
+from lightning_rtx.testing._spawn import RankPool, pack
+
+_MOST_THREADS = 60
+"""A gloo group that a test leaves open polls for ever. Beyond this, new ranks are cheaper."""
+_pools = {}
+
+
+def on_ranks(size, function, *arguments, backend="gloo", cuda=False):
+    """Call `function(*arguments)` on each rank of a group of this size, and give their results."""
+    key = size, backend, cuda
+    pool = _pools.pop(key, None) or RankPool(size, backend, cuda=cuda)  # one that fails ends itself
+    results, threads = zip(*pool.run(pack(_call, (function, arguments)), timeout=200), strict=True)
+    # Large groups are rarely used, and each CUDA rank holds much memory.
+    if size > 4 or (max(threads) > _MOST_THREADS and not cuda):
+        pool.close() if cuda else pool.kill()
+    else:
+        _pools[key] = pool
+    return list(results)
+
+
+def _call(rank, function, arguments):
+    torch.manual_seed(0)
+    result = function(*arguments)
+    gc.collect()
+    gc.freeze()  # Lightning collects at every teardown, which takes long in a large heap
+    return result, psutil.Process().num_threads()
+
+
+def end_all():
+    while _pools:
+        _pools.popitem()[1].kill()
