@@ -80,7 +80,9 @@ def test_passes_count_for_an_optimizer_until_it_steps_or_they_are_zeroed():
         accumulation.add(BackwardRecord(MicroBatch(num_items=items).counts, reached=reached))
 
     def weights():
-        return [counts_of(accumulation.held_by(*each)).weight for each in enumerate([[first], [second]])]
+        return [
+            counts_of(accumulation.held_by(*each)).weight for each in enumerate([[first], [second]])
+        ]
 
     assert weights() == [8, 12]
     accumulation.release(0, [first])
