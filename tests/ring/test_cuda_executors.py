@@ -105,12 +105,13 @@ def test_a_backward_is_queued_on_the_side_stream_and_then_rejoined(rank, transpo
 
 @pytest.mark.ranks(2)
 def test_steady_state_needs_no_thread_buffer_or_timer():
+    others = set(threading.enumerate())
     with as_on_a_card() as cuda, rtx.Ring() as ring:
         seen = []
         for _ in range(5):
             ring.all_reduce(torch.ones(500, 500))
             seen.append((cuda.events_made, len(cuda.nccl.addresses)))
-        assert not [thread for thread in threading.enumerate() if thread.name.startswith("rtx")]
+        assert others >= set(threading.enumerate())
     assert seen[0] == seen[-1]
 
 

@@ -124,6 +124,7 @@ def test_an_exception_in_the_worker_reaches_the_caller_and_fails_the_peer(rank):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("where", ["backward", "agreement"])
 def test_ctrl_c_ends_a_wait_for_a_peer_that_never_comes(rank, where):
+    others = set(threading.enumerate())
     model, ring = DistributedDataParallel(nn.Linear(64, 64)), rtx.Ring()
     ring.attach(model)
     if rank == 0:
@@ -135,4 +136,4 @@ def test_ctrl_c_ends_a_wait_for_a_peer_that_never_comes(rank, where):
             rtx.LossScaler(ring=ring).step(torch.optim.SGD(model.parameters(), 0.1))
     dist.barrier()
     ring.close()
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("rtx")]
+    assert not [t for t in set(threading.enumerate()) - others if t.name.startswith("rtx")]

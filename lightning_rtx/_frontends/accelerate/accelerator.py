@@ -87,6 +87,7 @@ class RTXAccelerator(Checkpoints):
         """The models of the call of `prepare` that is under way."""
         self._evaluated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._has_warned_of_clipping = False
+        self._copied_plan: BatchPlan | None = None
         self._start_run()
         self._accumulate(accumulation_for(getattr(self, FLAG), FLAG, config.gradient_merge))
         if data := self._session.data:
@@ -118,7 +119,8 @@ class RTXAccelerator(Checkpoints):
         setattr(self, FLAG, steps)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_evaluated": set()}  # a `WeakSet` cannot be pickled
+        # A `WeakSet` cannot be pickled, and the copy of a session has no data.
+        return vars(self) | {"_evaluated": set(), "_copied_plan": self.plan}
 
     @property
     def ring(self) -> Ring | None:
@@ -130,7 +132,7 @@ class RTXAccelerator(Checkpoints):
     @property
     def plan(self) -> BatchPlan | None:
         """With elasticity, the plan. It is final once the training loader is prepared."""
-        return self._session.data.plan if self._session.data else None
+        return self._session.data.plan if self._session.data else self._copied_plan
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         """With elasticity, the training loader is the first. In one call, the first shuffled."""
