@@ -75,7 +75,16 @@ def train(task, name, seed, device):
     module = task().to(device)
     batches = rest[torch.randint(len(rest), (STEPS, size, task.batch))][:, rank]
     peers_bucket = {} if name in RINGS else {"bucket_cap_mb": 100 if "PowerSGD" in name else 2}
-    model = DistributedDataParallel(module, **ddp_arguments(rtx.RTXConfig(), peers_bucket, module))
+    model = DistributedDataParallel(
+        module,
+        **ddp_arguments(
+            rtx.RTXConfig(),
+            peers_bucket,
+            module,
+            next(module.parameters()).device,
+            dist.get_world_size(),
+        ),
+    )
     optimizer = torch.optim.AdamW(module.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=STEPS)
     scaler, curve, seconds = torch.amp.GradScaler(enabled=False), [], 0.0

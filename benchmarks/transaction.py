@@ -15,7 +15,9 @@ class RingAlone(DDPStrategy):
     """The ring under Lightning's own precision plugin."""
 
     def __init__(self):
-        super().__init__(**ddp_arguments(rtx.RTXConfig(), {}, workload.Transformer()))
+        super().__init__(
+            **ddp_arguments(rtx.RTXConfig(), {}, workload.Transformer(), torch.device("cpu"), 2)
+        )
 
     def _register_ddp_hooks(self):
         rtx.Ring().attach(self.model)

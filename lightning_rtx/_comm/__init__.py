@@ -1,8 +1,8 @@
 """Communication between the ranks: small collectives, and the compressed exchange of gradients.
 
 A DDP bucket enters at `hook`, and loose tensors at `tensors`. `tiling` and `schedule` say what is
-sent when, and `plan` binds that to the kernels of `codecs`. One of the `executors` then runs the
-plan over one of the `links`. `RingEngine` owns all of these.
+sent when, and `plan` binds that to the kernels of `codecs`. One of the `executors` then takes it
+through the `pipeline`, over one of the `links`. `RingEngine` owns all of these.
 """
 
 from torch.distributed import ProcessGroup
@@ -13,6 +13,7 @@ from lightning_rtx._comm.communicator import (
     Communicator,
     SingleRank,
     duration,
+    order_nccl_launches,
     starting_group,
     timeout_for,
 )
@@ -21,6 +22,7 @@ from lightning_rtx._comm.hierarchy import Hierarchy
 from lightning_rtx._comm.hook import parameter_facts
 from lightning_rtx._comm.plan import PlanCache
 from lightning_rtx._comm.residuals import Residuals
+from lightning_rtx._comm.self_check import check_link
 from lightning_rtx._comm.tensors import as_real
 
 __all__ = [
@@ -34,8 +36,10 @@ __all__ = [
     "SingleRank",
     "StoreBarrier",
     "as_real",
+    "check_link",
     "duration",
     "kernel_name",
+    "order_nccl_launches",
     "parameter_facts",
     "starting_group",
     "timeout_for",

@@ -4,6 +4,8 @@ import array
 import contextlib
 import hashlib
 import json
+import os
+import pickle
 import socket
 import sys
 import threading
@@ -17,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_rtx._comm.roll_call import RollCall
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._compat.modules import broadcast_coalesced
 from lightning_rtx._config import RingConfig, changed
@@ -24,7 +27,9 @@ from lightning_rtx._errors import AgreedRingError, RingError
 
 # Tags of our own, clear of the small numbers that other users of a shared group pick.
 _GATHER_TAG, _SHUTDOWN_TAG, _UNUSED_TAG = range(0x3FFFFF00, 0x3FFFFF03)
-_SHUTDOWN_SECONDS = 5.0
+_SHUTDOWN_SECONDS, _ROLL_CALL_SECONDS = 5.0, 2.0
+_STAGED_BYTES = 1 << 26
+"""The most of a gathered object that passes through a card at once."""
 _MAGIC = b"rtx1"  # every version must send this header, or versions could not be compared
 _HOST_BYTES = 64
 _CPU = torch.device("cpu")
@@ -66,6 +71,15 @@ def timeout_setting(timeout: float, group: dist.ProcessGroup | None) -> str:
     return "the process group's timeout" if is_frameworks else "ring.timeout"
 
 
+def order_nccl_launches() -> None:
+    """Let NCCL run all communicators' transfers in the order of their calls, to avoid a deadlock.
+
+    It reads the variable once, at its first transfer, and from version 2.26.
+    """
+    if dist.is_nccl_available():
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+
+
 @contextlib.contextmanager
 def starting_group(config: RingConfig) -> Iterator[timedelta]:
     """Give the timeout with which the block is to start the default group.
@@ -89,6 +103,10 @@ class Communicator:
 
     device: torch.device | None = None
     """This rank's device, if it is known. Over NCCL, small messages and objects pass through it."""
+    is_aborted = False
+    """The end of its group has been asked for, and must not be asked for again."""
+    before_collective: Callable[[], None] | None = None
+    """Waits for a thread that begins collectives on this group, since all must keep one order."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: float, setting: str = "") -> None:
         self.group = group
@@ -104,6 +122,7 @@ class Communicator:
         self.backends: dict[str, str] = dict(pairs)
         """The backend's name for each device type."""
         self.hosts: list[str] = []
+        self.is_one_machine = False
 
     @staticmethod
     def of(
@@ -135,10 +154,20 @@ class Communicator:
             self.timeout = ours
             c10d.set_group_timeout(self.group, groups)
 
-    def learn_hosts(self) -> None:
-        """Gather the host names while the peers can still be asked, for later error messages."""
-        names = self.gather(socket.gethostname().encode()[:_HOST_BYTES].ljust(_HOST_BYTES), _CPU)
-        self.hosts = [name.decode(errors="replace").strip() for name in names]
+    def learn_hosts(self, machine_size: int | None) -> None:
+        """Gather who runs where, while the peers can still be asked. Errors name the hosts.
+
+        `machine_size` is the number of ranks on this machine, if a launcher reports it. Without
+        it, the host names tell the machines apart.
+        """
+        name = socket.gethostname()
+        machine = (
+            f"{self.members[self.rank] // machine_size}/{machine_size}" if machine_size else name
+        )
+        fields = (each.encode()[:_HOST_BYTES].ljust(_HOST_BYTES) for each in (name, machine))
+        found = self.gather(b"".join(fields), _CPU)
+        self.hosts = [each[:_HOST_BYTES].decode(errors="replace").strip() for each in found]
+        self.is_one_machine = len({each[_HOST_BYTES:] for each in found}) == 1
 
     @property
     def has_gloo(self) -> bool:
@@ -154,9 +183,11 @@ class Communicator:
         usable = (each for each in (device, self.device) if each and each.type in self.backends)
         return next(usable, torch.device(next(iter(self.backends))))
 
-    def _begin(self) -> None:
+    def _begin(self, *, is_point_to_point: bool = False) -> None:
         """Count a collective, so that a `StoreBarrier` can tell that this rank has gone on."""
         collectives_begun[tuple(self.members)] += 1
+        if self.before_collective and not is_point_to_point:
+            self.before_collective()
 
     def _begin_objects(self) -> contextlib.AbstractContextManager[Any]:
         """Begin a collective of objects, which torch sends through the current card."""
@@ -192,15 +223,29 @@ class Communicator:
         except RuntimeError as error:
             raise self.lost(rank, error) from error
 
-    def lost(self, rank: int, error: RuntimeError) -> RingError:
-        """Name the peer in a transport's error, which gloo does not."""
-        host = f" on {self.hosts[rank]}" if self.hosts else ""
+    def lost(self, rank: int | None, error: RuntimeError) -> RingError:
+        """Name the peer in a transport's error, which gloo does not. None stands for any."""
+        named = (
+            f"rank {self.members[each]}" + (f" on {self.hosts[each]}" if self.hosts else "")
+            for each in (self._silent_ranks() if rank is None else [rank])
+        )
+        peers = " or ".join(named) or "another rank"
         return RingError(
-            f"Rank {self.members[self.rank]} lost contact with rank {self.members[rank]}{host}. "
+            f"Rank {self.members[self.rank]} lost contact with {peers}. "
             "That rank has failed, has lost a peer itself, has fewer batches, or did not reach the "
             f"same exchange within {self.timeout_setting} ({self.timeout:g} s). Its own log may "
             f"say why. The transport said: {error}"
         )
+
+    def _silent_ranks(self) -> Sequence[int]:
+        """After a collective has failed, the ranks that do not report the same."""
+        roll_call = RollCall(self.group, "failed", self.rank, self.size)
+        roll_call.end(_ROLL_CALL_SECONDS)
+        if roll_call.absent is None:  # rank 0 serves the store
+            return [
+                rank for rank in range(self.size) if not self.members[rank] and rank != self.rank
+            ]
+        return roll_call.absent
 
     def gather(
         self, payload: bytes, device: torch.device, timeout: float | None = None
@@ -208,7 +253,7 @@ class Communicator:
         """All-gather bytes. All payloads must have one length, or gloo aborts the process."""
         if self.size == 1:
             return [payload]
-        self._begin()
+        self._begin(is_point_to_point=self.has_gloo)
         mine = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
         mine = mine.to(self.comm_device(device))
         parts = [mine.clone() for _ in range(self.size)]
@@ -261,12 +306,37 @@ class Communicator:
         return values
 
     def gather_object(self, value: Any) -> list[Any] | None:
-        """Give every rank's value on the first rank, and None on the others."""
-        values = [value] * self.size if self.rank == 0 else None
-        if self.size > 1:
-            with self._begin_objects():
-                dist.gather_object(value, values, self.members[0], self.group)
-        return values
+        """Give every rank's value on the first rank, and None on the others.
+
+        It travels in pieces. torch's own function would hold all values on the first card at once.
+        """
+        if self.size == 1:
+            return [value]
+        is_first, device = self.rank == 0, self.comm_device()
+        mine = bytearray(pickle.dumps(None if is_first else value))
+        sizes = [int.from_bytes(each) for each in self.gather(len(mine).to_bytes(8), _CPU)]
+        step = min(max(sizes), _STAGED_BYTES // self.size)
+        piece = torch.zeros(step, dtype=torch.uint8, device=device)
+        pieces = [torch.empty_like(piece) for _ in sizes] if is_first else None
+        source, received = torch.frombuffer(mine, dtype=torch.uint8), [bytearray() for _ in sizes]
+        for start in range(0, max(sizes), step):
+            part = source[start : start + step]
+            piece[: len(part)] = part
+            self._begin()
+            dist.gather(piece, pieces, self.members[0], self.group)
+            for theirs, size, part in zip(received, sizes, pieces or (), strict=False):
+                theirs.extend(part[: max(size - start, 0)].cpu().numpy().data)
+        if not is_first:
+            return None
+        return [value, *(pickle.loads(received.pop(1)) for _ in sizes[1:])]
+
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+        """Give every rank's tensor. All must have one shape."""
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        self._begin()
+        with self.contact(self.previous):
+            dist.all_gather(parts, tensor, self.group)
+        return parts
 
     def broadcast_object(self, value: Any, source: int) -> Any:
         box = [value]
@@ -346,12 +416,13 @@ class Communicator:
         gloo has no call for that, but it drops all connections when a wait times out.
         """
         if self.has_gloo:
-            for rank in {self.previous, self.next} - {self.rank}:
+            for rank in set(range(self.size)) - {self.rank}:
                 with contextlib.suppress(RingError):
                     self.wait(self.receive(torch.zeros(1), rank, _UNUSED_TAG), rank, 0.001)
 
     def start_all_gather(self, segments: Sequence[Tensor]) -> Callable[[], object]:
         """Start to fill `segments[r]` with rank r's, on a card. Gives the function that waits."""
+        self._begin()
         with self.contact(self.previous):
             work = dist.all_gather(list(segments), segments[self.rank].clone(), self.group, True)
         return work.wait
@@ -359,6 +430,7 @@ class Communicator:
     def broadcast_coalesced(self, tensors: Sequence[Tensor], bucket_bytes: int) -> None:
         """Overwrite many tensors with the first rank's, in few messages."""
         if self.size > 1 and tensors:
+            self._begin()
             broadcast_coalesced(self.group, tensors, bucket_bytes)
 
 
@@ -368,6 +440,7 @@ class SingleRank(Communicator):
     def __init__(self) -> None:
         self.members, self.size, self.backends, self.hosts = [0], 1, {}, []
         self.rank = self.next = self.previous = 0
+        self.is_one_machine = True
         self.timeout, self.timeout_setting = RingConfig().timeout, "ring.timeout"
 
     @contextlib.contextmanager

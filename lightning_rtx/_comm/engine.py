@@ -1,37 +1,39 @@
 """Own a ring's process group, and a planner and an executor for each device that it serves."""
 
+import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._comm import hook
 from lightning_rtx._comm.bucket_views import BucketViews
-from lightning_rtx._comm.codecs import kernels_for
+from lightning_rtx._comm.codecs import Kernels, kernels_for
 from lightning_rtx._comm.codecs.formats import CODECS
-from lightning_rtx._comm.codecs.wire import EXACT, Codec
+from lightning_rtx._comm.codecs.wire import EXACT, Codec, Op
 from lightning_rtx._comm.communicator import (
     Communicator,
     SingleRank,
     duration,
+    order_nccl_launches,
     timeout_for,
     timeout_setting,
 )
-from lightning_rtx._comm.executors import Executor, Meter, executor_for
+from lightning_rtx._comm.executors import Executor, executor_for
 from lightning_rtx._comm.hierarchy import Hierarchy
+from lightning_rtx._comm.pipeline import Meter
 from lightning_rtx._comm.plan import ExchangePlanner
 from lightning_rtx._comm.residuals import Residuals
-from lightning_rtx._comm.self_check import self_check
-from lightning_rtx._comm.tensors import TensorReducer
+from lightning_rtx._comm.self_check import self_check, unless_hung
+from lightning_rtx._comm.tensors import TensorReducer, sparse_mean
 from lightning_rtx._compat import distributed as c10d
-from lightning_rtx._compat.autograd import sparse_values
 from lightning_rtx._config import RingConfig, flatten
 from lightning_rtx._errors import AGREED_ERRORS, ConfigError, RingError
 
@@ -73,6 +75,7 @@ class RingEngine:
 
     Args:
         group: With None, all ranks make a new group together. A given group is left open.
+        machine_size: The number of ranks on this machine. By default it is torchrun's.
         parent: Only `branch` gives it. The branch takes its timeout, and owns its group.
     """
 
@@ -80,10 +83,13 @@ class RingEngine:
         self,
         group: dist.ProcessGroup | SingleRank | None,
         config: RingConfig,
+        machine_size: int | None = None,
         *,
         parent: Communicator | None = None,
     ) -> None:
         self.config = config
+        self._machine_size = machine_size or int(os.environ.get("LOCAL_WORLD_SIZE") or 0) or None
+        self._settings = flatten(config)
         self._owns_group = group is None or parent is not None
         self._comm: Communicator | None
         if isinstance(group, SingleRank):
@@ -93,23 +99,23 @@ class RingEngine:
             self._serial = _rings_made[self.comm.group] = _rings_made.get(self.comm.group, 0) + 1
         self.world_size = self.comm.size
         self._routes: dict[torch.device, Route] = {}
-        self._meters = [Meter()]  # the first counts what goes through the backend
+        self.meter = Meter()
+        """It counts what no executor does: the backend's bytes, and the hook's own time."""
+        self._meters = [self.meter]
         self._branches: dict[object, RingEngine] = {}
         self._warned_of_sparse = False
         self.residuals: Residuals | None = None
         """The state of error feedback. The object that knows which steps are taken assigns it."""
         self.all_reduce_calls = 0
         self._tensors = TensorReducer()
-        self._models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._bucket_views: weakref.WeakSet[BucketViews] = weakref.WeakSet()
         self._attached = 0
-        self._followers: list[Callable[[DistributedDataParallel], None]] = []
         weakref.finalize(self, _stop, self._routes)
         # Over NCCL the comparison needs a card, so it waits for the first tensors.
         if self.comm.has_gloo:
             try:
-                self.require_same({}, torch.device("cpu"))
-                self.comm.learn_hosts()
+                self.comm.require_same(self._settings)
+                self.comm.learn_hosts(self._machine_size)
             except RingError:
                 self.close()
                 raise
@@ -126,12 +132,20 @@ class RingEngine:
 
     @property
     def stats(self) -> RingStats:
-        meters = [m for engine in (self, *self._branches.values()) for m in engine._meters]
+        meters = self._all_meters()
         return RingStats(
             sum(meter.bytes_sent for meter in meters),
             sum(meter.bytes_uncompressed for meter in meters),
             sum(meter.wait_seconds for meter in meters),
         )
+
+    @property
+    def host_seconds(self) -> float:
+        """Time in which the caller's thread was starting exchanges, and not running backward."""
+        return sum(meter.host_seconds for meter in self._all_meters())
+
+    def _all_meters(self) -> list[Meter]:
+        return [meter for engine in (self, *self._branches.values()) for meter in engine._meters]
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor, in place, by its mean over the ranks."""
@@ -152,15 +166,6 @@ class RingEngine:
         if reducer and reducer.views:
             self._bucket_views.add(reducer.views)
         self._attached += 1
-        self._models.add(ddp)
-        for follower in self._followers:
-            follower(ddp)
-
-    def follow_models(self, follower: Callable[[DistributedDataParallel], None]) -> None:
-        """Call `follower` with each model that is attached, now or later."""
-        self._followers.append(follower)
-        for model in self._models:
-            follower(model)
 
     def before_backward(self) -> None:
         """Call this as a backward starts, before it writes to the attached models' buckets."""
@@ -179,71 +184,96 @@ class RingEngine:
             return self
         if key not in self._branches:
             lists, timeout = [list(ranks) for ranks in subgroups], duration(self.comm.timeout)
-            group, _ = dist.new_subgroups_by_enumeration(lists, timeout, backend)
-            self._branches[key] = RingEngine(group, self.config, parent=self.comm)
+            options = c10d.high_priority(backend or dist.get_backend_config(), timeout)
+            group, _ = dist.new_subgroups_by_enumeration(lists, timeout, backend, options)
+            branch = RingEngine(group, self.config, self._machine_size, parent=self.comm)
+            self._branches[key] = branch
         return self._branches[key]
 
     def codec_for(self, dtype: torch.dtype) -> Codec:
-        """Choose the configured codec, unless it saves nothing or the gradients are float64."""
-        codec = CODECS[self.config.compression]
-        return codec if codec.bits < 8 * dtype.itemsize and dtype != torch.float64 else EXACT
+        return _codec(self.config.compression, dtype)
 
     def require_same(self, facts: Mapping[str, Any], device: torch.device) -> None:
         """Compare these facts and the ring's settings. `device` is where this rank's work is."""
-        if device.type != "cpu":
-            self.comm.device = device
-        self.comm.require_same({**flatten(self.config), **facts}, device)
+        self._meet(device)
+        self.comm.require_same({**self._settings, **facts}, device)
+
+    @property
+    def algorithm(self) -> str:
+        """`ring` or `direct`. With `auto`, it is known once the ranks have compared anything."""
+        if self.config.algorithm != "auto":
+            return self.config.algorithm
+        return "direct" if self.comm.is_one_machine else "ring"
 
     def route(self, device: torch.device) -> Route:
         """Give a device's route. All ranks make the first call together, for the self-check."""
         comm = self.comm
         if device not in self._routes:
-            if device.type != "cpu":
-                comm.device = device
-            abort = comm.abort if self._owns_group else lambda: None
-            executor = executor_for(comm, device, abort)
-            codec = self.codec_for(torch.float32)
-            planner = ExchangePlanner(
-                kernels_for(device, codec),
-                device,
-                comm.rank,
-                comm.size,
-                self.config.streams,
-                self.config.buffer_size,
-                self._serial,
-            )
-            self._routes[device] = Route(planner, executor)
             try:
                 with comm.starting():
-                    if not comm.hosts:
-                        comm.learn_hosts()
-                    self_check(comm, planner, executor, codec)
-            except BaseException:
-                self.close()  # a ring that has not passed must never carry a gradient
+                    self._meet(device)
+                    route = self._routes[device] = self._new_route(device)
+                    self_check(comm, route.planner, route.executor, self.codec_for(torch.float32))
+            except BaseException as error:
+                self.close(error)  # a ring that has not passed must never carry a gradient
                 raise
-            executor.meter = Meter()  # the check is not the user's traffic
-            self._meters.append(executor.meter)
+            route.executor.pipeline.meter = Meter()  # the check is not the user's traffic
+            self._meters.append(route.executor.pipeline.meter)
         return self._routes[device]
 
-    def backend_mean(self, tensor: Tensor) -> Future[Tensor]:
-        """Average in place with the backend's own all-reduce."""
+    def _meet(self, device: torch.device) -> None:
+        """Send the group's first message, unless that is done. Over NCCL it needs a card."""
+        comm = self.comm
+        if device.type != "cpu":
+            comm.device = device
+        if not comm.hosts:
+            unless_hung(
+                comm, comm.comm_device(device), partial(comm.learn_hosts, self._machine_size)
+            )
+
+    def _new_route(self, device: torch.device) -> Route:
+        comm, config, is_direct = self.comm, self.config, self.algorithm == "direct"
+        # On a group that others use, our thread's collectives could overtake theirs. And between
+        # two ranks an all-to-all is one send each way, which gloo starts sooner by itself.
+        is_alone = self._owns_group and not self._routes
+        executor = executor_for(
+            comm,
+            device,
+            config.streams,
+            comm.abort if self._owns_group else lambda: None,
+            gloo_collectives=is_direct and is_alone and comm.size > 2,
+        )
+        unused = {Op.ACCUMULATE} if is_direct or comm.size == 2 else {Op.SUM}
+        unused |= set() if config.error_feedback else {Op.RESIDUE}
+        ops = tuple(op for op in Op if op not in unused)
+        planner = ExchangePlanner(
+            partial(_kernels, config.compression, device, ops),
+            device,
+            comm.rank,
+            comm.size,
+            is_direct,
+            config.streams,
+            config.buffer_size,
+            self._serial,
+        )
+        return Route(planner, executor)
+
+    def backend_mean(self, tensor: Tensor) -> None:
+        """Average in place, exactly, with the backend's own collectives."""
         if tensor.is_sparse and self.config.enable and not self._warned_of_sparse:
             self._warned_of_sparse = True
             warnings.warn(
-                "Sparse gradients bypass the ring: the backend's own all-reduce carries them, "
+                "Sparse gradients bypass the ring: the backend's own all-gather carries them, "
                 "uncompressed. Dense gradients are not affected.",
                 stacklevel=1,
             )
-        if tensor.is_sparse:  # each rank's entries go to every other
-            nbytes = sparse_values(tensor).nbytes + c10d.sparse_indices(tensor).nbytes
-            nbytes *= self.world_size - 1
+        if tensor.is_sparse:
+            nbytes = sparse_mean(self.comm, tensor)
         else:
             nbytes = tensor.nbytes * 2 * (self.world_size - 1) // self.world_size
-        self._meters[0].bytes_sent += nbytes
-        self._meters[0].bytes_uncompressed += nbytes
-        work = dist.all_reduce(tensor.div_(self.world_size), group=self.comm.group, async_op=True)
-        future: Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
-        return future
+            self.comm.all_reduce(tensor.div_(self.world_size))
+        self.meter.bytes_sent += nbytes
+        self.meter.bytes_uncompressed += nbytes
 
     def close(self, error: BaseException | None = None, *, orderly: bool = True) -> None:
         """Free the threads, the buffers and the groups that the ring made.
@@ -256,10 +286,11 @@ class RingEngine:
         comm, self._comm = self._comm, None
         if comm is None:
             return
+        comm.before_collective = None
         for branch in self._branches.values():
             branch.close(orderly=orderly)
         # The user may have destroyed all groups already.
-        ends_group = self._owns_group and c10d.is_alive(comm.group)
+        ends_group = self._owns_group and not comm.is_aborted and c10d.is_alive(comm.group)
         orderly = orderly and all(route.executor.is_idle for route in self._routes.values())
         if ends_group and orderly:
             comm.shut_down()
@@ -271,6 +302,18 @@ class RingEngine:
             c10d.abort_group(comm.group)
         elif ends_group:
             dist.destroy_process_group(comm.group)
+
+
+def _codec(compression: str, dtype: torch.dtype) -> Codec:
+    """Choose the configured codec, unless it saves nothing or the gradients are float64."""
+    codec = CODECS[compression]
+    return codec if codec.bits < 8 * dtype.itemsize and dtype != torch.float64 else EXACT
+
+
+def _kernels(
+    compression: str, device: torch.device, ops: tuple[Op, ...], dtype: torch.dtype
+) -> Kernels:
+    return kernels_for(device, _codec(compression, dtype), dtype, ops)
 
 
 def carries_ring(group: dist.ProcessGroup) -> bool:
@@ -287,8 +330,10 @@ def _join(
     timeout = parent.timeout if parent else timeout_for(config, group)
     setting = parent.timeout_setting if parent else timeout_setting(timeout, group)
     if group is None:
+        order_nccl_launches()
+        options = c10d.high_priority(dist.get_backend_config(), duration(timeout))
         try:
-            group = dist.new_group(timeout=duration(timeout))
+            group = dist.new_group(timeout=duration(timeout), pg_options=options)
         except RuntimeError as error:
             raise RingError(
                 f"The ring's group could not be formed within {setting} ({timeout:g} s). Every "

@@ -1,49 +1,37 @@
-"""Run plans while backward goes on: on a worker thread for gloo, or a CUDA stream for NCCL."""
+"""Run jobs while backward goes on: on a worker thread for gloo, or on CUDA streams for NCCL."""
 
 import contextlib
 import queue
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
-from torch.futures import Future
 
-from lightning_rtx._comm.codecs.wire import Mix, Op
 from lightning_rtx._comm.communicator import Communicator
-from lightning_rtx._comm.links import GlooLink, Link, NcclLink, StagedLink
+from lightning_rtx._comm.links import CollectiveLink, Link, PointToPointLink, StagedLink
+from lightning_rtx._comm.pipeline import Job, Meter, Pipeline
 from lightning_rtx._comm.plan import Plan
-from lightning_rtx._comm.schedule import Hop
 from lightning_rtx._errors import ConfigError, RingError
 
 _STOP_SECONDS = 2.0
-_Job = tuple[Plan, Tensor, Tensor | None, Future[Tensor], AbstractContextManager[None]]
-
-
-@dataclass
-class Meter:
-    """Counts the bytes that one executor has sent, and the time that its caller has waited."""
-
-    bytes_sent: int = 0
-    bytes_uncompressed: int = 0
-    wait_seconds: float = 0.0
+_CPU = torch.device("cpu")
 
 
 class Executor(Protocol):
     """Runs exchanges in the order of their submission, which is the same on every rank."""
 
-    meter: Meter
+    pipeline: Pipeline
 
     @property
     def is_idle(self) -> bool:
         """Whether no exchange has failed, and none needs this rank's host any more."""
 
-    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> Future[Tensor]:
+    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
         """Start to average `data` in place, and return at once."""
 
     def join(self) -> None:
@@ -53,114 +41,95 @@ class Executor(Protocol):
 
 
 def executor_for(
-    comm: Communicator, device: torch.device, on_failure: Callable[[], None]
+    comm: Communicator,
+    device: torch.device,
+    streams: int,
+    on_failure: Callable[[], None],
+    *,
+    gloo_collectives: bool,
 ) -> Executor:
-    """Choose the executor and the link for a device and for the group's backend."""
-    route = device.type, comm.backends.get(device.type)
-    if route == ("cpu", "gloo"):
-        return ThreadExecutor(GlooLink(comm), on_failure)
-    if route == ("cuda", "nccl"):
-        return StreamExecutor(NcclLink(comm, device), SideStream(device))
-    if route == ("cuda", "gloo"):  # which aborts the process if it is asked to send a CUDA tensor
-        link = StagedLink(GlooLink(comm, pinned=True), device)
-        return ThreadExecutor(link, on_failure, SideStream(device))
-    raise ConfigError(
-        f"The ring cannot carry {device.type} tensors over a group with the backends "
-        f"{comm.backends}. It carries CPU tensors over gloo, and CUDA tensors over NCCL or gloo."
-    )
+    """Choose the executor and the link for a device and for the group's backend.
 
-
-@torch.inference_mode()  # the one mode in which any caller's tensor may be written
-def exchange(plan: Plan, data: Tensor, link: Link, meter: Meter, residue: Tensor | None) -> None:
-    """Replace `data`, which is flat and contiguous, by its mean over the ranks.
-
-    Every device and transport runs this same loop. A rank encodes each element once, and `residue`,
-    if given, receives the rounding error of that encoding in the units of `data`.
+    `gloo_collectives` allows the worker thread to begin collectives on the group.
     """
-    # The kernels work on raw addresses, and rely on this.
-    assert data.shape == (plan.numel,)
-    assert data.is_contiguous()
-    if not plan.hops:
-        return
-    if residue is not None:
-        residue.copy_(data)
-    outgoing = link.open(plan)
-    in_flight: deque[Hop] = deque()
-    busy: set[int] = set()
-
-    def wait_for_oldest() -> None:
-        hop = in_flight.popleft()
-        busy.remove(hop.stream)
-        received = link.wait(hop)
-        if hop.send is not None:
-            meter.bytes_sent += hop.send.nbytes
-            meter.bytes_uncompressed += hop.send.raw_nbytes
-        if hop.receive is not None:
-            assert received is not None
-            kernel, mix = plan.kernels[hop.receive], hop.mix
-            kernel(hop.op, mix, data, received, outgoing[hop.stream])
-            if residue is not None and hop.op is not Op.DECODE:
-                undo = Mix(mix.wire / mix.local, mix.divisor / mix.local)
-                kernel(Op.RESIDUE, undo, residue, received, outgoing[hop.stream])
-            if hop.forwards:
-                # Every rank decodes the owner's very bytes, so replicas stay bit-identical.
-                outgoing[hop.stream][: hop.receive.nbytes] = received[: hop.receive.nbytes]
-        link.release(hop)
-
-    for hop in plan.hops:
-        while hop.stream in busy:
-            wait_for_oldest()
-        if hop.opens and hop.send is not None:
-            buffer = outgoing[hop.stream]
-            plan.kernels[hop.send](Op.ENCODE, Mix(), data, buffer, buffer)
-            if residue is not None:
-                plan.kernels[hop.send](Op.RESIDUE, Mix(wire=0.0), residue, buffer, buffer)
-        link.post(hop)
-        in_flight.append(hop)
-        busy.add(hop.stream)
-    while in_flight:
-        wait_for_oldest()
+    backend, is_card = comm.backends.get(device.type), device.type == "cuda"
+    if is_card and backend == "nccl":
+        return StreamExecutor(CollectiveLink(comm, device), SideStreams(device, streams))
+    if backend != "gloo" or device.type not in ("cpu", "cuda"):
+        raise ConfigError(
+            f"The ring cannot carry {device.type} tensors over a group with the backends "
+            f"{comm.backends}. It carries CPU tensors over gloo, and CUDA tensors over NCCL or "
+            "gloo."
+        )
+    link: Link = PointToPointLink(comm, pinned=is_card)
+    if gloo_collectives:
+        link = CollectiveLink(comm, _CPU, pinned=is_card)
+    if is_card:  # gloo aborts the process if it is asked to send a CUDA tensor
+        link = StagedLink(link, device)
+    executor = ThreadExecutor(
+        link, streams, on_failure, SideStreams(device, streams) if is_card else None
+    )
+    if gloo_collectives:
+        comm.before_collective = executor.join
+    return executor
 
 
-def new_future(device: torch.device) -> Future[Tensor]:
-    """Make a future. On a card, it orders its waiter after the stream that sets its result."""
-    return Future(devices=[device] if device.type == "cuda" else None)
-
-
-class SideStream:
-    """A CUDA stream, ordered against the caller's by events. Nothing here blocks the host.
+class SideStreams:
+    """CUDA streams that are ordered against the caller's by events. Nothing here blocks the host.
 
     `cuda` is `torch.cuda`, or a stand-in for it.
     """
 
-    def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
-        self._device, self._cuda = device, cuda
+    _latest: ClassVar[Callable[[], "SideStreams | None"]] = lambda: None
+
+    def __init__(self, device: torch.device, count: int, cuda: Any = torch.cuda) -> None:
+        self.device, self.count, self._cuda = device, count, cuda
         # High priority, or our short kernels would queue behind backward's and idle the link.
-        self._stream = cuda.Stream(device, priority=-1)
+        self._streams = [cuda.Stream(device, priority=-1) for _ in range(count)]
+        self._awaited: list[Any] = [None] * count
+        self._current: int | None = None
         self._unread: deque[tuple[Any, Any, Meter]] = deque()
         self._spare: list[Any] = []
 
-    def mark(self) -> Any:
-        """Record an event at the point that the caller's stream has reached."""
-        return self._cuda.current_stream(self._device).record_event()
+    def mark(self, *, in_turn: bool = False) -> list[Any]:
+        """Record an event at the point that the caller's stream has reached.
+
+        With `in_turn`, also record the end of what another ring has queued last. NCCL may deadlock
+        if the ranks run the transfers of two communicators in different orders.
+        """
+        streams = [self._cuda.current_stream(self.device)]
+        if in_turn and (latest := SideStreams._latest()) is not self:
+            streams += latest._streams if latest else ()
+            SideStreams._latest = weakref.ref(self)
+        return [stream.record_event() for stream in streams]
 
     @contextlib.contextmanager
-    def after(self, mark: Any) -> Iterator[None]:
-        """Queue the block's work on this stream, behind `mark`. Any thread may call this."""
-        with self._cuda.device(self._device), self._cuda.stream(self._stream):
-            self._stream.wait_event(mark)
+    def entered(self) -> Iterator[None]:
+        """Allow `switch` in the block, and then restore the thread's stream."""
+        with self._cuda.device(self.device), self._cuda.stream(self._streams[0]):
+            self._current = 0
             yield
 
+    def switch(self, index: int, mark: list[Any]) -> None:
+        """Queue the thread's further work on one of the streams, behind `mark`."""
+        if index != self._current:
+            self._cuda.set_stream(self._streams[index])
+            self._current = index
+        if self._awaited[index] is not mark:
+            self._awaited[index] = mark
+            for event in mark:
+                self._streams[index].wait_event(event)
+
     def rejoin(self, meter: Meter | None = None) -> None:
-        """Order the caller's stream behind this one. A later call adds the stall to `meter`."""
-        caller = self._cuda.current_stream(self._device)
-        if meter is None:
-            caller.wait_stream(self._stream)
-            return
-        self.read_stalls()
-        start = caller.record_event(self._timer())
-        caller.wait_stream(self._stream)
-        self._unread.append((start, caller.record_event(self._timer()), meter))
+        """Order the caller's stream behind these. A later call adds the stall to `meter`."""
+        caller = self._cuda.current_stream(self.device)
+        if meter:
+            self.read_stalls()
+            start = caller.record_event(self._timer())
+        for stream in self._streams:
+            caller.wait_stream(stream)
+        if meter:
+            self._unread.append((start, caller.record_event(self._timer()), meter))
 
     def read_stalls(self) -> None:
         """Add the stalls that the card has passed to their meters."""
@@ -174,19 +143,23 @@ class SideStream:
 
 
 class ThreadExecutor:
-    """Runs plans on a worker thread, for a link whose waits block.
+    """Runs jobs on a worker thread, for a link whose waits block.
 
-    With tensors on a card, the thread queues its kernels and copies on `stream`.
+    With tensors on a card, the thread queues its kernels and copies on `side`.
     """
 
     def __init__(
-        self, link: Link, on_failure: Callable[[], None], stream: SideStream | None = None
+        self,
+        link: Link,
+        streams: int,
+        on_failure: Callable[[], None],
+        side: SideStreams | None = None,
     ) -> None:
-        self.meter = Meter()
-        self._link, self._stream = link, stream
-        self._on_failure = on_failure
+        device, enter = (side.device, side.switch) if side else (_CPU, None)
+        self.pipeline = Pipeline(link, device, streams, enter)
+        self._side, self._on_failure = side, on_failure
         self._failure: Exception | None = None
-        self._jobs: queue.Queue[_Job | None] = queue.Queue()
+        self._jobs: queue.Queue[Job | None] = queue.Queue()
         self._thread = threading.Thread(target=self._serve, name="rtx-ring", daemon=True)
         self._thread.start()
 
@@ -194,20 +167,20 @@ class ThreadExecutor:
     def is_idle(self) -> bool:
         return self._failure is None and not self._jobs.unfinished_tasks
 
-    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> Future[Tensor]:
-        future, stream = new_future(data.device), self._stream
-        place = stream.after(stream.mark()) if stream else contextlib.nullcontext()
-        self._jobs.put((plan, data, residue, future, place))
-        return future
+    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
+        started, job = time.perf_counter(), Job(plan, data, residue)
+        job.ready = self._side and self._side.mark()
+        self._jobs.put(job)
+        self.pipeline.meter.host_seconds += time.perf_counter() - started
 
     def join(self) -> None:
         started = time.perf_counter()
         self._jobs.join()
-        self.meter.wait_seconds += time.perf_counter() - started
+        self.pipeline.meter.wait_seconds += time.perf_counter() - started
         if self._failure is not None:
             raise self._failure
-        if self._stream:
-            self._stream.rejoin()
+        if self._side:
+            self._side.rejoin()
 
     def close(self) -> None:
         self._jobs.put(None)
@@ -216,60 +189,55 @@ class ThreadExecutor:
 
     def _serve(self) -> None:
         while (job := self._jobs.get()) is not None:
-            self._run(*job)
+            # After a failure the ranks are out of step, so nothing more may be sent.
+            if self._failure is None:
+                self._run(job)
             del job  # or an idle ring would keep the last buffer alive
             self._jobs.task_done()
 
-    def _run(
-        self,
-        plan: Plan,
-        data: Tensor,
-        residue: Tensor | None,
-        future: Future[Tensor],
-        place: AbstractContextManager[None],
-    ) -> None:
-        # After a failure the ranks are out of step, so nothing more may be sent.
-        if self._failure is None:
-            try:
-                with place:
-                    exchange(plan, data, self._link, self.meter, residue)
-                    future.set_result(data)
-                return
-            except Exception as error:  # raised again by `join`, on the caller's thread
-                self._failure = error
-                self._on_failure()
-        future.set_exception(self._failure)  # type: ignore[arg-type]
+    def _run(self, job: Job) -> None:
+        try:
+            with self._side.entered() if self._side else contextlib.nullcontext():
+                self.pipeline.run(job, self._upcoming)
+        except Exception as error:  # raised again by `join`, on the caller's thread
+            self._failure = error
+            self._on_failure()
+
+    def _upcoming(self) -> Job | None:
+        waiting = self._jobs.queue  # from which only this thread takes
+        return waiting[0] if waiting else None
 
 
 class StreamExecutor:
-    """Queues plans on a side stream. It uses no thread, and never waits for the card.
+    """Queues jobs on side streams. It uses no thread, and never waits for the card.
 
     The caller keeps `data` and the plan alive until `join`. Their memory belongs to its stream, and
     from then on that stream is behind ours.
     """
 
-    def __init__(self, link: Link, stream: SideStream) -> None:
-        self.meter = Meter()
+    def __init__(self, link: Link, side: SideStreams) -> None:
+        self.pipeline = Pipeline(link, side.device, side.count, side.switch)
         self.is_idle = True
-        self._link, self._stream = link, stream
+        self._side = side
 
-    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> Future[Tensor]:
+    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
         if not self.is_idle:
             raise RingError(
                 "An earlier exchange stopped halfway on this rank, so the ranks are out of step. "
                 "Start the run again from its last checkpoint."
             )
-        self.is_idle = False
-        future = new_future(data.device)
-        with self._stream.after(self._stream.mark()):
-            exchange(plan, data, self._link, self.meter, residue)
-            future.set_result(data)
+        if not plan.hops:
+            return
+        started, job = time.perf_counter(), Job(plan, data, residue)
+        job.ready, self.is_idle = self._side.mark(in_turn=True), False
+        with self._side.entered():
+            self.pipeline.run(job)
         self.is_idle = True
-        return future
+        self.pipeline.meter.host_seconds += time.perf_counter() - started
 
     def join(self) -> None:
-        self._stream.rejoin(self.meter)
+        self._side.rejoin(self.pipeline.meter)
 
     def close(self) -> None:
         if self.is_idle:
-            self._stream.read_stalls()
+            self._side.read_stalls()

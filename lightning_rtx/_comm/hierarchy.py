@@ -143,7 +143,9 @@ class HierarchicalReduce:
             for stage, route in zip(self._stages, self._routes, strict=True)
         ]
 
-    def submit(self, plans: Sequence[Plan], data: Tensor, on_done: Callable[[], None]) -> None:
+    def submit(
+        self, plans: Sequence[Plan], data: Tensor, on_done: Callable[[], None] = lambda: None
+    ) -> None:
         """Start the first stage. A later `submit` or `drain` calls `on_done` after the last."""
         if sum(job.stage == 0 for job in self._jobs) >= self._in_flight:
             self._advance()

@@ -3,6 +3,7 @@
 DDP inspects the hook's annotations, so this file must not postpone them.
 """
 
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.bucket_views import BucketViews
-from lightning_rtx._comm.executors import new_future
 from lightning_rtx._comm.hierarchy import HierarchicalReduce, Hierarchy, stages_to_all
 from lightning_rtx._comm.plan import Plan, PlanCache
 from lightning_rtx._comm.tensors import as_real, describe
@@ -117,36 +117,48 @@ class BucketReducer:
         self._layouts = dict(zip(map(id, parameters), layouts, strict=True))
         self._names = {id(p): f"{number}.{name}" for name, p in model.module.named_parameters()}
         self._plans: PlanCache[tuple[list[Plan], Tensor | None]] = PlanCache(len(parameters))
-        self._held: list[Callable[[], object]] = []
+        self._held: list[Callable[[], None]] = []
         """Without overlap, these calls start the exchanges once the last bucket has come."""
-        self._promised: list[Callable[[], None]] = []
-        """These calls complete the futures that DDP got for the held exchanges."""
         self._stages: HierarchicalReduce | None = None
         if hierarchy:
             size, in_flight = hierarchy
             stages = stages_to_all(engine.world_size, size)
             self._stages = HierarchicalReduce(engine, stages, size, self._device, in_flight)
         elif engine.world_size > 1:
-            engine.route(self._device)  # compile and self-check now, not in the first step
+            planner = engine.route(self._device).planner
+            for dtype in dict.fromkeys(parameter.dtype.to_real() for parameter in parameters):
+                planner.kernels(dtype)  # compile now, and not in the first step
         self.views = BucketViews(model) if model.gradient_as_bucket_view else None
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         """Start to average a bucket. At the last bucket of a backward, wait for all of them."""
-        engine, buffer = self._engine, bucket.buffer()
+        started, engine, buffer = time.perf_counter(), self._engine, bucket.buffer()
         if self.views:
             self.views.on_bucket(bucket)
-        if engine.world_size == 1:
-            future = new_future(buffer.device)
-            future.set_result(buffer)
-            return future
         if bucket.index() == 0:
-            self._held, self._promised = [], []  # left by a backward that raised
-        future = engine.backend_mean(buffer) if buffer.is_sparse else self._start(bucket, buffer)
-        if bucket.is_last():
-            self._finish()
+            self._held = []  # left by a backward that raised
+        # DDP reads no result before the last bucket's hook has returned, so none needs its own.
+        future: Future[Tensor] = Future()
+        future.set_result(buffer)
+        if engine.world_size == 1:
+            return future
+        if buffer.is_sparse:
+            self._held.append(partial(engine.backend_mean, buffer))
+        else:
+            self._held.append(self._prepare(bucket, buffer))
+        engine.meter.host_seconds += time.perf_counter() - started
+        if engine.config.overlap or bucket.is_last():
+            held, self._held = self._held, []
+            for submit in held:
+                submit()
+        if bucket.is_last() and self._stages:
+            self._stages.drain()
+        elif bucket.is_last():
+            engine.route(self._device).executor.join()
         return future
 
-    def _start(self, bucket: dist.GradBucket, buffer: Tensor) -> Future[Tensor]:
+    def _prepare(self, bucket: dist.GradBucket, buffer: Tensor) -> Callable[[], None]:
+        """Give the call that starts a dense bucket's exchange."""
         flat, parameters = as_real(buffer).view(-1), bucket.parameters()
         # DDP rebuilds its buckets, so an index says nothing about the contents.
         contents = tuple(map(id, parameters))
@@ -155,35 +167,9 @@ class BucketReducer:
         )
         if residue is not None:
             self._feed_residuals(parameters, flat, residue)
-        overlap = self._engine.config.overlap
-        if self._stages is None:
-            executor = self._engine.route(self._device).executor
-            if overlap:
-                return executor.submit(plans[0], flat, residue)
-            # DDP reads no result before the last bucket's hook has returned.
-            future = new_future(buffer.device)
-            self._held.append(partial(executor.submit, plans[0], flat, residue))
-            self._promised.append(partial(future.set_result, flat))
-            return future
-        future = new_future(buffer.device)
-        submit = partial(self._stages.submit, plans, flat, partial(future.set_result, buffer))
-        if overlap:
-            submit()
-        else:
-            self._held.append(submit)
-        return future
-
-    def _finish(self) -> None:
-        """Wait for all buckets before DDP does, to time the wait and to keep an error's type."""
-        held, promised, self._held, self._promised = self._held, self._promised, [], []
-        for submit in held:
-            submit()
         if self._stages:
-            self._stages.drain()
-        else:
-            self._engine.route(self._device).executor.join()
-        for fulfil in promised:
-            fulfil()
+            return partial(self._stages.submit, plans, flat)
+        return partial(self._engine.route(self._device).executor.submit, plans[0], flat, residue)
 
     def _plan(self, contents: tuple[int, ...], flat: Tensor) -> tuple[list[Plan], Tensor | None]:
         """Make a bucket's plan for each stage, and the buffer for its rounding error, if any."""

@@ -1,5 +1,6 @@
 """Plan the exchange of a buffer once, by binding its schedule to kernels, and cache the plan."""
 
+import math
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -10,15 +11,16 @@ import torch
 
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.codecs import Kernel, Kernels
-from lightning_rtx._comm.codecs.wire import EXACT, Message
-from lightning_rtx._comm.schedule import Hop, Part, schedule
+from lightning_rtx._comm.codecs.wire import EXACT, SIDE, Codec, Message, Op
+from lightning_rtx._comm.schedule import Hop, Part, direct_schedule, ring_schedule
 
-# Elements in a message when the user does not choose. Below the least, the fixed cost of a hop
-# dominates. Above the most, the first encode and the last decode keep the link idle for too long.
-# A card encodes a million elements in a fiftieth of the time that its host needs for one hop.
+# Elements in a ring's message when the user does not choose. Below the least, the fixed cost of a
+# hop dominates. Above the most, the first encode and the last decode keep the link idle for too
+# long. A card encodes a million elements in a fiftieth of the time that its host needs for one hop.
 _LEAST_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 23}
 _MOST_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 24}
-_SLOT_ALIGNMENT = 256
+_CUDA_ROUND_BITS = 8 << 25
+"""On a card, a direct round takes a whole bucket, unless its wire buffers would exceed 32 MiB."""
 
 T = TypeVar("T")
 
@@ -31,22 +33,25 @@ class Plan:
     kernels: dict[Message, Kernel]
     numel: int
     is_lossy: bool
+    is_direct: bool
     streams: int
-    slot_bytes: int
-    """The size of a wire buffer, which holds the largest message."""
+    outgoing_bytes: int
+    """The size of a stream's buffer for what it sends."""
+    incoming_bytes: int
     tag: int
-    """Ranks that exchange the same tensors have the same tag. Over gloo, ranks that are out of step
-    therefore time out, and never take another buffer's bytes for this one's."""
+    """Ranks that exchange the same tensors have the same tag. Where gloo sends point to point,
+    ranks that are out of step therefore time out, and never take another buffer's bytes."""
 
 
 @dataclass(frozen=True)
 class ExchangePlanner:
     """Makes the plans of one rank of one ring, for buffers on one device."""
 
-    kernels: Kernels
+    kernels: Callable[[torch.dtype], Kernels]
     device: torch.device
     rank: int
     world_size: int
+    is_direct: bool
     streams: int
     buffer_size: int | None
     serial: int
@@ -56,34 +61,61 @@ class ExchangePlanner:
         self, layouts: Sequence[tiling.Layout], dtype: torch.dtype, part: Part = Part.BOTH
     ) -> Plan:
         """Plan the exchange of tensors that lie end to end in one buffer."""
+        tag = zlib.crc32(repr((self.serial, tuple(layouts), dtype)).encode()) >> 2 | 1 << 30
         numel = sum(layout.numel for layout in layouts)
-        limit = self._message_limit([layout for layout in layouts if layout.is_sent], dtype)
-        chunks = [
-            tiling.cut_messages(chunk, limit, dtype.itemsize)
-            for chunk in tiling.chunks(layouts, self.world_size, dtype.itemsize)
-        ]
-        messages = [message for chunk in chunks for message in chunk]
-        largest = max((message.nbytes for message in messages), default=0)
+        sent = [layout for layout in layouts if layout.is_sent]
+        codec = next((layout.codec for layout in sent if layout.codec.is_lossy), EXACT)
+        is_direct = self.is_direct
+        is_plain = part is Part.BOTH and not codec.is_lossy and len(sent) == len(layouts)
+        if is_plain and (is_direct or self.world_size == 2):
+            # An exact sum in rank order is the same at any owner, and so is a sum of two terms. So
+            # each rank may own one run of the buffer, which on two ranks then travels in place.
+            is_direct, layouts = True, [tiling.Layout(numel, SIDE, EXACT)]
+        chunks = self._cut(layouts, codec, dtype, is_direct)
+        is_lossy = any(message.codec.is_lossy for chunk in chunks for message in chunk)
+        if is_direct:
+            itemsize = None if is_lossy else dtype.itemsize
+            hops = direct_schedule(chunks, self.rank, self.streams, part, itemsize)
+        else:
+            hops = ring_schedule(chunks, self.rank, self.streams, part)
+        passed = {hop.send for hop in hops if hop.opens} | {
+            hop.receive for hop in hops if hop.op is not None
+        }
+        kept = [hop for hop in hops if hop.op in (Op.ACCUMULATE, Op.FINISH) or hop.forwards]
+        sizes = [hop.send_bytes for hop in hops if not hop.send_from]
+        kernels = self.kernels(dtype)
         return Plan(
-            hops=schedule(chunks, self.rank, self.streams, part),
-            kernels={m: self.kernels.bind(m, dtype, self.device) for m in messages},
+            hops=hops,
+            kernels={m: kernels.bind(m, dtype, self.device) for m in passed if m is not None},
             numel=numel,
-            is_lossy=any(message.codec.is_lossy for message in messages),
+            is_lossy=is_lossy,
+            is_direct=is_direct,
             streams=min(self.streams, max(map(len, chunks))),
-            slot_bytes=-(-largest // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT,
-            tag=zlib.crc32(repr((self.serial, tuple(layouts), dtype)).encode()) >> 2 | 1 << 30,
+            outgoing_bytes=max(sizes + [hop.receive_bytes for hop in kept], default=0),
+            incoming_bytes=max((h.receive_bytes for h in hops if not h.receive_into), default=0),
+            tag=tag,
         )
 
-    def _message_limit(self, layouts: Sequence[tiling.Layout], dtype: torch.dtype) -> int:
-        codec = next((layout.codec for layout in layouts if layout.codec.is_lossy), EXACT)
-        if self.buffer_size is not None:
-            return tiling.whole_tiles(self.buffer_size) if codec.is_lossy else self.buffer_size
-        # Each stream gets work, and its three buffers stay smaller than its share of the gradients.
-        shrinks = min(4, 8 * dtype.itemsize // codec.bits) if codec.is_lossy else 1
-        parts = self.streams * max(self.world_size, 4 // shrinks)
-        least, most = _LEAST_ELEMENTS[self.device.type], _MOST_ELEMENTS[self.device.type]
-        numel = sum(layout.numel for layout in layouts)
-        return tiling.whole_tiles(min(max(numel // parts + 1, least), most))
+    def _cut(
+        self, layouts: Sequence[tiling.Layout], codec: Codec, dtype: torch.dtype, is_direct: bool
+    ) -> list[list[Message]]:
+        """Give each chunk's messages."""
+        chunks = tiling.chunks(layouts, self.world_size, dtype.itemsize)
+        if (limit := self.buffer_size) is not None:
+            limit = tiling.whole_tiles(limit) if codec.is_lossy else limit
+            return [tiling.cut_messages(chunk, limit, dtype.itemsize) for chunk in chunks]
+        numel = sum(layout.numel for layout in layouts if layout.is_sent)
+        bits = codec.bits or 8 * dtype.itemsize
+        if is_direct and self.device.type == "cuda":
+            rounds = math.ceil(numel * bits / _CUDA_ROUND_BITS)
+        else:
+            # A direct round is as large on any number of ranks, and so there are as many calls.
+            ranks = 2 if is_direct else self.world_size
+            # Each stream gets work, and its buffers stay smaller than its share of the gradients.
+            parts = self.streams * max(ranks, 4 // min(4, 8 * dtype.itemsize // bits))
+            least, most = _LEAST_ELEMENTS[self.device.type], _MOST_ELEMENTS[self.device.type]
+            rounds = math.ceil(numel / ranks / min(max(numel // parts + 1, least), most))
+        return [tiling.cut_evenly(chunk, rounds, dtype.itemsize) for chunk in chunks]
 
 
 class PlanCache(Generic[T]):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.codecs import DTYPES
+from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._comm.plan import Plan, PlanCache
 from lightning_rtx._errors import ConfigError
 
@@ -37,6 +38,25 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+@torch.no_grad()
+def sparse_mean(comm: Communicator, tensor: Tensor) -> int:
+    """Average a sparse tensor in place, and give the bytes sent. NCCL has no all-reduce for it."""
+    own = tensor.coalesce()
+    indices, values = own.indices().t(), own.values() / comm.size
+    counts = [int.from_bytes(each) for each in comm.gather(len(values).to_bytes(8), own.device)]
+
+    def of_all_ranks(rows: Tensor) -> Tensor:
+        padded = rows.new_zeros(max(*counts, 1), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        return torch.cat(
+            [part[:n] for part, n in zip(comm.all_gather(padded), counts, strict=True)]
+        )
+
+    terms = of_all_ranks(indices).t(), of_all_ranks(values)
+    tensor.copy_(torch.sparse_coo_tensor(*terms, own.shape, check_invariants=False).coalesce())
+    return (indices.nbytes + values.nbytes) * (comm.size - 1)
+
+
 class TensorReducer:
     """Packs loose tensors into buffers for a ring, and keeps the plans of recent calls."""
 
@@ -62,7 +82,8 @@ class TensorReducer:
         dense = []
         for tensor in tensors:
             if tensor.is_sparse or not engine.config.enable:
-                tensor.copy_(engine.backend_mean(tensor.clone()).wait())
+                engine.backend_mean(mean := tensor.clone())
+                tensor.copy_(mean)
             elif tensor.numel():
                 dense.append(as_real(tensor.detach()))
         if dense:

@@ -85,6 +85,16 @@ def cut_messages(chunk: Sequence[Tile], limit: int, itemsize: int) -> list[Messa
     return [Message.of(group, itemsize) for group in groups]
 
 
+def cut_evenly(chunk: Sequence[Tile], count: int, itemsize: int) -> list[Message]:
+    """Cut a chunk into `count` messages of about one size, or fewer if it has too few tiles."""
+    groups: list[list[Tile]] = [[] for _ in range(count)]
+    total, done = sum(tile.elements for tile in chunk), 0
+    for tile in chunk:
+        groups[done * count // total].append(tile)
+        done += tile.elements
+    return [Message.of(group, itemsize) for group in groups if group]
+
+
 def whole_tiles(elements: int) -> int:
     """Round a number of elements up to a multiple of a full tile."""
     return math.ceil(elements / TILE_ELEMENTS) * TILE_ELEMENTS

@@ -1,5 +1,6 @@
 """The private names of `DistributedDataParallel` that follow and replay its forward."""
 
+import inspect
 from collections.abc import Callable
 
 from torch import Tensor
@@ -9,6 +10,11 @@ from lightning_rtx._compat import uses
 from lightning_rtx._compat.autograd import at_end_of_backward
 
 _DDP = "torch.nn.parallel.DistributedDataParallel"
+
+
+def takes_bucket_list() -> bool:
+    """Whether this torch lets each of DDP's buckets have a limit of its own."""
+    return "bucket_cap_mb_list" in inspect.signature(DistributedDataParallel.__init__).parameters
 
 
 def after_reducer(callback: Callable[[], None], turns: int = 3) -> None:

@@ -29,6 +29,16 @@ def default_timeout(group: dist.ProcessGroup) -> timedelta:
     return dist.distributed_c10d._get_default_timeout(dist.get_backend(group))
 
 
+@uses("torch._C._distributed_c10d.Backend.Options", "_timeout")
+def high_priority(backend: str, timeout: timedelta) -> Any:
+    """The options of a new group whose transfers do not queue behind backward. gloo has none."""
+    if "nccl" not in backend:
+        return None
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout  # torch warns if it has to correct this
+    return options
+
+
 @uses(_C10D, "_set_pg_timeout")
 def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     dist.distributed_c10d._set_pg_timeout(timeout, group)
@@ -52,12 +62,6 @@ def is_alive(group: dist.ProcessGroup) -> bool:
 def abort_group(group: dist.ProcessGroup) -> None:
     """Destroy an NCCL group without waiting for its transfers."""
     dist.distributed_c10d._abort_process_group(group)
-
-
-@uses("torch.Tensor", "_indices")
-def sparse_indices(tensor: Tensor) -> Tensor:
-    """The indices of a sparse tensor, coalesced or not."""
-    return tensor._indices()
 
 
 @uses(_DDP, "_ddp_params_and_buffers_to_ignore")

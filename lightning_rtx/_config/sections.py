@@ -29,12 +29,14 @@ class RingConfig(Settings):
         Literal["none", "fp16", "bf16", "int8", "int4"], BeforeValidator(lower_case)
     ] = "int8"
     """The format of gradients on the link: `none`, `fp16`, `bf16`, `int8` or `int4`."""
+    algorithm: Annotated[Literal["auto", "ring", "direct"], BeforeValidator(lower_case)] = "auto"
+    """`ring`, or `direct`: straight to each tile's owner. `auto` is `direct` on one machine."""
     overlap: bool = True
     """False starts the exchange after backward."""
     buffer_size: Count | None = None
     """Most elements in one message, rounded up to whole tiles when compressing. Null chooses."""
     streams: Count = 2
-    """The number of messages in flight at once."""
+    """The number of messages in flight at once. On a card, each has a CUDA stream."""
     error_feedback: bool = False
     """Carries rounding error into the next step. It needs twice the gradients' memory."""
     timeout: Annotated[Positive, Field(le=_YEAR_SECONDS)] = 1800.0

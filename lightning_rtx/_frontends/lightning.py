@@ -17,7 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_rtx._comm import starting_group
+from lightning_rtx._comm import check_link, order_nccl_launches, starting_group
 from lightning_rtx._compat import lightning as private
 from lightning_rtx._config import AmpConfig, ConfigSource, RTXConfig, resolve_config, unknown_name
 from lightning_rtx._durable import replacing
@@ -224,11 +224,13 @@ class StrategyBase:
 
     def _start_group(self, stock_start: Callable[[], None]) -> None:
         warn_of_shared_store()
+        order_nccl_launches()
         with contextlib.ExitStack() as stack:
             # LightningCLI passes the default, which then says nothing.
             if self._given.get("timeout") in (None, dist.default_pg_timeout):
                 private.timeout.set(self, stack.enter_context(starting_group(self.config.ring)))
             stock_start()
+        check_link(self._world().device)
 
     def _check_no_other_hook(self) -> None:
         check_no_other_hook(

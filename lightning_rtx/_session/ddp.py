@@ -3,18 +3,23 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_rtx._compat import ddp as private
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._errors import ConfigError
 
 # Nothing overlaps the last bucket, and each bucket has a fixed cost. torch.compile needs the least.
-_BUCKETS, _LEAST_BUCKET_MB, _MOST_BUCKET_MB = 4, 1, 8
+# A card computes many times more bytes of gradients than a processor in the time of one call.
+_BUCKETS = {"cpu": 4, "cuda": 8}
+_LEAST_BUCKET_MB = {"cpu": 1, "cuda": 8}
+_MOST_BUCKET_MB = {"cpu": (8, 16, 32), "cuda": (64, 96, 128)}
+"""On up to 2, up to 4, and more ranks. A message is a bucket divided by their number."""
 BUCKET_MB, _BUCKET_NUMEL = "ring.bucket_mb", "sharding.grad_bucket_size_numel"
 
 
@@ -27,7 +32,13 @@ def bucket_settings(config: RTXConfig, ddp_kwargs: Mapping[str, Any]) -> dict[st
     return {name: value for name, value in found.items() if value}
 
 
-def ddp_arguments(config: RTXConfig, given: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
+def ddp_arguments(
+    config: RTXConfig,
+    given: Mapping[str, Any],
+    module: nn.Module,
+    device: torch.device,
+    world_size: int,
+) -> dict[str, Any]:
     """DDP's keywords: our defaults, under those that the user has `given`."""
     sizes = bucket_settings(config, given)
     trained = [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
@@ -42,9 +53,35 @@ def ddp_arguments(config: RTXConfig, given: Mapping[str, Any], module: nn.Module
     elif BUCKET_MB in sizes:
         ours["bucket_cap_mb"] = sizes[BUCKET_MB]
     elif config.ring.enable and not sizes:
-        share = round(nbytes / 2**20 / _BUCKETS)
-        ours["bucket_cap_mb"] = min(max(share, _LEAST_BUCKET_MB), _MOST_BUCKET_MB)
+        kind = "cuda" if device.type == "cuda" else "cpu"
+        least, most = _LEAST_BUCKET_MB[kind], _MOST_BUCKET_MB[kind]
+        share = round(nbytes / 2**20 / _BUCKETS[kind])
+        cap = ours["bucket_cap_mb"] = min(
+            max(share, least), most[(world_size > 2) + (world_size > 4)]
+        )
+        caps = _shrinking(
+            [p.numel() * p.itemsize / 2**20 for p in trained], cap, max(cap / 8, least)
+        )
+        if len(set(caps)) > 1 and private.takes_bucket_list():
+            # Unless DDP reorders its buckets, it fills them from the model's first parameter on.
+            is_reordered = given.get("static_graph") or not given.get("find_unused_parameters")
+            ours["bucket_cap_mb_list"] = caps if is_reordered else sorted(set(caps))
     return ours | {name: value for name, value in given.items() if value is not None}
+
+
+def _shrinking(sizes: Sequence[float], most: float, least: float) -> list[float]:
+    """Give each bucket's limit, so that they halve towards the end of backward.
+
+    `sizes` are those of the parameters, whose gradients come in about the reverse order. The first
+    is left out: it is often an embedding, and is in the last bucket however large it is.
+    """
+    limits: list[float] = []
+    left, room = sum(sizes[1:]), 0.0
+    for size in reversed(sizes[1:]):
+        if room <= 0:
+            limits.append(room := min(most, max(least, left / 2)))
+        room, left = room - size, left - size
+    return [*limits, least]
 
 
 def check_no_other_hook(config: RTXConfig, **hooks: object) -> None:

@@ -23,6 +23,7 @@ from lightning_rtx._comm import (
     RingEngine,
     SingleRank,
     StoreBarrier,
+    check_link,
     parameter_facts,
     timeout_for,
 )
@@ -127,6 +128,8 @@ class Models:
     def check_same_on_all_ranks(self, model: nn.Module, **facts: object) -> None:
         """Call this before DDP's own comparison, which leaves some ranks waiting."""
         comm = self.world.comm(timeout=max(timeout_for(self.config.ring), _START_SECONDS))
+        if comm.size > 1:
+            check_link(self.world.device)
         facts = flatten(self.config) | {"precision": self.amp.precision} | facts
         comm.require_same(facts | parameter_facts(model), self.world.device)
 
@@ -160,7 +163,7 @@ class Models:
         is_hierarchical = layout.local_size < (self.world.size or 1)
         if (layout.stage or is_hierarchical) and ddp_kwargs.get("process_group") is not None:
             raise ConfigError("sharding spans all ranks, so DDP cannot be given a process_group.")
-        keywords = ddp_arguments(config, ddp_kwargs, model)
+        keywords = ddp_arguments(config, ddp_kwargs, model, self.world.device, self.world.size or 1)
         wrapper = model if layout.stage > 1 else wrap(keywords)
         if isinstance(wrapper, DistributedDataParallel):
             if wrapper.process_group is not Communicator.of().group:
@@ -221,7 +224,8 @@ class Models:
             ring.bucket_mb = None
             if sharding.enable and sharding.stage == 1:  # whose transfers are the ring's own
                 ring.streams = max(ring.streams, sharding.grad_comm_stream_num)
-            self.ring = RingEngine(SingleRank() if self.world.size == 1 else self.group, ring)
+            group = SingleRank() if self.world.size == 1 else self.group
+            self.ring = RingEngine(group, ring, self.world.machine_size)
             self.ring.residuals = self._residuals
             _open_rings[self.ring] = os.getpid()
         return self.ring

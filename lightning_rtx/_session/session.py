@@ -89,6 +89,7 @@ class Session:
         """The arguments of `Models.distribute` for each model that waits for the tuner."""
         self._warned: set[str] = set()
         self._stats = self.models.ring.stats if self.models.ring else RingStats()
+        self._host_seconds = self.models.ring.host_seconds if self.models.ring else 0.0
 
     @classmethod
     def bare(
@@ -158,6 +159,8 @@ class Session:
             ring = f"{codec} ring {kernels}"
         parts = [f"{size} rank{'s' * (size > 1)} on {device.type}", ring]
         parts += [f"precision {self.amp.precision}"]
+        if config.ring.enable and size > 2 and self.models.ring:  # on two ranks, both are one
+            parts += [f"algorithm {self.models.ring.algorithm}"]
         parts += [f"sharding stage {stage}"] if (stage := self.models.layout.stage) else []
         return "lightning-rtx: " + ", ".join(parts + ([str(self.data.plan)] if self.data else []))
 
@@ -438,6 +441,8 @@ class Session:
             self.metrics["rtx/bytes_sent"] = batch.bytes_sent
             self.metrics["rtx/compression_ratio"] = batch.compression_ratio
             self.metrics["rtx/comm_wait_ms"] = batch.wait_seconds * 1000
+            earlier, self._host_seconds = self._host_seconds, self.models.ring.host_seconds
+            self.metrics["rtx/comm_host_ms"] = (self._host_seconds - earlier) * 1000
 
     # Checkpoints
 

@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm.codecs.wire import Codec, Message, Mix, Op
+from lightning_rtx._comm.codecs.wire import EXACT, Codec, Message, Mix, Op
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -42,12 +42,29 @@ def kernel_name(device: torch.device) -> str:
     return _load(device).name
 
 
-def kernels_for(device: torch.device, codec: Codec) -> Kernels:
-    """Choose a device's compiled kernels if they run this codec, and otherwise plain torch."""
+@functools.cache
+def kernels_for(
+    device: torch.device, codec: Codec, dtype: torch.dtype, ops: tuple[Op, ...] = tuple(Op)
+) -> Kernels:
+    """Choose a device's compiled kernels if they run these passes rightly, else plain torch.
+
+    A rank may fall back by itself, since all decoders give the same bits.
+    """
+    from lightning_rtx._comm.codecs.trial import try_kernels
+
     kernels = _load(device)
-    if kernels.supports(codec):
-        return kernels
-    return _fall_back(device, f"The {kernels.name} kernels do not implement {codec.name}")
+    if not kernels.supports(codec):
+        return _fall_back(device, f"The {kernels.name} kernels do not implement {codec.name}")
+    try:
+        # A message of exact tiles alone has a kernel of its own.
+        for each in dict.fromkeys([codec, EXACT]) if kernels.name != "torch" else ():
+            try_kernels(kernels, device, each, dtype, ops)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a broken compiler raises errors of many types
+        cause = f"{type(error).__name__}: {error}"
+        return _fall_back(device, f"The {kernels.name} kernels have failed their check ({cause})")
+    return kernels
 
 
 @functools.cache

@@ -29,7 +29,7 @@ from lightning_rtx._comm.codecs.wire import SIDE, Codec, Message, Mix, Op
 Row: TypeAlias = Any
 Scalar: TypeAlias = Any
 
-_ENCODE, _ACCUMULATE, _FINISH, _DECODE, _RESIDUE = map(int, Op)
+_ENCODE, _ACCUMULATE, _FINISH, _DECODE, _RESIDUE, _SUM = map(int, Op)
 _CODECS = (formats.EXACT, formats.INT8, formats.INT4, formats.FP16, formats.BF16)
 _EXACT, _INT8, _INT4, _SCALED_FP16, _PLAIN_BF16 = (codec.number for codec in _CODECS)
 _BITS = tuple(codec.bits for codec in formats.CODECS.values())
@@ -41,10 +41,10 @@ _DTYPE_CODES = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16, 
 _ROWS_AHEAD = 8
 _BLOCK_ROWS = 16
 
-# Scratch memory, in bytes from its start. A row that is ragged or in half precision passes through
-# one of the first four, whose unused ends hold zeros.
+# Scratch memory, in bytes from its start. A row that is ragged or in fp16 passes through one of the
+# first four. The unused ends of the first three hold zeros.
 _ROW_BYTES = 4 * SIDE
-_OWN, _RECEIVED, _STEPS, _OUT, _COLUMNS, _ROW_SCALES, _TILE = range(0, 7 * _ROW_BYTES, _ROW_BYTES)
+_READ, _INVERSES, _STEPS, _OUT, _COLUMNS, _ROW_SCALES, _TILE = range(0, 7 * _ROW_BYTES, _ROW_BYTES)
 
 
 class NumbaKernels:
@@ -72,7 +72,7 @@ def _launch(
     target: Tensor,
 ) -> None:
     addresses = table.data_ptr(), data.data_ptr(), source.data_ptr(), target.data_ptr()
-    run(int(op), dtype, tiles, *addresses, *mix, limit)
+    run(int(op), dtype, tiles, *addresses, limit, *mix)
 
 
 class _Tile(NamedTuple):
@@ -90,17 +90,34 @@ class _Tile(NamedTuple):
     scratch: int
 
 
+class _Mix(NamedTuple):
+    """A `Mix`, with the address of the first peer's version of the tile."""
+
+    wire: float
+    local: float
+    divisor: float
+    peers: int
+    place: int
+    pitch: int
+    source: int
+
+
 @simd.inline
-def _readable(tile: _Tile, address: int, spare: int) -> int:
-    """Give the address of the row at `address` as 128 fp32 values, copied if it is not that."""
-    if tile.dtype == FP32 and tile.cols == SIDE:
-        return address
-    simd.upcast(address, tile.scratch + spare, tile.cols, tile.dtype)
-    return tile.scratch + spare
+def _read(tile: _Tile, address: int, dtype: int) -> Row:
+    """Load a row of the tile's width. Beyond that width it holds zeros."""
+    if tile.cols == SIDE and dtype == BF16:
+        return simd.load_bf16(address)
+    if tile.cols < SIDE or dtype != FP32:
+        simd.upcast(address, tile.scratch + _READ, tile.cols, dtype)
+        address = tile.scratch + _READ
+    return simd.load(address)
 
 
 @simd.inline
 def _write(tile: _Tile, address: int, row: Row) -> None:
+    if tile.cols == SIDE and tile.dtype == BF16:
+        simd.store_bf16(address, row)
+        return
     in_place = tile.dtype == FP32 and tile.cols == SIDE
     simd.store(address if in_place else tile.scratch + _OUT, row)
     if not in_place:
@@ -115,50 +132,71 @@ def _prefetch(tile: _Tile, i: int) -> None:
 
 
 @simd.inline
-def _exact_tile(op: int, tile: _Tile, source: int, target: int, mix: Any) -> None:
+def _sum_row(tile: _Tile, own: int, offset: int, dtype: int, mix: _Mix) -> Row:
+    """Add the row at `own` and the peers' rows, which are plain values of `dtype`, in order."""
+    total = spread(-0.0)
+    for term in range(mix.peers + 1):
+        theirs = mix.source + (term - (term > mix.place)) * mix.pitch + offset
+        is_own = term == mix.place
+        row = _read(tile, own if is_own else theirs, tile.dtype if is_own else dtype)
+        total = total + row * spread(mix.local if is_own else mix.wire)
+    return total if mix.divisor == 1 else total / spread(mix.divisor)
+
+
+@simd.function
+def _sum_float64(tile: _Tile, own: int, offset: int, total: int, mix: _Mix) -> None:
+    for j in range(tile.cols):
+        value = -0.0
+        for term in range(mix.peers + 1):
+            theirs = mix.source + (term - (term > mix.place)) * mix.pitch + offset
+            is_own = term == mix.place
+            weight = mix.local if is_own else mix.wire
+            value += at(own if is_own else theirs, np.float64)[j] * weight
+        at(total, np.float64)[j] = value / mix.divisor
+
+
+@simd.function
+def _exact_tile(op: int, tile: _Tile, target: int, mix: _Mix) -> None:
     nbytes = tile.cols * tile.itemsize
     for i in range(tile.rows):
-        row, old, new = tile.data + i * tile.pitch, source + i * nbytes, target + i * nbytes
+        row, new = tile.data + i * tile.pitch, target + i * nbytes
+        total = row if op == _SUM else new
         if op == _RESIDUE:
             _write(tile, row, spread(0.0))
         elif op == _ENCODE:
             simd.copy(row, new, nbytes)
         elif op == _DECODE:
-            simd.copy(old, row, nbytes)
+            simd.copy(mix.source + i * nbytes, row, nbytes)
         elif tile.dtype == FP64:
-            received, own, total = at(old, np.float64), at(row, np.float64), at(new, np.float64)
-            for j in range(tile.cols):
-                total[j] = (received[j] * mix[0] + own[j] * mix[1]) / mix[2]
+            _sum_float64(tile, row, i * nbytes, total, mix)
         else:
-            old, mine = _readable(tile, old, _RECEIVED), _readable(tile, row, _OWN)
-            sums = simd.load(old) * spread(mix[0]) + simd.load(mine) * spread(mix[1])
-            _write(tile, new, sums / spread(mix[2]))
+            _write(tile, total, _sum_row(tile, row, i * nbytes, tile.dtype, mix))
         if op == _FINISH:
             simd.copy(new, row, nbytes)
 
 
 @simd.function
-def _bf16_tile(op: int, tile: _Tile, source: int, target: int, mix: Any) -> None:
+def _bf16_tile(op: int, tile: _Tile, target: int, mix: _Mix) -> None:
     """Run a pass over a bf16 tile. Its gradient is fp32, since bf16 shrinks no other dtype."""
-    cols, received, out = tile.cols, tile.scratch + _RECEIVED, tile.scratch + _OUT
+    cols, out = tile.cols, tile.scratch + _OUT
+    terms = mix  # for a residual, which starts from the gradient itself
+    if op == _RESIDUE:
+        terms = _Mix(mix.wire, 1.0, 1.0, mix.peers, 0, mix.pitch, mix.source)
     for i in range(tile.rows):
         _prefetch(tile, i + _ROWS_AHEAD)
-        row, old, new = tile.data + i * tile.pitch, source + 2 * i * cols, target + 2 * i * cols
+        row, new = tile.data + i * tile.pitch, target + 2 * i * cols
         if op == _ENCODE:
             simd.saturate_bf16(row, new, cols)
         elif op == _DECODE:
-            simd.upcast(old, row, cols, BF16)
+            simd.upcast(mix.source + 2 * i * cols, row, cols, BF16)
         else:
-            simd.upcast(old, received, cols, BF16)
-            theirs, mine = (
-                simd.load(received) * spread(mix[0]),
-                simd.load(_readable(tile, row, _OWN)),
-            )
+            total = _sum_row(tile, row, 2 * i * cols, BF16, terms)
             if op == _RESIDUE:
-                simd.upcast(new, received, cols, BF16)
-                _write(tile, row, mine + theirs + simd.load(received) * spread(-mix[1]))
+                total = total + _read(tile, new, BF16) * spread(-mix.local)
+            if op in (_RESIDUE, _SUM):
+                _write(tile, row, total)
             else:
-                simd.store(out, (theirs + mine * spread(mix[1])) / spread(mix[2]))
+                simd.store(out, total)
                 simd.saturate_bf16(out, new, cols)
         if op == _FINISH:
             simd.upcast(new, row, cols, BF16)
@@ -217,40 +255,53 @@ def _decode_tile(tile: _Tile, wire: int) -> None:
 
 
 @simd.function
-def _add_decoded(tile: _Tile, wire: int, factor: float, is_last: bool) -> None:
-    """Add one of a residual's two terms. The sum stays in _TILE, in fp32, until the last."""
-    _read_column_scales(tile, wire)
-    for i in range(tile.rows):
-        address, kept = tile.data + i * tile.pitch, tile.scratch + _TILE + i * _ROW_BYTES
-        term = _decode_row(tile, wire, i) * spread(factor)
-        if is_last:
-            _write(tile, address, simd.load(kept) + term)
-        else:
-            _prefetch(tile, i + _ROWS_AHEAD)
-            simd.store(kept, simd.load(_readable(tile, address, _OWN)) + term)
+def _sum_tile(tile: _Tile, mix: _Mix) -> None:
+    """Add the peers' versions and the gradient in order. With no peers, take the gradient alone.
 
-
-@simd.inline
-def _gather_tile(add: bool, tile: _Tile, wire: int, mix: Any) -> None:
-    """Leave the values to encode in _TILE, and their column means in _COLUMNS."""
-    of_wire, of_local = f32(mix[0] / mix[2]), f32(mix[1] / mix[2])
-    if add:
-        _read_column_scales(tile, wire)
+    It leaves the sum in _TILE, and the mean magnitudes of its columns in _COLUMNS.
+    """
+    of_wire, of_local = f32(mix.wire / mix.divisor), f32(mix.local / mix.divisor)
     means = spread(0.0)
-    for i in range(tile.rows):
-        _prefetch(tile, i + _ROWS_AHEAD)
-        row = simd.load(_readable(tile, tile.data + i * tile.pitch, _OWN))
-        if add:
-            row = _decode_row(tile, wire, i) * spread(of_wire) + row * spread(of_local)
-        simd.store(tile.scratch + _TILE + i * _ROW_BYTES, row)
-        # Dividing before the sum keeps it finite for any finite input.
-        means = means + simd.magnitudes(row) * spread(1 / SIDE)
+    if not mix.peers:
+        for i in range(tile.rows):
+            _prefetch(tile, i + _ROWS_AHEAD)
+            row = _read(tile, tile.data + i * tile.pitch, tile.dtype)
+            simd.store(tile.scratch + _TILE + i * _ROW_BYTES, row)
+            # Dividing before the sum keeps it finite for any finite input.
+            means = means + simd.magnitudes(row) * spread(1 / SIDE)
+    for peer in range(mix.peers):
+        wire = mix.source + peer * mix.pitch
+        _read_column_scales(tile, wire)
+        for i in range(tile.rows):
+            kept = tile.scratch + _TILE + i * _ROW_BYTES
+            row = _decode_row(tile, wire, i) * spread(of_wire)
+            if peer:
+                row = simd.load(kept) + row
+            # The first two terms may swap, which changes no bit.
+            if peer + 1 == max(mix.place, 1):
+                _prefetch(tile, i + _ROWS_AHEAD)
+                row = row + _read(tile, tile.data + i * tile.pitch, tile.dtype) * spread(of_local)
+            simd.store(kept, row)
+            if peer + 1 == mix.peers:
+                means = means + simd.magnitudes(row) * spread(1 / SIDE)
     simd.store(tile.scratch + _COLUMNS, means)
+
+
+@simd.function
+def _adopt_sum(tile: _Tile, wire: int, factor: float) -> None:
+    """Write what `_sum_tile` left to the gradient, plus a `factor` of the tile at `wire`."""
+    if factor:
+        _read_column_scales(tile, wire)
+    for i in range(tile.rows):
+        row = simd.load(tile.scratch + _TILE + i * _ROW_BYTES)
+        if factor:
+            row = row + _decode_row(tile, wire, i) * spread(factor)
+        _write(tile, tile.data + i * tile.pitch, row)
 
 
 @simd.inline
 def _encode_tile(tile: _Tile, wire: int) -> None:
-    """Encode what `_gather_tile` left."""
+    """Encode what `_sum_tile` left."""
     rows, cols, scratch = tile.rows, tile.cols, tile.scratch
     scales, levels = wire + rows * tile.row_bytes, f32(_LEVELS[tile.codec])
     coarser = 0x7F if tile.codec == _SCALED_FP16 else 0  # the bits that a power of two lacks
@@ -260,8 +311,8 @@ def _encode_tile(tile: _Tile, wire: int) -> None:
         exponent = min(max(found, 1), MAX_EXPONENT)
         exponents[j] = found if found == NAN_EXPONENT else exponent
         columns[j] = 0 if found == NAN_EXPONENT else (254 - exponent) << 23
-    simd.copy(scratch + _COLUMNS, scratch + _RECEIVED, 4 * cols)
-    inverses = simd.load(scratch + _RECEIVED)
+    simd.copy(scratch + _COLUMNS, scratch + _INVERSES, 4 * cols)
+    inverses = simd.load(scratch + _INVERSES)
     row_inverses, planes = at(scratch + _ROW_SCALES, f32), at(scales + cols, np.uint8)
     # Rows go in blocks that stay in the first-level cache, and whose divisions can overlap.
     for first in range(0, rows, _BLOCK_ROWS):
@@ -279,7 +330,7 @@ def _encode_tile(tile: _Tile, wire: int) -> None:
 
 
 def _compile(kernel: Callable[..., None]) -> Callable[..., None]:
-    signature = numba.void(*[numba.int64] * 7, *[numba.float64] * 4)
+    signature = numba.void(*[numba.int64] * 7, *[numba.float64] * 4, *[numba.int64] * 3)
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     compiled: Callable[..., None]
     try:
@@ -303,37 +354,46 @@ def run(
     data: int,
     source: int,
     target: int,
+    limit: float,
     of_wire: float,
     of_local: float,
     divisor: float,
-    limit: float,
+    peers: int,
+    place: int,
+    pitch: int,
 ) -> None:
     """Run one pass over a message. `table` is the address of `Message.table()` as int64."""
     memory = np.empty(_TILE + SIDE * _ROW_BYTES + 64, np.uint8)
     scratch: Scalar = (np.int64(memory.ctypes.data) + 63) & -64
     size = 4 if dtype == FP32 else 8 if dtype == FP64 else 2
-    mix = (of_wire, of_local, divisor)
     for index in range(tiles):
         entry = at(table + 48 * index, np.int64)
-        first, pitch = data + entry[0] * size, entry[1] * size
+        first, stride = data + entry[0] * size, entry[1] * size
         rows, cols, codec = entry[2], entry[3], entry[4]
         row_bytes = (cols * _BITS[codec] + 7) >> 3
-        tile = _Tile(first, pitch, rows, cols, codec, row_bytes, dtype, size, f32(limit), scratch)
+        tile = _Tile(first, stride, rows, cols, codec, row_bytes, dtype, size, f32(limit), scratch)
         old, new = source + entry[5], target + entry[5]
         if tile.cols < SIDE:
-            for spare in range(_OWN, _OUT, _ROW_BYTES):
+            for spare in range(_READ, _OUT, _ROW_BYTES):
                 simd.store(scratch + spare, spread(0.0))
+        mix = _Mix(of_wire, of_local, divisor, peers, place, pitch, old)
         if codec == _EXACT:
-            _exact_tile(op, tile, old, new, mix)
+            _exact_tile(op, tile, new, mix)
         elif codec == _PLAIN_BF16:
-            _bf16_tile(op, tile, old, new, mix)
+            _bf16_tile(op, tile, new, mix)
+        elif op == _DECODE:
+            _decode_tile(tile, old)
         elif op == _RESIDUE:
-            _add_decoded(tile, old, of_wire, False)
-            _add_decoded(tile, new, -of_local, True)
+            _sum_tile(tile, _Mix(of_wire, 1.0, 1.0, peers, 0, pitch, old))
+            _adopt_sum(tile, new, -of_local)
+        elif op == _SUM:
+            _sum_tile(tile, mix)
+            _adopt_sum(tile, new, 0.0)
         else:
-            if op != _DECODE:
-                _gather_tile(op != _ENCODE, tile, old, mix)
-                _encode_tile(tile, new)
-            if op >= _FINISH:
-                _decode_tile(tile, new if op == _FINISH else old)
+            _sum_tile(tile, _Mix(1.0, 1.0, 1.0, 0, 0, 0, old) if op == _ENCODE else mix)
+            _encode_tile(tile, new)
+            if op == _FINISH:
+                _decode_tile(tile, new)
+    for peer in range(1, peers if op in (_ENCODE, _FINISH) else 1):
+        simd.copy(target, target + peer * pitch, pitch)
     memory[0] = 0  # Numba frees an array after its last use, and an address does not count as one

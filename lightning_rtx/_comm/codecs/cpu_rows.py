@@ -29,6 +29,7 @@ _WORD = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), SIDE)
 _WORDS = ir.VectorType(_WORD, SIDE)
 _BYTES = ir.VectorType(ir.IntType(8), SIDE)
+_HALVES = ir.VectorType(ir.IntType(16), SIDE)
 _PAIRS = ir.VectorType(ir.IntType(16), SIDE // 2)
 _NIBBLES = ir.VectorType(ir.IntType(8), SIDE // 2)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -63,6 +64,10 @@ def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
 def _spread(builder: Any, value: Any) -> Any:
     first = builder.insert_element(_FLOATS(ir.Undefined), value, _WORD(0))
     return builder.shuffle_vector(first, first, _WORDS(None))
+
+
+def _words(value: int) -> Any:
+    return _WORDS([value] * SIDE)
 
 
 def _pairs(value: int) -> Any:
@@ -129,6 +134,23 @@ def load(builder: Any, address: Any) -> Any:
 @_primitive(types.void(_address, _row))
 def store(builder: Any, address: Any, row: Any) -> None:
     builder.store(row, builder.inttoptr(address, _FLOATS.as_pointer()), align=1)
+
+
+@_primitive(_row(_address))
+def load_bf16(builder: Any, address: Any) -> Any:
+    halves = builder.load(builder.inttoptr(address, _HALVES.as_pointer()), align=1)
+    return builder.bitcast(builder.shl(builder.zext(halves, _WORDS), _words(16)), _FLOATS)
+
+
+@_primitive(types.void(_address, _row))
+def store_bf16(builder: Any, address: Any, row: Any) -> None:
+    """Round to the nearest bf16, and to even on a tie."""
+    bits = builder.bitcast(row, _WORDS)
+    odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
+    nearest = builder.lshr(builder.add(builder.add(bits, _words(0x7FFF)), odd), _words(16))
+    halves = builder.select(builder.fcmp_unordered("uno", row, row), _words(0x7FC0), nearest)
+    pointer = builder.inttoptr(address, _HALVES.as_pointer())
+    builder.store(builder.trunc(halves, _HALVES), pointer, align=1)
 
 
 @_primitive(_row(_address))

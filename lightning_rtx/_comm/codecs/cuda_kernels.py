@@ -24,7 +24,7 @@ OPTIONS = {
     for op in Op
 }
 
-_ENCODE, _ACCUMULATE, _FINISH, _DECODE, _RESIDUE = (tl.constexpr(int(op)) for op in Op)
+_ENCODE, _ACCUMULATE, _FINISH, _DECODE, _RESIDUE, _SUM = (tl.constexpr(int(op)) for op in Op)
 _CODECS = (EXACT, formats.INT8, formats.INT4, formats.FP16, formats.BF16)
 _EXACT, _INT8, _INT4, _FP16, _BF16 = (tl.constexpr(codec.number) for codec in _CODECS)
 _SIDE = tl.constexpr(SIDE)
@@ -78,7 +78,7 @@ def _launch(
     if data.dtype == torch.bfloat16:
         data = data.view(torch.int16)
     launch, options = run[(len(table),)], OPTIONS[op]
-    launch(table, data, source, target, *mix, limit, int(op), codec, **options)
+    launch(table, data, source, target, limit, *mix, int(op), codec, **options)
 
 
 @triton.jit
@@ -149,7 +149,7 @@ def _encode(values: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
 def _places(rows: tl.tensor, cols: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     """Give the offsets of a scaled tile's values, their mask, and the offsets of its scales."""
     line = tl.arange(0, _SIDE)
-    width = (cols + 1) // 2 if CODEC == _INT4 else cols
+    width = cols // 2 + cols % 2 if CODEC == _INT4 else cols
     across = tl.arange(0, _SIDE // 2 if CODEC == _INT4 else _SIDE)
     inside = (line < rows)[:, None] & (across < width)[None, :]
     scales = rows * width * (2 if CODEC == _FP16 else 1)
@@ -187,108 +187,137 @@ def _send(
     rows: tl.tensor,
     cols: tl.tensor,
     limit: tl.tensor,
+    copies: tl.tensor,
+    pitch: tl.tensor,
     CODEC: tl.constexpr,
 ) -> tl.tensor:
-    """Encode and write a lossy tile, and give the values that its bytes decode to."""
+    """Encode a lossy tile, write its copies, and give the values that its bytes decode to."""
     packed, inside, columns = _places(rows, cols, CODEC)
     line = tl.arange(0, _SIDE)
     if CODEC == _BF16:
         is_finite = (_bits(values) & 0x7FFFFFFF) < 0x7F800000
         limited = tl.minimum(tl.maximum(values, -_BF16_MAX), _BF16_MAX)
         stored = _downcast(tl.where(is_finite, limited, values), tl.int16)
-        tl.store(wire.to(tl.pointer_type(tl.int16)) + packed, stored, inside)
         decoded = _upcast(stored)
     else:
         steps, row_scales, exponents = _encode(values, CODEC)
-        if CODEC == _FP16:
-            tl.store(wire.to(tl.pointer_type(tl.float16)) + packed, steps, inside)
-        elif CODEC == _INT4:
-            first, second = tl.split(tl.reshape(steps, (_SIDE, _SIDE // 2, 2)))
-            tl.store(wire + packed, (first & 0xF | second << 4).to(tl.uint8), inside)
-        else:
-            tl.store(wire + packed, steps.to(tl.uint8), inside)
-        tl.store(wire + columns, exponents.to(tl.uint8), line < cols)
-        tl.store(wire + columns + cols, row_scales.to(tl.uint8), line < rows)
-        tl.store(wire + columns + cols + rows, (row_scales >> 8).to(tl.uint8), line < rows)
         decoded = _decode(steps, row_scales, exponents, limit)
+        if CODEC == _INT4:
+            first, second = tl.split(tl.reshape(steps, (_SIDE, _SIDE // 2, 2)))
+            stored = (first & 0xF | second << 4).to(tl.uint8)
+        else:
+            stored = steps if CODEC == _FP16 else steps.to(tl.uint8)
+    for copy in range(copies):
+        at = wire + copy * pitch
+        tl.store(at.to(tl.pointer_type(stored.dtype)) + packed, stored, inside)
+        if CODEC != _BF16:
+            tl.store(at + columns, exponents.to(tl.uint8), line < cols)
+            tl.store(at + columns + cols, row_scales.to(tl.uint8), line < rows)
+            tl.store(at + columns + cols + rows, (row_scales >> 8).to(tl.uint8), line < rows)
     return decoded
 
 
 @triton.jit
-def _exact_tile(
+def _term(wire: tl.tensor, tile: tl.tensor, dtype: tl.constexpr, CODEC: tl.constexpr) -> tl.tensor:
+    """Read a peer's version of a tile, in at least fp32."""
+    rows, cols, limit = tile
+    if CODEC == _EXACT:
+        packed, inside, _ = _places(rows, cols, CODEC)
+        values = _upcast(tl.load(wire.to(tl.pointer_type(dtype)) + packed, inside, 0))
+    else:
+        values = _receive(wire, rows, cols, limit, CODEC)
+    return values
+
+
+@triton.jit
+def _pass(
     own: tl.tensor,
     old: tl.tensor,
     new: tl.tensor,
-    packed: tl.tensor,
-    inside: tl.tensor,
+    tile: tl.tensor,
     mix: tl.tensor,
     OP: tl.constexpr,
+    CODEC: tl.constexpr,
 ) -> None:
+    """Run a pass over a tile of this very codec. `own` holds the addresses of its gradients."""
+    rows, cols, limit = tile
+    of_wire, of_local, divisor, peers, place, pitch = mix
     dtype: tl.constexpr = own.dtype.element_ty
+    line = tl.arange(0, _SIDE)
+    inside = (line < rows)[:, None] & (line < cols)[None, :]
     if OP == _RESIDUE:
-        stored = tl.zeros((_SIDE, _SIDE), dtype)
+        of_target, of_local, place = of_local, 1.0, 0
+    elif CODEC != _EXACT:
+        of_wire, of_local = tl.div_rn(of_wire, divisor), tl.div_rn(of_local, divisor)
+
+    if OP == _RESIDUE and CODEC == _EXACT:
+        values = tl.zeros((_SIDE, _SIDE), tl.float32)
     elif OP == _ENCODE:
-        stored = tl.load(own, inside)
+        values = _upcast(tl.load(own, inside, 0))
+    elif OP == _DECODE:
+        values = _term(old, tile, dtype, CODEC)
     else:
-        stored = tl.load(old.to(tl.pointer_type(dtype)) + packed, inside)
-    if OP == _ACCUMULATE or OP == _FINISH:
-        total = _upcast(stored) * mix[0] + _upcast(tl.load(own, inside)) * mix[1]
-        if dtype == tl.float64:
-            stored = total / mix[2]
-        else:
-            stored = _downcast(tl.div_rn(total, mix[2]), dtype)
+        values = _term(old, tile, dtype, CODEC) * of_wire
+        # The first two terms may swap, which changes no bit.
+        before = 1 if OP == _ACCUMULATE else tl.maximum(place, 1)
+        if OP != _ACCUMULATE:
+            for peer in range(1, before):
+                values += _term(old + peer * pitch, tile, dtype, CODEC) * of_wire
+        values += _upcast(tl.load(own, inside, 0)) * of_local
+        if OP != _ACCUMULATE:
+            for peer in range(before, peers):
+                values += _term(old + peer * pitch, tile, dtype, CODEC) * of_wire
+        if OP == _RESIDUE:
+            values -= _term(new, tile, dtype, CODEC) * of_target
+        elif CODEC == _EXACT:
+            values = values / divisor if dtype == tl.float64 else tl.div_rn(values, divisor)
+
     if OP <= _FINISH:
-        tl.store(new.to(tl.pointer_type(dtype)) + packed, stored, inside)
+        copies = 1 if OP == _ACCUMULATE else peers
+        if CODEC == _EXACT:
+            packed, _, _ = _places(rows, cols, CODEC)
+            stored = _downcast(values, dtype)
+            for peer in range(copies):
+                tl.store((new + peer * pitch).to(tl.pointer_type(dtype)) + packed, stored, inside)
+        else:
+            values = _send(new, values, rows, cols, limit, copies, pitch, CODEC)
     if OP >= _FINISH:
-        tl.store(own, stored, inside)
+        tl.store(own, _downcast(values, dtype), inside)
 
 
 @triton.jit
 def _tile(
     data: tl.tensor,
     stride: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
     code: tl.tensor,
     old: tl.tensor,
     new: tl.tensor,
+    tile: tl.tensor,
     mix: tl.tensor,
-    limit: tl.tensor,
     OP: tl.constexpr,
     CODEC: tl.constexpr,
 ) -> None:
     line = tl.arange(0, _SIDE)
-    inside = (line < rows)[:, None] & (line < cols)[None, :]
     own = data + (line.to(tl.int64) * stride)[:, None] + line[None, :]
     if code == _EXACT:
-        _exact_tile(own, old, new, line[:, None] * cols + line[None, :], inside, mix, OP)
+        _pass(own, old, new, tile, mix, OP, _EXACT)
     elif CODEC != _EXACT:
-        if OP == _ENCODE:
-            values = _upcast(tl.load(own, inside, 0))
-        else:
-            values = _receive(old, rows, cols, limit, CODEC)
-        if OP == _RESIDUE:
-            values = _upcast(tl.load(own, inside, 0)) + values * mix[0]
-            values -= _receive(new, rows, cols, limit, CODEC) * mix[1]
-        if OP == _ACCUMULATE or OP == _FINISH:
-            local = _upcast(tl.load(own, inside, 0))
-            values = values * tl.div_rn(mix[0], mix[2]) + local * tl.div_rn(mix[1], mix[2])
-        if OP <= _FINISH:
-            values = _send(new, values, rows, cols, limit, CODEC)
-        if OP >= _FINISH:
-            tl.store(own, _downcast(values, data.dtype.element_ty), inside)
+        _pass(own, old, new, tile, mix, OP, CODEC)
 
 
-@triton.jit(do_not_specialize_on_alignment=["data"])
+@triton.jit(do_not_specialize=["peers", "place", "pitch"], do_not_specialize_on_alignment=["data"])
 def run(
     table: tl.tensor,
     data: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
+    limit: tl.tensor,
     of_wire: tl.tensor,
     of_local: tl.tensor,
     divisor: tl.tensor,
-    limit: tl.tensor,
+    peers: tl.tensor,
+    place: tl.tensor,
+    pitch: tl.tensor,
     OP: tl.constexpr,
     CODEC: tl.constexpr,
 ) -> None:
@@ -297,23 +326,27 @@ def run(
     offset, stride, at = tl.load(entry), tl.load(entry + 1), tl.load(entry + 5)
     rows, cols = tl.load(entry + 2).to(tl.int32), tl.load(entry + 3).to(tl.int32)
     code = tl.load(entry + 4)  # the number of this tile's codec, which is CODEC or _EXACT
+    # Rounding changes nothing in this function, and proves an alignment to the compiler.
     mix = (
         tl.cast(of_wire, tl.float32),
         tl.cast(of_local, tl.float32),
         tl.cast(divisor, tl.float32),
+        peers,
+        place,
+        tl.cast(pitch, tl.int64) // _ALIGNMENT * _ALIGNMENT,
     )
     vector: tl.constexpr = 8 * _ALIGNMENT // data.dtype.element_ty.primitive_bitwidth
+    unit: tl.constexpr = 2 * _ALIGNMENT if CODEC == _INT4 else _ALIGNMENT
     address = (data + offset).to(tl.int64)
-    is_aligned = ((address | at) % _ALIGNMENT == 0) & (stride % vector == 0)
-    if (rows == _SIDE) & (cols == _SIDE) & is_aligned:
-        # Rounding changes nothing here, and proves the alignment to the compiler. It also makes new
-        # values: a hint on one that is made before the branch would hold for the other side too.
-        first = tl.multiple_of((address // _ALIGNMENT * _ALIGNMENT).to(data.dtype), _ALIGNMENT)
-        pitch, start = stride // vector * vector, at // _ALIGNMENT * _ALIGNMENT
-        _tile(
-            first, pitch, _SIDE, _SIDE, code, source + start, target + start, mix, limit, OP, CODEC
-        )
+    if (cols % unit == 0) & (at % _ALIGNMENT == 0):
+        tile, start = (rows, cols // unit * unit, limit), at // _ALIGNMENT * _ALIGNMENT
+        old, new = source + start, target + start
+        if (address % _ALIGNMENT == 0) & (stride % vector == 0):
+            # A hint on a value that is made before the branch would hold for the other side too.
+            first = tl.multiple_of((address // _ALIGNMENT * _ALIGNMENT).to(data.dtype), _ALIGNMENT)
+            _tile(first, stride // vector * vector, code, old, new, tile, mix, OP, CODEC)
+        else:
+            _tile(data + offset, stride, code, old, new, tile, mix, OP, CODEC)
     else:
-        _tile(
-            data + offset, stride, rows, cols, code, source + at, target + at, mix, limit, OP, CODEC
-        )
+        tile = rows, cols, limit
+        _tile(data + offset, stride, code, source + at, target + at, tile, mix, OP, CODEC)

@@ -27,7 +27,7 @@ class _View(NamedTuple):
 
 
 class _Region:
-    """Reaches blocks of one shape, at ascending offsets in a buffer, through a few strided views.
+    """Reaches blocks of one shape in a buffer, through a few strided views.
 
     Index tensors would do the same, but must be copied to the card, and torch's deterministic mode
     writes through them only after making the whole source contiguous.
@@ -57,7 +57,7 @@ def _stack(views: list[_View]) -> list[_View]:
         if stacked and (stacked[-1].shape[1:], stacked[-1].strides[1:]) == view[1:]:
             start, (count, *_), (step, *_) = stacked[-1]
             step = view.start - start if count == 1 else step
-            if view.start == start + count * step:
+            if step > 0 and view.start == start + count * step:
                 stacked[-1] = _View(start, (count + 1, *view.shape), (step, *view.strides))
                 continue
         stacked.append(_View(view.start, (1, *view.shape), (1, *view.strides)))
@@ -99,29 +99,42 @@ class TorchKernels:
 def _run(
     batches: list[_Batch], op: Op, mix: Mix, data: Tensor, source: Tensor, target: Tensor
 ) -> None:
-    wide = torch.promote_types(data.dtype, torch.float32)
     for batch in batches:
-        if op is Op.RESIDUE:
-            old, new = (
-                _decode(batch.wire.read(w), batch.tile, data.dtype) for w in (source, target)
-            )
-            values = batch.values.read(data).to(wide) + old.to(wide) * mix.wire
-            values -= new.to(wide) * mix.local
-            batch.values.write(data, values if batch.tile.codec.is_lossy else values.zero_())
-            continue
-        if op is Op.ENCODE:
-            values = batch.values.read(data).to(wide)
-        else:
-            values = _decode(batch.wire.read(source), batch.tile, data.dtype)
-            if op is Op.DECODE:
-                batch.values.write(data, values)
-                continue
-            local = batch.values.read(data).to(wide)
-            values = (values.to(wide) * mix.wire + local * mix.local) / mix.divisor
-        encoded = _encode(values, batch.tile, data.dtype)
-        batch.wire.write(target, encoded)
-        if op is Op.FINISH:
-            batch.values.write(data, _decode(encoded, batch.tile, data.dtype))
+        _run_batch(batch, op, mix, data, source, target)
+
+
+def _run_batch(
+    batch: _Batch, op: Op, mix: Mix, data: Tensor, source: Tensor, target: Tensor
+) -> None:
+    tile, wide = batch.tile, torch.promote_types(data.dtype, torch.float32)
+
+    def decoded(wire: Tensor, peer: int = 0) -> Tensor:
+        return _decode(batch.wire.read(wire[peer * mix.pitch :]), tile, data.dtype)
+
+    if op is Op.DECODE:
+        batch.values.write(data, decoded(source))
+        return
+    values = batch.values.read(data).to(wide)
+    if op is Op.RESIDUE:
+        for peer in range(mix.peers):
+            values += decoded(source, peer).to(wide) * mix.wire
+        values -= decoded(target).to(wide) * mix.local
+        batch.values.write(data, values if tile.codec.is_lossy else values.zero_())
+        return
+    if op is not Op.ENCODE:
+        own, values = values * mix.local, torch.full_like(values, -0.0)
+        for term in range(mix.peers + 1):
+            peer = term - (term > mix.place)
+            values += own if term == mix.place else decoded(source, peer).to(wide) * mix.wire
+        values /= mix.divisor
+    if op is Op.SUM:
+        batch.values.write(data, values)
+        return
+    encoded = _encode(values, tile, data.dtype)
+    for peer in range(mix.peers):
+        batch.wire.write(target[peer * mix.pitch :], encoded)
+    if op is Op.FINISH:
+        batch.values.write(data, _decode(encoded, tile, data.dtype))
 
 
 def _encode(values: Tensor, tile: Tile, dtype: torch.dtype) -> Tensor:

@@ -4,7 +4,7 @@ A message is its tiles, one after another, with no header. An exact tile is its 
 in the gradient's own dtype. `formats` defines the bytes of the other tiles.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar, NamedTuple
@@ -62,6 +62,8 @@ class Message:
     nbytes: int
     raw_nbytes: int
     """What the same elements take in their own dtype."""
+    padding: int = 0
+    """The part of `nbytes` that lies between joined messages, and holds nothing."""
 
     @classmethod
     def of(cls, tiles: Iterable[Tile], itemsize: int) -> "Message":
@@ -78,6 +80,29 @@ class Message:
             end += tile.nbytes(itemsize)
         raw_nbytes = itemsize * sum(tile.elements for tile in ordered)
         return cls(ordered, tuple(positions), end, raw_nbytes)
+
+    @classmethod
+    def joined(cls, messages: Sequence["Message"], sizes: Sequence[int]) -> "Message":
+        """Lay messages end to end, each in a room of its size, so that one launch serves all."""
+        tiles: list[Tile] = []
+        positions: list[int] = []
+        start = 0
+        for message, size in zip(messages, sizes, strict=True):
+            tiles += message.tiles
+            positions += [start + position for position in message.positions]
+            start += size
+        raw_nbytes = sum(message.raw_nbytes for message in messages)
+        padding = start - sum(message.nbytes for message in messages)
+        return cls(tuple(tiles), tuple(positions), start, raw_nbytes, padding)
+
+    def span(self, itemsize: int) -> slice | None:
+        """If the message is a plain copy of a run of the buffer, give that run in bytes."""
+        start = self.tiles[0].offset * itemsize
+        for tile, position in zip(self.tiles, self.positions, strict=True):
+            is_run = tile.rows == 1 or tile.cols == tile.stride
+            if tile.codec.is_lossy or not is_run or tile.offset * itemsize != start + position:
+                return None
+        return None if self.padding else slice(start, start + self.nbytes)
 
     @property
     def codec(self) -> Codec:
@@ -103,11 +128,22 @@ class Op(IntEnum):
     """data = decode(source)"""
     RESIDUE = 4
     """data += decode(source) * mix.wire - decode(target) * mix.local. Exact tiles become zero."""
+    SUM = 5
+    """data = mix(decode(source), data)"""
 
 
 class Mix(NamedTuple):
-    """The weights with which a hop adds: (received * wire + data * local) / divisor."""
+    """Says how a pass adds: (each received * wire + data * local) / divisor, in fp32."""
 
     wire: float = 1.0
     local: float = 1.0
     divisor: float = 1.0
+    peers: int = 1
+    """`source` holds one version of the message from each peer, and `target` gets a copy for each.
+
+    DECODE and ACCUMULATE take one peer only.
+    """
+    place: int = 1
+    """The terms are added in order, and `data` comes after this many of the peers'."""
+    pitch: int = 0
+    """The distance between two versions or copies, in bytes. It is a multiple of `ALIGNMENT`."""

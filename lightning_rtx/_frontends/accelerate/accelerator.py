@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_rtx._comm import starting_group
+from lightning_rtx._comm import Communicator, check_link, order_nccl_launches, starting_group
 from lightning_rtx._compat import accelerate as private
 from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
 from lightning_rtx._data import loaders
@@ -50,6 +50,13 @@ _OTHER_ENGINES = {  # the variable that `accelerate launch` sets, and the argume
 }
 
 
+def _with_keywords(handler: Any, keywords: Mapping[str, Any]) -> Any:
+    """Copy a handler, and give it these keywords of DDP, even those for which it has no field."""
+    extra = [(name, Any, None) for name in keywords if name not in vars(handler)]
+    kind = dataclasses.make_dataclass(type(handler).__name__, extra, bases=(type(handler),))
+    return kind(**vars(handler) | dict(keywords))
+
+
 class RTXAccelerator(Checkpoints):
     """An `Accelerator` with the ring, guarded steps and elasticity.
 
@@ -69,12 +76,16 @@ class RTXAccelerator(Checkpoints):
         """After tuning, it holds the winner."""
         check_no_other_engine(accelerator_kwargs)
         warn_of_shared_store()
+        order_nccl_launches()
+        had_group = Communicator.of().size > 1
         handlers = list(accelerator_kwargs.pop("kwargs_handlers", None) or ())
         with contextlib.ExitStack() as stack:
             if not any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers):
                 timeout = stack.enter_context(starting_group(config.ring))
                 handlers.append(InitProcessGroupKwargs(timeout=timeout))
             super().__init__(kwargs_handlers=handlers, **accelerator_kwargs)
+        if not had_group:  # otherwise, not all ranks need be here
+            check_link(self.device)
         if self.ddp_handler and self.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
             check_no_other_hook(config, comm_hook=self.ddp_handler.comm_hook)
 
@@ -172,7 +183,7 @@ class RTXAccelerator(Checkpoints):
         made, given = [], self.ddp_handler
 
         def wrap(keywords: dict[str, Any]) -> nn.Module:
-            self.ddp_handler = dataclasses.replace(handler, **keywords)
+            self.ddp_handler = _with_keywords(handler, keywords)
             try:
                 made.append(Checkpoints.prepare_model(self, model, device_placement))
             finally:
