@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import subprocess
 import sys
 
 from benchmarks import network
@@ -17,11 +18,20 @@ SUITES = [
     "shapes",
     "quality",
 ]
+# What else a run with no suite measures, each on a link of its own.
+OTHER_LINKS = [
+    "scaling --ranks 8 --rate loopback",
+    "all_reduce --ranks 8 --rate 500mbit --rounds 7",
+    "all_reduce --rate 10gbit",
+    "all_reduce step --rate loopback",
+]
 
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all), or scaling"
+    )
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rate", default="1gbit", help="as tc reads it, or 'loopback'")
@@ -31,7 +41,7 @@ def parse_options():
     parser.add_argument("--plot", help="a file for the quality suite's picture")
     parser.add_argument("--as-rank", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
+    if unknown := set(options.suites) - {*SUITES, "scaling"}:
         parser.error(f"unknown suite {', '.join(unknown)}: choose from {', '.join(SUITES)}")
     if options.ranks < 2:
         parser.error("--ranks must be at least 2")
@@ -48,7 +58,10 @@ def main():
         return 0
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     command = [sys.executable, "-m", "benchmarks", *sys.argv[1:]]
-    return network.launch(command, options.ranks, options.rate)
+    status = network.launch(command, options.ranks, options.rate)
+    for arguments in OTHER_LINKS if len(sys.argv) == 1 and not network.is_inside() else ():
+        status |= subprocess.call([*command, *arguments.split()])
+    return status
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One large all-reduce, beside the backend's own."""
 
+import re
 from contextlib import ExitStack
 from functools import partial
 
@@ -12,6 +13,12 @@ from benchmarks.harness import show, take_turns
 MIB = 25
 
 
+def in_bf16(values):
+    """What torch's bf16 hook does with a bucket."""
+    dist.all_reduce(halves := values.bfloat16().div_(dist.get_world_size()))
+    values.copy_(halves)
+
+
 def run(options):
     def data():
         return torch.randn(MIB * 2**20 // 4, device=options.device)
@@ -19,9 +26,12 @@ def run(options):
     with ExitStack() as stack:
         peer = dist.get_backend()
         contenders = {peer: partial(dist.all_reduce, data())}
-        for compression in ("none", "fp16", "bf16", "int8", "int4"):
-            ring = stack.enter_context(rtx.Ring(compression=compression))
-            contenders[f"ring, {compression}"] = partial(ring.all_reduce, data())
+        contenders[f"{peer}, cast to bf16"] = partial(in_bf16, data())
+        for algorithm in ("direct", "ring"):
+            for compression in ("none", "fp16", "bf16", "int8", "int4"):
+                if re.search(options.only or "", name := f"{algorithm}, {compression}"):
+                    ring = rtx.Ring(algorithm=algorithm, compression=compression)
+                    contenders[name] = partial(stack.enter_context(ring).all_reduce, data())
         times = take_turns(contenders, options)
     show(
         f"All-reduce of {MIB} MiB",

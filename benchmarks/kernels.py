@@ -1,42 +1,66 @@
-"""The codec's passes, beside a plain copy."""
+"""The int8 kernels on buckets of real models, beside a plain copy."""
 
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
+from benchmarks import layouts
 from benchmarks.harness import show, take_turns
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.codecs import kernels_for
 from lightning_rtx._comm.codecs.formats import INT8
-from lightning_rtx._comm.codecs.wire import Message, Mix, Op
+from lightning_rtx._comm.codecs.wire import ALIGNMENT, Message, Mix, Op
 
-# Larger than the caches, and on a card long enough to hide a launch.
-SHAPES = {"cpu": (8192, 1536), "cuda": (32768, 4096)}
+# Each is larger than the caches, and on a card it is repeated to hide a launch.
+BUCKETS = {
+    "Llama": layouts.llama(layers=1, words=128),
+    "GPT-2": layouts.gpt2(layers=2, words=5073),
+    "GPT-2 with a head of 3": [*layouts.gpt2(layers=2, words=5073), (3,)],
+    "U-Net": layouts.unet(),
+}
 CALLS = {"cpu": 1, "cuda": 20}
+PEERS = 7
+
+
+def passes(shapes, dtype, options):
+    """Each pass's speed as times that of a copy, and the copy's in GB/s."""
+    described = [tiling.parameter_layout(shape, INT8) for shape in reversed(shapes)]
+    data = torch.randn(sum(each.numel for each in described), device=options.device).to(dtype)
+    kernels = kernels_for(data.device, INT8, dtype)
+
+    def bound(ranks):
+        message = Message.of(tiling.chunks(described, ranks, dtype.itemsize)[0], dtype.itemsize)
+        pitch = -(-message.nbytes // ALIGNMENT) * ALIGNMENT
+        mix = Mix(1 / ranks, 1 / ranks, 1.0, max(ranks - 1, 1), 1, pitch)
+        source, target = data.new_zeros(2, mix.peers * pitch, dtype=torch.uint8)
+        kernel = kernels.bind(message, dtype, data.device)
+        kernel(Op.ENCODE, mix, data, target, source)
+        return lambda op: kernel(op, mix._replace(wire=0.5, local=0.5), data, source, target)
+
+    def on_rank_0(launch, *args):  # since ranks may share a card
+        for _ in range(CALLS[options.device] * (dist.get_rank() == 0)):
+            launch(*args)
+
+    whole, owned = bound(1), bound(PEERS + 1)
+    contenders = {"copy": partial(on_rank_0, data.clone().copy_, data)}
+    for op in (Op.ENCODE, Op.ACCUMULATE, Op.FINISH, Op.DECODE):
+        contenders[op.name.lower()] = partial(on_rank_0, whole, op)
+    contenders[f"finish, {PEERS + 1} ranks"] = partial(on_rank_0, owned, Op.FINISH)
+    times = take_turns(contenders, options)
+    copy = times.pop("copy", torch.nan)
+    speeds = {name: copy / seconds for name, seconds in times.items()}
+    return {"copy, GB/s": CALLS[options.device] * data.nbytes / 1e9 / copy} | speeds
 
 
 def run(options):
-    shape, calls = SHAPES[options.device], CALLS[options.device]
-    data = torch.randn(shape, device=options.device).flatten()
-    message = Message.of(tiling.chunks([tiling.tensor_layout(shape, INT8)], 1, 4)[0], 4)
-    kernels = kernels_for(data.device, INT8)
-    kernel = kernels.bind(message, data.dtype, data.device)
-    source, target = data.new_zeros(2, message.nbytes, dtype=torch.uint8)
-    kernel(Op.ENCODE, Mix(), data, target, source)
-
-    def on_rank_0(launch, *args):  # since ranks may share a card
-        for _ in range(calls * (dist.get_rank() == 0)):
-            launch(*args)
-
-    contenders = {"copy": partial(on_rank_0, data.clone().copy_, data)}
-    for op in Op:
-        arguments = op, Mix(0.5, 0.5), data, source, target
-        contenders[op.name.lower()] = partial(on_rank_0, kernel, *arguments)
-    times = take_turns(contenders, options)
-    gigabytes = calls * data.nbytes / 1e9
+    found = {
+        (name, str(dtype).removeprefix("torch.")): passes(shapes, dtype, options)
+        for dtype in (torch.float32, torch.bfloat16)
+        for name, shapes in BUCKETS.items()
+    }
     show(
-        f"{kernels.name} kernels on a {shape[0]} x {shape[1]} fp32 matrix",
-        ["", "GB/s of fp32", "times a copy"],
-        [(name, gigabytes / t, times.get("copy", torch.nan) / t) for name, t in times.items()],
+        "The int8 kernels' passes over a bucket, as times the speed of copying it",
+        ["", "", *next(iter(found.values()))],
+        [(*key, *speeds.values()) for key, speeds in found.items()],
     )

@@ -13,7 +13,10 @@ LATER_STEPS = 10
 
 def wire_mib():
     gc.collect()
-    return sum(item._memory.nbytes for item in gc.get_objects() if type(item) is Arena) / 2**20
+    return (
+        sum(b.nbytes for a in gc.get_objects() if type(a) is Arena for b in a.buffers.values())
+        / 2**20
+    )
 
 
 def run(options):

@@ -15,6 +15,10 @@ from pathlib import Path
 _INSIDE = "RTX_BENCHMARK_NAMESPACE"
 
 
+def is_inside():
+    return _INSIDE in os.environ
+
+
 def launch(command, ranks, rate):
     """Run `command --as-rank R` for each rank, and give the exit status."""
     if rate == "loopback":
@@ -25,7 +29,7 @@ def launch(command, ranks, rate):
             f"A shaped link needs Linux with util-linux and iproute2 ({', '.join(missing)} not "
             "found). Install them, or pass --rate loopback."
         )
-    if _INSIDE not in os.environ:
+    if not is_inside():
         return subprocess.call(["unshare", "-rnm", *command], env=os.environ | {_INSIDE: "1"})
     _wire(ranks, rate)
     return _run_ranks(command, [["ip", "netns", "exec", f"rank{r}"] for r in range(ranks)], "eth0")

@@ -27,7 +27,7 @@ from lightning_rtx._errors import AgreedRingError, RingError
 
 # Tags of our own, clear of the small numbers that other users of a shared group pick.
 _GATHER_TAG, _SHUTDOWN_TAG, _UNUSED_TAG = range(0x3FFFFF00, 0x3FFFFF03)
-_SHUTDOWN_SECONDS, _ROLL_CALL_SECONDS = 5.0, 2.0
+_SHUTDOWN_SECONDS, _ROLL_CALL_SECONDS = 5.0, 0.5
 _STAGED_BYTES = 1 << 26
 """The most of a gathered object that passes through a card at once."""
 _MAGIC = b"rtx1"  # every version must send this header, or versions could not be compared

@@ -6,12 +6,13 @@ import os
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.codecs import kernels_for
 from lightning_rtx._comm.codecs.formats import INT8
 from lightning_rtx._comm.codecs.reference import TorchKernels
-from lightning_rtx._comm.codecs.wire import EXACT, Message, Mix, Op
+from lightning_rtx._comm.codecs.wire import ALIGNMENT, EXACT, Message, Mix, Op
 from tests.conftest import NEEDS_GPU
 
 NEEDS_INTERPRETER = [
@@ -39,8 +40,9 @@ def load(backend):
 
         _speed_up_interpreter()
         return TritonKernels(), device
-    assert kernels_for(device, EXACT).name == name
-    return kernels_for(device, EXACT), device
+    kernels = kernels_for(device, EXACT, torch.float32)
+    assert kernels.name == name
+    return kernels, device
 
 
 @functools.cache
@@ -75,15 +77,21 @@ class Bound:
         self.kernel = kernels.bind(self.message, dtype, self.device)
 
     def run(self, op, data, source=None, mix=Mix(), sent=None):  # noqa: B008
-        nbytes = self.message.nbytes
+        nbytes = mix.peers * mix.pitch or self.message.nbytes
         target = torch.full((nbytes + _GUARD_BYTES,), _GUARD, dtype=torch.uint8, device=self.device)
         data = data.flatten().to(self.device, copy=True)
-        source = target.clone() if source is None else source.to(self.device, copy=True)
+        source = target.clone() if source is None else source.flatten().to(self.device, copy=True)
         if sent is not None:
-            target[:nbytes] = sent
+            target[: len(sent)] = sent
         self.kernel(op, mix, data, source, target)
         assert (target[nbytes:] == _GUARD).all()
         return data.cpu(), target[:nbytes].cpu()
+
+    def from_peers(self, versions, **fields):
+        """The wire bytes of each peer's values, and the `Mix` that finds them."""
+        pitch = -(-self.message.nbytes // ALIGNMENT) * ALIGNMENT
+        wires = [pad(self.encode(each), (0, pitch - self.message.nbytes)) for each in versions]
+        return torch.stack(wires), Mix(peers=len(wires), pitch=pitch, **fields)
 
     def encode(self, values):
         return self.run(Op.ENCODE, values)[1]

@@ -31,7 +31,10 @@ def compile_format(job):
     card, codec, dtype = job
     driver.get_current_target.return_value = GPUTarget("cuda", card, 32)
     cuda_kernels.run.device_caches.clear()
-    for shape, start, mix in [((256, 128), 0, Mix()), ((131, 7), 1, Mix(0.5, 0.25, 0.75))]:
+    for shape, start, mix in [
+        ((256, 128), 0, Mix()),
+        ((131, 7), 1, Mix(0.5, 0.25, 0.75, 16, 3, 32)),
+    ]:
         layout = tiling.tensor_layout(shape, codec)
         message = Message.of(tiling.chunks([layout], 1, dtype.itemsize)[0], dtype.itemsize)
         kernel = TritonKernels().bind(message, dtype, torch.device("cpu"))

@@ -109,6 +109,51 @@ def test_a_hop_adds_to_what_it_received(kernels, op, codec, dtype):
     assert bits([data]) == bits([bound.decode(wire) if op is Op.FINISH else mine])
 
 
+# The first puts the others at odd offsets. The last two are a convolution and a narrow matrix.
+MIXED = [(3,), (128, 128), (130, 131), (40, 16, 3, 3), (24, 32)]
+
+
+@pytest.mark.parametrize("op", [Op.FINISH, Op.SUM])
+@all_formats
+def test_an_owner_adds_all_peers_and_writes_a_copy_for_each(kernels, op, codec, dtype):
+    bound = Bound(kernels, MIXED, dtype, codec)
+    mine, *theirs = (noise(seed, bound.numel, dtype=dtype) for seed in range(4))
+    received, mix = bound.from_peers(theirs, wire=0.25, local=0.5, divisor=1.25, place=2)
+    terms = sum(bound.decode(wire).double() for wire in received)
+    expected = (terms * 0.25 + mine.double() * 0.5) / 1.25
+    data, wire = bound.run(op, mine, received, mix)
+    assert error(data, expected) < torch.finfo(dtype).eps + ERRORS[codec.name] * (op is Op.FINISH)
+    for copy in wire.split(mix.pitch) if op is Op.FINISH else ():
+        assert bits([bound.decode(copy)]) == bits([data])
+
+
+@pytest.mark.parametrize(
+    ("codec", "dtype"),
+    [(EXACT, torch.float32), (EXACT, torch.float64), (BF16, torch.float32), (INT8, torch.float32)],
+    ids=name_of,
+)
+def test_the_sum_is_in_rank_order_at_any_owner(kernels, codec, dtype):
+    """In this order the first term is lost and the last is kept. Every codec holds these exactly."""
+    huge = 127 * 2.0**60
+    terms = [torch.full((128 * 16,), each, dtype=dtype) for each in (127, huge, -huge, 254)]
+    bound = Bound(kernels, [(128, 16)], dtype, codec)
+    for place, mine in enumerate(terms):
+        received, mix = bound.from_peers(terms[:place] + terms[place + 1 :], place=place)
+        assert (bound.run(Op.SUM, mine, received, mix)[0] == 254).all(), place
+
+
+@pytest.mark.parametrize("codec", [EXACT, INT8, INT4], ids=name_of)
+def test_joined_messages_are_encoded_as_each_by_itself(kernels, codec):
+    layouts = [tiling.tensor_layout(shape, codec) for shape in [*MIXED, (400, 256)]]
+    messages = [Message.of(chunk, 4) for chunk in tiling.chunks(layouts, 3, 4)[::-1]]
+    rooms = [-(-message.nbytes // 16) * 16 for message in messages]
+    values = noise(0, sum(layout.numel for layout in layouts))
+    joined = Bound(kernels, [values.shape], message=Message.joined(messages, rooms))
+    for message, part in zip(messages, joined.encode(values).split(rooms), strict=True):
+        assert part[: message.nbytes].equal(Bound(kernels, [], message=message).encode(values))
+    assert error(joined.round_trip(values), values) <= ERRORS[codec.name]
+
+
 def test_a_float64_hop_keeps_its_digits(kernels):
     bound = Bound(kernels, [(300,)], torch.float64, EXACT)
     theirs, mine = noise(0, 300).double() / 3, noise(1, 300).double() / 7
@@ -200,6 +245,17 @@ def test_the_residue_is_what_a_hop_lost(kernels, codec, dtype):
     assert (residue.double() - expected).abs().max() < 32 * torch.finfo(dtype).eps
     assert error(residue, expected) < 0.5
     assert residue[0] == 0 or codec is BF16  # one value is an exact tile, unless bf16 pays
+
+
+@lossy_codecs
+def test_the_residue_is_what_an_owner_lost(kernels, codec):
+    bound = Bound(kernels, MIXED[1:], codec=codec)
+    mine, *theirs = (noise(seed, bound.numel) for seed in range(3))
+    received, mix = bound.from_peers(theirs, wire=0.25, local=0.25, divisor=0.75)
+    mean, sent = bound.run(Op.FINISH, mine, received, mix)
+    residue, _ = bound.run(Op.RESIDUE, mine, received, mix._replace(wire=1.0, local=3.0), sent)
+    expected = mine.double() + sum(map(bound.decode, received)).double() - 3 * mean.double()
+    assert (residue - expected).abs().max() < 32 * torch.finfo(torch.float32).eps
 
 
 def test_int4_packs_two_values_into_a_byte_and_the_first_is_low(kernels):

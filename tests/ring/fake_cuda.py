@@ -16,13 +16,15 @@ class FakeCuda:
 
     def __init__(self):
         self.log = []
-        self.events_made = 0
+        self.events_made = self.streams_made = 0
         self.is_drained = True
         self.caller = _Stream(self, "caller")
         self._local = threading.local()
 
     def Stream(self, device, priority):
-        return _Stream(self, "side")
+        assert priority < 0
+        self.streams_made += 1
+        return _Stream(self, f"side {self.streams_made}")
 
     def Event(self, enable_timing):
         self.events_made += 1
@@ -30,6 +32,9 @@ class FakeCuda:
 
     def current_stream(self, device=None):
         return getattr(self._local, "stream", self.caller)
+
+    def set_stream(self, stream):
+        self._local.stream = stream
 
     def device(self, device):
         return contextlib.nullcontext()
@@ -74,7 +79,7 @@ class _Event:
 
 
 class StrictNccl:
-    """`batch_isend_irecv` with NCCL's rules, each at its least forgiving.
+    """`batch_isend_irecv` and `all_to_all_single` with NCCL's rules, each at its least forgiving.
 
     There are no tags. Batches run one after another, and as late as possible. A send ends only
     once its receive is posted, and their sizes must match. A receive buffer is overwritten as soon
@@ -89,14 +94,32 @@ class StrictNccl:
     def batch_isend_irecv(self, ops):
         assert ops
         assert all(op.tag == 0 and op.tensor.numel() for op in ops)
-        self.cuda.note("batch")
+        return [self._post(ops)]
+
+    def all_to_all_single(self, incoming, outgoing, receives, sends, group, async_op):
+        assert async_op
+        members = dist.get_process_group_ranks(group)
+        return self._post(
+            [
+                dist.P2POp(op, part, peer, group)
+                for op, parts in [
+                    (dist.isend, outgoing.split(sends)),
+                    (dist.irecv, incoming.split(receives)),
+                ]
+                for peer, part in zip(members, parts, strict=True)
+                if len(part)
+            ]
+        )
+
+    def _post(self, ops):
+        self.cuda.note("transfer")
         self.addresses |= {op.tensor.untyped_storage().data_ptr() for op in ops}
         for op in ops:
             if op.op is dist.irecv:
                 op.tensor.fill_(0xFF)
         batch = _Batch(self, ops)
         self.queue.append(batch)
-        return [batch]
+        return batch
 
 
 class _Batch:

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
 from lightning_rtx._comm import engine
-from lightning_rtx._comm.executors import SideStream, StreamExecutor, ThreadExecutor
-from lightning_rtx._comm.links import GlooLink, NcclLink, StagedLink
+from lightning_rtx._comm.executors import SideStreams, StreamExecutor, ThreadExecutor
+from lightning_rtx._comm.links import CollectiveLink, PointToPointLink, StagedLink
 from tests.codecs.backends import NEEDS_INTERPRETER, load
 from tests.compare import assert_same_on_all_ranks, bits, error, noise, true_mean
 from tests.ring.fake_cuda import FakeCuda, StrictNccl
@@ -35,17 +35,20 @@ def as_on_a_card(transport="nccl", kernels="Numba"):
     cuda = FakeCuda()
     cuda.nccl = StrictNccl(cuda)
 
-    def executor_for(comm, device, on_failure):
-        stream = SideStream(device, cuda)
+    def executor_for(comm, device, streams, on_failure, *, gloo_collectives):
+        side = SideStreams(device, streams, cuda)
         if transport == "nccl":
-            return StreamExecutor(NcclLink(comm, device), stream)
-        return ThreadExecutor(StagedLink(GlooLink(comm), device), on_failure, stream)
+            with mock.patch.dict(comm.backends, cpu="nccl"):
+                return StreamExecutor(CollectiveLink(comm, device), side)
+        host = CollectiveLink(comm, device) if gloo_collectives else PointToPointLink(comm)
+        return ThreadExecutor(StagedLink(host, device), streams, on_failure, side)
 
-    with (
-        mock.patch.object(engine, "executor_for", executor_for),
-        mock.patch.object(engine, "kernels_for", return_value=Watched(load(kernels)[0], cuda)),
-        mock.patch.object(dist, "batch_isend_irecv", cuda.nccl.batch_isend_irecv),
-    ):
+    with contextlib.ExitStack() as stack:
+        watched = Watched(load(kernels)[0], cuda)
+        stack.enter_context(mock.patch.object(engine, "executor_for", executor_for))
+        stack.enter_context(mock.patch.object(engine, "kernels_for", return_value=watched))
+        for name in ("batch_isend_irecv", "all_to_all_single") if transport == "nccl" else ():
+            stack.enter_context(mock.patch.object(dist, name, getattr(cuda.nccl, name)))
         yield cuda
     assert not cuda.nccl.queue
 
@@ -63,13 +66,15 @@ def reduced(rank, shape_lists, **fields):
 @pytest.mark.ranks(2, 3, 4)
 @pytest.mark.parametrize("transport", ["nccl", "gloo"])
 @pytest.mark.parametrize("compression", ["none", "int8"])
-def test_the_results_are_the_cpu_executors(rank, transport, compression):
+@pytest.mark.parametrize("algorithm", ["ring", "direct"])
+def test_the_results_are_the_cpu_executors(rank, transport, compression, algorithm):
+    chosen = {"compression": compression, "algorithm": algorithm}
     # From fewer tiles than ranks, over lanes of unequal length, to many messages.
     calls = [[(1,)], [(100, 100)], [(200, 100)], [(7,), (129, 400)], [(700, 500), (40_000,)]]
-    expected = bits(reduced(rank, calls, compression=compression))
+    expected = bits(reduced(rank, calls, **chosen))
     for fields in [{}, {"buffer_size": 5000, "streams": 1}, {"buffer_size": 20_000, "streams": 3}]:
         with as_on_a_card(transport):
-            assert bits(reduced(rank, calls, compression=compression, **fields)) == expected
+            assert bits(reduced(rank, calls, **chosen, **fields)) == expected
 
 
 @pytest.mark.ranks(3)
@@ -96,11 +101,53 @@ def test_a_backward_is_queued_on_the_side_stream_and_then_rejoined(rank, transpo
     expected = gradients()
     with as_on_a_card(transport) as cuda:
         assert gradients() == expected
-    assert {what for stream, what in cuda.log if stream == "caller"} == {"waits for side"}
-    assert cuda.log[-1] == ("caller", "waits for side")
-    # Whenever the side stream takes up work again, it first waits for the gradients.
-    for before, entry in zip([("caller",), *cuda.log], cuda.log, strict=False):
-        assert before[0] == "side" or entry == ("side", "waits for caller")
+    rejoin = [("caller", "waits for side 1"), ("caller", "waits for side 2")]
+    assert {entry for entry in cuda.log if entry[0] == "caller"} == set(rejoin)
+    assert cuda.log[-2:] == rejoin
+    # Whenever a side stream takes up work again, it first waits for the gradients.
+    awake = set()
+    for stream, what in cuda.log:
+        assert stream in {"caller", *awake} or what in (
+            "waits for caller",
+            "waits for side 1",
+            "waits for side 2",
+        )
+        awake = (
+            set()
+            if stream == "caller"
+            else awake | {stream}
+            if what == "waits for caller"
+            else awake
+        )
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("streams", [1, 2, 3])
+def test_a_bucket_takes_five_calls_and_the_next_one_another_stream(rank, streams):
+    model = DistributedDataParallel(stack(100, 6), bucket_cap_mb=0.03)
+    with as_on_a_card() as cuda, rtx.Ring(streams=streams) as ring:
+        ring.attach(model)
+        for _ in range(2):
+            cuda.log.clear()
+            model(noise(rank, 8, 100)).square().mean().backward()
+    transfers = [stream for stream, what in cuda.log if what == "transfer"]
+    assert len(transfers) == 2 * 6
+    assert sum(what == "kernel" for _, what in cuda.log) <= 3 * 6
+    assert transfers[::2] == transfers[1::2]
+    assert all(len(set(transfers[i : i + 2 * streams])) == streams for i in range(0, 7, 2))
+
+
+@pytest.mark.ranks(2)
+def test_the_transfers_of_two_communicators_take_turns(rank):
+    models = [DistributedDataParallel(stack(64, 1)) for _ in range(2)]
+    with as_on_a_card() as cuda, rtx.Ring(streams=1) as one, rtx.Ring(streams=1) as other:
+        one.attach(models[0])
+        other.attach(models[1])
+        cuda.log.clear()
+        models[1](models[0](torch.ones(64))).sum().backward()
+    first = cuda.log.index(("side 1", "transfer"))
+    assert ("side 2", "transfer") not in cuda.log[first:]
+    assert ("side 1", "waits for side 2") in cuda.log[:first]
 
 
 @pytest.mark.ranks(2)
@@ -131,7 +178,7 @@ def test_after_a_transport_error_nothing_more_is_sent():
     with as_on_a_card(), rtx.Ring() as ring:
         ring.all_reduce(torch.ones(500, 500))
         with (
-            mock.patch.object(dist, "batch_isend_irecv", side_effect=RuntimeError("aborted")),
+            mock.patch.object(dist, "all_to_all_single", side_effect=RuntimeError("aborted")),
             pytest.raises(rtx.RingError, match=r"lost contact.*aborted"),
         ):
             ring.all_reduce(torch.ones(500, 500))

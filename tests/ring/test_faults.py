@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
-from lightning_rtx._comm.links import GlooLink
+from lightning_rtx._comm.links import CollectiveLink, PointToPointLink
 from lightning_rtx.testing import spawn
 
 
@@ -39,27 +39,31 @@ def test_ranks_that_disagree_are_all_told_on_what(rank, device):
         reduce_once(device)
 
 
-@pytest.mark.ranks(2)
-def test_a_link_that_delivers_zeros_fails_the_self_check_on_all_ranks(rank):
-    wait = GlooLink.wait
+def link_for(world_size, algorithm="direct"):
+    return CollectiveLink if world_size > 2 and algorithm == "direct" else PointToPointLink
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_link_that_delivers_zeros_fails_the_self_check_on_all_ranks(rank, world_size):
+    wait = link_for(world_size).wait
 
     def zeroed(link, hop):
         received = wait(link, hop)
         return received.zero_() if rank == 1 and received is not None else received
 
     with (
-        mock.patch.object(GlooLink, "wait", zeroed),
+        mock.patch.object(link_for(world_size), "wait", zeroed),
         pytest.raises(rtx.RingError, match=r"self-check failed.*NCCL_P2P_DISABLE"),
     ):
         reduce_once("cpu")
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, 3)
 def test_a_peer_that_never_comes_is_a_ring_error_in_backward(rank):
     model = DistributedDataParallel(nn.Linear(64, 64))
     with rtx.Ring(timeout=2) as ring:
         ring.attach(model)
-        if rank == 0:
+        if rank != 1:
             with pytest.raises(rtx.RingError, match="lost contact with rank 1"):
                 model(torch.ones(64)).sum().backward()
         dist.barrier()
@@ -76,21 +80,22 @@ def test_no_thread_or_group_outlives_close(device):
     assert census() == before
 
 
-def lose_rank_1(rank, how, folder):
+def lose_rank_1(rank, how, algorithm, folder):
     """Rank 1 gets the signal in the middle of an exchange. The others file their errors."""
     (folder / f"pid{rank}").write_text(str(os.getpid()))
-    wait, hops = GlooLink.wait, []
+    link = link_for(4, algorithm)
+    wait, hops = link.wait, []
 
     def fatal(link, hop):
         hops.append(hop)
-        if rank == 1 and len(hops) == 3:
+        if rank == 1 and len(hops) == 2:
             os.kill(os.getpid(), how)
         return wait(link, hop)
 
     model = DistributedDataParallel(nn.Linear(1024, 1024))
-    with pytest.raises(rtx.RingError) as caught, rtx.Ring(timeout=2) as ring:  # noqa: PT012
+    with pytest.raises(rtx.RingError) as caught, rtx.Ring(timeout=2, algorithm=algorithm) as ring:  # noqa: PT012
         ring.attach(model)
-        with mock.patch.object(GlooLink, "wait", fatal):
+        with mock.patch.object(link, "wait", fatal):
             model(torch.ones(1024)).sum().backward()
     (folder / f"error{rank}").write_text(str(caught.value))
     if rank == 0 and how == signal.SIGSTOP:
@@ -100,28 +105,31 @@ def lose_rank_1(rank, how, folder):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_killed_or_frozen_peer_is_a_ring_error_on_each_survivor(tmp_path, how):
+@pytest.mark.parametrize("algorithm", ["ring", "direct"])
+def test_a_killed_or_frozen_peer_is_a_ring_error_on_each_survivor(tmp_path, how, algorithm):
     with pytest.raises(RuntimeError, match="Rank 1 died"):
-        spawn(lose_rank_1, 4, how, tmp_path, timeout=60)
+        spawn(lose_rank_1, 4, how, algorithm, tmp_path, timeout=60)
     errors = [(tmp_path / f"error{rank}").read_text() for rank in (0, 2, 3)]
     assert all(f" on {socket.gethostname()}." in error for error in errors)
-    assert any("lost contact with rank 1 " in error for error in errors)
+    named = all if algorithm == "direct" else any  # round a ring, each names its neighbour
+    assert named("lost contact with rank 1 " in error for error in errors)
 
 
-@pytest.mark.ranks(2)
-def test_an_exception_in_the_worker_reaches_the_caller_and_fails_the_peer(rank):
+@pytest.mark.ranks(2, 3)
+def test_an_exception_in_the_worker_reaches_the_caller_and_fails_the_peer(rank, world_size):
+    link = link_for(world_size)
     with rtx.Ring() as ring:
         ring.all_reduce(torch.ones(300, 300))
         dist.barrier()
-        post = mock.Mock(side_effect=MemoryError("in the worker")) if rank else GlooLink.post
+        post = mock.Mock(side_effect=MemoryError("in the worker")) if rank == 1 else link.post
         with (
-            mock.patch.object(GlooLink, "post", post),
-            pytest.raises(MemoryError if rank else rtx.RingError),
+            mock.patch.object(link, "post", post),
+            pytest.raises(MemoryError if rank == 1 else rtx.RingError),
         ):
             ring.all_reduce(torch.ones(300, 300))
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("where", ["backward", "agreement"])
 def test_ctrl_c_ends_a_wait_for_a_peer_that_never_comes(rank, where):
     others = set(threading.enumerate())

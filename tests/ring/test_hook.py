@@ -171,7 +171,7 @@ def test_adam_trains_quiet_inputs_beside_loud_ones(rank, device):
 def test_wire_buffers_are_smaller_than_the_gradients_and_stay(compression):
     def buffers():
         arenas = [item for item in gc.get_objects() if type(item) is Arena]
-        return {(arena._memory.data_ptr(), arena._memory.nbytes) for arena in arenas}
+        return {(b.data_ptr(), b.nbytes) for arena in arenas for b in arena.buffers.values()}
 
     model = DistributedDataParallel(stack(512))
     others = buffers()

@@ -6,7 +6,7 @@ from lightning_rtx._config import RingConfig
 
 def test_without_a_group_each_collective_returns_its_input():
     comm, values = Communicator.of(), torch.tensor([1.0, 2.0])
-    comm.learn_hosts()
+    comm.learn_hosts(None)
     comm.require_same({"a": 1})
     comm.all_reduce(values)
     comm.broadcast(values)

@@ -1,9 +1,12 @@
 """The Triton kernel. One program handles one tile, and one launch one message.
 
-Shapes come from a table, so the kernel is compiled once for each pass, dtype and codec. A whole
-and aligned tile takes a branch without masks, whose loads are vectors. Which branch a tile takes
-depends on its place in a bucket, and the bits must not: so every reduction here is over integers,
-and the kernel is compiled without fused multiply-adds.
+Shapes come from a table, so the kernel is compiled once for each pass, dtype and codec. It has
+three branches. Where a tile's width is a multiple of 16, as in nearly all layers, its wire bytes
+move as vectors and the arithmetic is laid out to suit them. Its gradients move as vectors too if
+they are aligned, and otherwise one by one. Any other tile takes the general branch, which is slow.
+
+Which branch a tile takes depends on its place in a bucket, and the bits must not: so every
+reduction here is over integers, and the kernel is compiled without fused multiply-adds.
 """
 
 from functools import partial
@@ -257,16 +260,15 @@ def _pass(
     elif OP == _DECODE:
         values = _term(old, tile, dtype, CODEC)
     else:
-        values = _term(old, tile, dtype, CODEC) * of_wire
-        # The first two terms may swap, which changes no bit.
-        before = 1 if OP == _ACCUMULATE else tl.maximum(place, 1)
-        if OP != _ACCUMULATE:
-            for peer in range(1, before):
+        mine = _upcast(tl.load(own, inside, 0)) * of_local
+        if OP == _ACCUMULATE:
+            values = _term(old, tile, dtype, CODEC) * of_wire + mine
+        else:
+            values = tl.zeros_like(mine)
+            for peer in range(peers):
                 values += _term(old + peer * pitch, tile, dtype, CODEC) * of_wire
-        values += _upcast(tl.load(own, inside, 0)) * of_local
-        if OP != _ACCUMULATE:
-            for peer in range(before, peers):
-                values += _term(old + peer * pitch, tile, dtype, CODEC) * of_wire
+                if peer + 1 == tl.maximum(place, 1):  # the first two may swap, with the same bits
+                    values += mine
         if OP == _RESIDUE:
             values -= _term(new, tile, dtype, CODEC) * of_target
         elif CODEC == _EXACT:
