@@ -13,11 +13,11 @@ from lightning_rtx._comm.communicator import (
     Communicator,
     SingleRank,
     duration,
-    order_nccl_launches,
     starting_group,
     timeout_for,
 )
 from lightning_rtx._comm.engine import RingEngine, RingStats
+from lightning_rtx._comm.groups import order_nccl_launches
 from lightning_rtx._comm.hierarchy import Hierarchy
 from lightning_rtx._comm.hook import parameter_facts
 from lightning_rtx._comm.plan import PlanCache

@@ -4,7 +4,6 @@ import array
 import contextlib
 import hashlib
 import json
-import os
 import pickle
 import socket
 import sys
@@ -69,15 +68,6 @@ def timeout_setting(timeout: float, group: dist.ProcessGroup | None) -> str:
     """The name of the setting from which a timeout comes, for messages."""
     is_frameworks = timeout == _framework_timeout(group)
     return "the process group's timeout" if is_frameworks else "ring.timeout"
-
-
-def order_nccl_launches() -> None:
-    """Let NCCL run all communicators' transfers in the order of their calls, to avoid a deadlock.
-
-    It reads the variable once, at its first transfer, and from version 2.26.
-    """
-    if dist.is_nccl_available():
-        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 
 
 @contextlib.contextmanager

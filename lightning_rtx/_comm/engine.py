@@ -21,12 +21,11 @@ from lightning_rtx._comm.codecs.wire import EXACT, Codec, Op
 from lightning_rtx._comm.communicator import (
     Communicator,
     SingleRank,
-    duration,
-    order_nccl_launches,
     timeout_for,
     timeout_setting,
 )
 from lightning_rtx._comm.executors import Executor, executor_for
+from lightning_rtx._comm.groups import new_group
 from lightning_rtx._comm.hierarchy import Hierarchy
 from lightning_rtx._comm.pipeline import Meter
 from lightning_rtx._comm.plan import ExchangePlanner
@@ -183,9 +182,7 @@ class RingEngine:
         if len(subgroups) == 1 and not role:
             return self
         if key not in self._branches:
-            lists, timeout = [list(ranks) for ranks in subgroups], duration(self.comm.timeout)
-            options = c10d.high_priority(backend or dist.get_backend_config(), timeout)
-            group, _ = dist.new_subgroups_by_enumeration(lists, timeout, backend, options)
+            group = new_group(self.comm.timeout, subgroups, backend)
             branch = RingEngine(group, self.config, self._machine_size, parent=self.comm)
             self._branches[key] = branch
         return self._branches[key]
@@ -330,10 +327,8 @@ def _join(
     timeout = parent.timeout if parent else timeout_for(config, group)
     setting = parent.timeout_setting if parent else timeout_setting(timeout, group)
     if group is None:
-        order_nccl_launches()
-        options = c10d.high_priority(dist.get_backend_config(), duration(timeout))
         try:
-            group = dist.new_group(timeout=duration(timeout), pg_options=options)
+            group = new_group(timeout)
         except RuntimeError as error:
             raise RingError(
                 f"The ring's group could not be formed within {setting} ({timeout:g} s). Every "

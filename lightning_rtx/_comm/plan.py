@@ -19,8 +19,10 @@ from lightning_rtx._comm.schedule import Hop, Part, direct_schedule, ring_schedu
 # long. A card encodes a million elements in a fiftieth of the time that its host needs for one hop.
 _LEAST_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 23}
 _MOST_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 24}
+_MOST_IN_PLACE = 1 << 21
+"""The most on a CPU for messages that travel in place, which are neither encoded nor decoded."""
 _CUDA_ROUND_BITS = 8 << 25
-"""On a card, a direct round takes a whole bucket, unless its wire buffers would exceed 32 MiB."""
+"""On a card, a direct round takes a whole bucket, or else about 32 MiB of its encoded bytes."""
 
 T = TypeVar("T")
 
@@ -107,13 +109,15 @@ class ExchangePlanner:
         numel = sum(layout.numel for layout in layouts if layout.is_sent)
         bits = codec.bits or 8 * dtype.itemsize
         if is_direct and self.device.type == "cuda":
-            rounds = math.ceil(numel * bits / _CUDA_ROUND_BITS)
+            rounds = max(1, round(numel * bits / _CUDA_ROUND_BITS))
         else:
             # A direct round is as large on any number of ranks, and so there are as many calls.
             ranks = 2 if is_direct else self.world_size
             # Each stream gets work, and its buffers stay smaller than its share of the gradients.
             parts = self.streams * max(ranks, 4 // min(4, 8 * dtype.itemsize // bits))
             least, most = _LEAST_ELEMENTS[self.device.type], _MOST_ELEMENTS[self.device.type]
+            if is_direct and self.world_size == 2 and not codec.is_lossy:
+                parts, most = self.streams * ranks, max(most, _MOST_IN_PLACE)
             rounds = math.ceil(numel / ranks / min(max(numel // parts + 1, least), most))
         return [tiling.cut_evenly(chunk, rounds, dtype.itemsize) for chunk in chunks]
 

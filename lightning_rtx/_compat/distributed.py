@@ -30,10 +30,8 @@ def default_timeout(group: dist.ProcessGroup) -> timedelta:
 
 
 @uses("torch._C._distributed_c10d.Backend.Options", "_timeout")
-def high_priority(backend: str, timeout: timedelta) -> Any:
-    """The options of a new group whose transfers do not queue behind backward. gloo has none."""
-    if "nccl" not in backend:
-        return None
+def high_priority_nccl(timeout: timedelta) -> Any:
+    """The options of a new NCCL group whose stream has high priority."""
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = timeout  # torch warns if it has to correct this
     return options

@@ -60,7 +60,7 @@ def ddp_arguments(
             max(share, least), most[(world_size > 2) + (world_size > 4)]
         )
         caps = _shrinking(
-            [p.numel() * p.itemsize / 2**20 for p in trained], cap, max(cap / 8, least)
+            [p.numel() * p.itemsize / 2**20 for p in trained], cap, max(cap / 4, least)
         )
         if len(set(caps)) > 1 and private.takes_bucket_list():
             # Unless DDP reorders its buckets, it fills them from the model's first parameter on.

@@ -1,0 +1,51 @@
+"""Make the process groups that carry gradients, with the scheduling that suits each backend."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_rtx._comm.communicator import duration
+from lightning_rtx._compat import distributed as c10d
+
+
+def order_nccl_launches() -> None:
+    """Let NCCL run all communicators' transfers in the order of their calls, to avoid a deadlock.
+
+    It reads the variable once, at its first transfer, and from version 2.26.
+    """
+    if dist.is_nccl_available():
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+
+
+def new_group(
+    timeout: float, subgroups: Sequence[Sequence[int]] | None = None, backend: str | None = None
+) -> Any:
+    """Make a group of all ranks, or this rank's one of `subgroups`. All ranks call this."""
+    is_nccl, limit = "nccl" in (backend or dist.get_backend_config()), duration(timeout)
+    order_nccl_launches()
+    # At normal priority, transfers would queue behind backward's kernels.
+    options = c10d.high_priority_nccl(limit) if is_nccl else None
+    with contextlib.nullcontext() if is_nccl else _starting_batch_threads():
+        if subgroups is None:
+            return dist.new_group(timeout=limit, backend=backend, pg_options=options)
+        lists = [list(ranks) for ranks in subgroups]
+        return dist.new_subgroups_by_enumeration(lists, limit, backend, options)[0]
+
+
+@contextlib.contextmanager
+def _starting_batch_threads() -> Iterator[None]:
+    """On Linux, a thread that starts in the block keeps its share of the CPU but preempts nobody.
+
+    gloo's event loop spins while another thread holds a connection. If it wakes on that thread's
+    core and preempts it, the link stands still for a whole time slice.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a sandbox may refuse
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
