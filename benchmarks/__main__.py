@@ -41,7 +41,7 @@ def parse_options():
     parser.add_argument("--plot", help="a file for the quality suite's picture")
     parser.add_argument("--as-rank", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.suites) - {*SUITES, "scaling", "tmp"}:
+    if unknown := set(options.suites) - {*SUITES, "scaling", "tmp", "tmp2"}:
         parser.error(f"unknown suite {', '.join(unknown)}: choose from {', '.join(SUITES)}")
     if options.ranks < 2:
         parser.error("--ranks must be at least 2")

@@ -159,6 +159,8 @@ class BucketViews:
     def _hand_out(self) -> None:
         """Replace each gradient that is a view of the reducer's, and count the other references."""
         replaced, self._replaced = self._replaced, {}
+        if not replaced and self._hand_out_as_before():
+            return
         aliases = dict.fromkeys(self._buckets, 0)
         for parameter in self._parameters:
             grad = parameter.grad
@@ -177,6 +179,19 @@ class BucketViews:
                 grad = parameter.grad
                 aliases[buffer] += grad is not None and grad is not view and _is_alias(grad, view)
             bucket.own_uses = c10d.use_count(bucket.storage) - aliases[buffer]
+
+    def _hand_out_as_before(self) -> bool:
+        """Take the short way if every gradient is the view that it was the last time."""
+        buckets = self._buckets.values()
+        if sum(len(b.views) for b in buckets if b.moved is None) < len(self._parameters) or not all(
+            parameter.grad is view for b in buckets for parameter, view in b.views.items()
+        ):
+            return False
+        for bucket in buckets:
+            bucket.own_uses = c10d.use_count(bucket.storage)
+            for parameter, view in bucket.views.items():
+                parameter.grad = view.data
+        return True
 
     def _rebuild(self) -> None:
         """Rebuild the buckets now. In the next forward, DDP would set its new views unseen."""

@@ -1,5 +1,6 @@
 """Wrap a process group: its timeout, its small collectives, and errors that name a lost peer."""
 
+import _thread
 import array
 import contextlib
 import hashlib
@@ -343,6 +344,7 @@ class Communicator:
     def _wait_all(self, works: list[tuple[dist.Work, int]], timeout: float | None) -> None:
         """Wait for transfers on a thread, since Ctrl-C cannot interrupt gloo's own wait."""
         errors: list[RingError] = []
+        (done := threading.Lock()).acquire()
 
         def wait() -> None:
             try:
@@ -350,10 +352,11 @@ class Communicator:
                     self.wait(work, rank, timeout)
             except RingError as error:
                 errors.append(error)
+            finally:
+                done.release()
 
-        waiter = threading.Thread(target=wait, name="rtx-gather", daemon=True)
-        waiter.start()
-        waiter.join()
+        _thread.start_new_thread(wait, ())  # `Thread.start` would add a wait to every step
+        done.acquire()
         if errors:
             raise errors[0]
 

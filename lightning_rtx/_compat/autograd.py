@@ -52,6 +52,12 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+@uses("torch._utils", "_flatten_dense_tensors")
+def flattened(tensors: list[Tensor]) -> Tensor:
+    """The values of all these tensors end to end. It may be a view if there is only one."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
 @uses("torch.Tensor", "_values")
 def sparse_values(tensor: Tensor) -> Tensor:
     """The values of a sparse tensor, coalesced or not, as a view that may be edited."""

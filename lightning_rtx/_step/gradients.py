@@ -5,17 +5,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_rtx._comm import Communicator
-from lightning_rtx._compat.autograd import foreach, local_shard, sparse_values
+from lightning_rtx._compat.autograd import flattened, foreach, local_shard, sparse_values
+
+_SMALL_NUMEL = 2048
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    found = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-    return list(found.values())
+    found = [p for group in optimizer.param_groups for p in group["params"]]
+    return list(dict(zip(map(id, found), found, strict=True)).values())
 
 
 Reference = Callable[[], Tensor | None]
@@ -81,16 +84,39 @@ def zero(parameters: Iterable[Tensor]) -> None:
 @torch.no_grad()
 def squares(parameters: Sequence[Tensor], device: torch.device, factor: float = 1.0) -> Tensor:
     """Multiply the gradients by `factor`, and return each one's sum of squares in float64."""
-    sums = [torch.zeros((), dtype=torch.float32, device=device)] * len(parameters)
+    parts: list[tuple[list[int], Tensor]] = []
     for group in _groups(parameters):
-        tensors = list(group.values())
-        with torch.autocast(tensors[0].device.type, enabled=False):
-            found = _squares(tensors, factor).to(device, torch.float32)
-        if len(group) == len(parameters):
-            return found.double()
-        for index, each in zip(group, found.unbind(), strict=True):
+        first = next(iter(group.values()))
+        with torch.autocast(first.device.type, enabled=False):
+            if first.is_cpu and (
+                small := [i for i, t in group.items() if t.numel() <= _SMALL_NUMEL]
+            ):
+                parts.append((small, _small_squares([group.pop(i) for i in small], factor)))
+            if group:
+                parts.append((list(group), _squares(list(group.values()), factor)))
+    if len(parts) == 1 and len(parts[0][0]) == len(parameters):
+        return parts[0][1].to(device, torch.float32).double()
+    if device.type == "cpu":
+        table = torch.zeros(len(parameters), dtype=torch.float32, device=device)
+        for indices, found in parts:
+            table.numpy()[indices] = found.to(table).numpy()
+        return table.double()
+    # Indices would have to be copied to the card, for which the host waits.
+    sums = [torch.zeros((), dtype=torch.float32, device=device)] * len(parameters)
+    for indices, found in parts:
+        for index, each in zip(indices, found.to(device, torch.float32).unbind(), strict=True):
             sums[index] = each
     return torch.stack(sums).double()
+
+
+def _small_squares(tensors: list[Tensor], factor: float) -> Tensor:
+    """Sum all in one call. A CPU has no foreach kernel, and a call costs more than the sum."""
+    if factor != 1:
+        _multiply(tensors, factor)
+    values = flattened(tensors).to(torch.promote_types(tensors[0].dtype, torch.float32))
+    starts = np.cumsum([0, *map(Tensor.numel, tensors[:-1])])
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(np.add.reduceat(values.square().numpy(), starts))
 
 
 def _squares(tensors: list[Tensor], factor: float) -> Tensor:
