@@ -24,13 +24,14 @@ OTHER_LINKS = [
     "all_reduce --ranks 8 --rate 500mbit --rounds 7",
     "all_reduce --rate 10gbit",
     "all_reduce step --rate loopback",
+    "peak --rate loopback",
 ]
 
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all), or scaling"
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all), scaling or peak"
     )
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -41,7 +42,7 @@ def parse_options():
     parser.add_argument("--plot", help="a file for the quality suite's picture")
     parser.add_argument("--as-rank", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.suites) - {*SUITES, "scaling", "tmp", "tmp2"}:
+    if unknown := set(options.suites) - {*SUITES, "scaling", "peak"}:
         parser.error(f"unknown suite {', '.join(unknown)}: choose from {', '.join(SUITES)}")
     if options.ranks < 2:
         parser.error("--ranks must be at least 2")

@@ -9,14 +9,9 @@ import torch.distributed as dist
 
 import lightning_rtx as rtx
 from benchmarks.harness import show, take_turns
+from lightning_rtx._cli.measure import mean_in_bf16
 
 MIB = 25
-
-
-def in_bf16(values):
-    """What torch's bf16 hook does with a bucket."""
-    dist.all_reduce(halves := values.bfloat16().div_(dist.get_world_size()))
-    values.copy_(halves)
 
 
 def run(options):
@@ -26,7 +21,7 @@ def run(options):
     with ExitStack() as stack:
         peer = dist.get_backend()
         contenders = {peer: partial(dist.all_reduce, data())}
-        contenders[f"{peer}, cast to bf16"] = partial(in_bf16, data())
+        contenders[f"{peer}, cast to bf16"] = partial(mean_in_bf16, data())
         for algorithm in ("direct", "ring"):
             for compression in ("none", "fp16", "bf16", "int8", "int4"):
                 if re.search(options.only or "", name := f"{algorithm}, {compression}"):

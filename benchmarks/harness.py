@@ -19,7 +19,8 @@ from rich.table import Table, box
 from lightning_rtx.testing._cards import claim_card
 
 
-def run_rank(options):
+def join_ranks(options):
+    """Start the default group, and give the name of this rank's hardware."""
     rank = options.as_rank
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(options.ranks))
     os.environ["LOCAL_WORLD_SIZE"] = str(options.ranks)
@@ -32,7 +33,12 @@ def run_rank(options):
     dist.init_process_group(
         backend, os.environ["RTX_BENCHMARK_STORE"], rank=rank, world_size=options.ranks
     )
-    if rank == 0:
+    return hardware
+
+
+def run_rank(options):
+    hardware = join_ranks(options)
+    if options.as_rank == 0:
         print(
             f"{options.ranks} ranks on {hardware}, link {options.rate}, torch {torch.__version__}"
         )

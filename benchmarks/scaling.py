@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -43,6 +44,15 @@ class Counting(Counter):
     release = finish = open
 
 
+class Calls(NamedTuple):
+    buckets: int
+    transfers: int
+    launches: int
+    copies: int
+    total: int
+    last_bucket_mib: int
+
+
 def cuda_calls(shapes, ranks, algorithm):
     """Plan a step with a card's defaults, and run the real loop over tensors without memory."""
     module = nn.ParameterList(torch.empty(shape, device=META) for shape in shapes)
@@ -58,9 +68,8 @@ def cuda_calls(shapes, ranks, algorithm):
     for indices in buckets:
         plan = planner.plan([described[-1 - index] for index in indices], torch.float32)
         pipeline.run(Job(plan, torch.empty(plan.numel, device=META)))
-    last_mib = plan.numel * 4 / 2**20
     parts = counts["transfers"], counts["launches"], counts["copies"]
-    return *map(str, (len(buckets), *parts, sum(parts))), last_mib
+    return Calls(len(buckets), *parts, sum(parts), round(plan.numel * 4 / 2**20))
 
 
 def python_calls(module, group, algorithm):
@@ -108,7 +117,7 @@ def run(options):
         "A step on the CUDA path, counted without a card",
         ["", "ranks", "", "buckets", "transfers", "launches", "copies", "all", "last bucket, MiB"],
         [
-            (name, str(ranks), algorithm, *cuda_calls(shapes, ranks, algorithm))
+            (name, str(ranks), algorithm, *map(str, cuda_calls(shapes, ranks, algorithm)))
             for name, shapes in (models.items() if dist.get_rank() == 0 else ())
             for algorithm in ALGORITHMS
             for ranks in (2, 4, 8)

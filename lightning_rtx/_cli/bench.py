@@ -38,9 +38,10 @@ def bench(
 
 def speed_table(results: dict[str, dict[str, float]], backend: str) -> Table:
     table = Table("", "ms", "GB/s", f"times {backend}", "error")
+    peers = {measure.BACKEND: backend, measure.BF16_HOOK: "torch's bf16 hook"}
     for name, found in results.items():
         table.add_row(
-            backend if name == measure.BACKEND else f"ring, {name}",
+            peers.get(name, f"ring, {name}"),
             f"{found['seconds'] * 1e3:.1f}",
             f"{found['gigabytes_per_second']:.2f}",
             f"{found['speedup']:.2f}",

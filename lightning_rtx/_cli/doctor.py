@@ -20,7 +20,8 @@ from lightning_rtx._cli.measure import BackendOption, DeviceOption, JsonOption, 
 from lightning_rtx._comm import kernel_name
 
 _PACKAGES = ("lightning-rtx", "torch", "lightning", "accelerate", "numba", "triton")
-_MIB = 16
+_MIB = {"gloo": 16, "nccl": 128}
+"""About one of the largest buckets that each backend's runs send."""
 
 
 def doctor(
@@ -95,7 +96,8 @@ def _examine(device: torch.device, say: measure.Say) -> tuple[list[Any] | None, 
     dist.all_gather_object(everyone, (_machine(), kernel_name(device)))
     say("timing the latency")
     latency = measure.seconds(partial(dist.all_reduce, torch.zeros(1, device=device)), device, 20)
-    results = measure.all_reduces(device, say, _MIB, 3, ("int8", "int4"))
+    ways = measure.BF16_HOOK, "int8", "int4"
+    results = measure.all_reduces(device, say, _MIB[dist.get_backend()], 3, ways)
     sent = results[measure.BACKEND]["gigabytes_per_second"] * 2 * (size - 1) / size
     link = {
         "damaged_ranks": [],
@@ -124,4 +126,4 @@ def _print(report: dict[str, Any]) -> None:
     for finding in report["findings"]:
         typer.echo(f"{finding['level'].capitalize()}: {finding['text']}")
     if advice := report["recommendation"]:
-        typer.echo(f"{advice['reason']}\n  RTXStrategy({advice['config']})")
+        typer.echo(f"{advice['reason']}\n  {advice['code']}")

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from lightning_rtx._cli.measure import BF16_HOOK
+
 # An all-reduce alone must gain this much, since in training the codec also competes with backward.
 _WORTH_THE_RING = 1.15
 _WORTH_INT4 = 1.5
@@ -58,24 +60,46 @@ def of_link(link: Mapping[str, Any]) -> list[Finding]:
         ranks = ", ".join(map(str, damaged))
         text = f"A transfer arrived wrong, with no error, on rank {ranks}. Do not train. {_P2P_FIX}"
         return [Finding("error", "corruption", text)]
+    found = []
     if "torch" in link["kernels"]:
         text = "The fast kernels do not load on some rank, so the codec is ten times slower."
-        return [Finding("warning", "slow-kernels", text)]
-    return []
+        found.append(Finding("warning", "slow-kernels", text))
+    int8, _, hook = _speedups(link)
+    if int8 < _WORTH_THE_RING * max(hook, 1):
+        text = (
+            f"Compression would gain nothing on this link: int8 has {int8:.2f} times the speed of "
+            f"the backend's all-reduce, and {int8 / hook:.2f} times that of torch's bf16 hook."
+        )
+        found.append(Finding("note", "no-gain", text))
+    return found
+
+
+def _speedups(link: Mapping[str, Any]) -> list[float]:
+    return [link["all_reduce"][way]["speedup"] for way in ("int8", "int4", BF16_HOOK)]
 
 
 def recommend(link: Mapping[str, Any]) -> dict[str, Any]:
-    int8, int4 = (link["all_reduce"][codec]["speedup"] for codec in ("int8", "int4"))
+    """Choose the fastest of plain DDP, torch's bf16 hook and int8, with a bias to the simpler."""
+    int8, int4, hook = _speedups(link)
+    kept = "This keeps the guarded steps and elasticity."
+    if hook >= _WORTH_THE_RING and int8 < _WORTH_THE_RING * hook:
+        reason = f"Use torch's bf16 hook, which has {hook:.1f} times the backend's speed. {kept}"
+        return _advice({"enable": False}, reason, ", ddp_comm_hook=bf16_compress_hook")
     if int8 < _WORTH_THE_RING:
-        reason = (
-            f"Use plain DDP's all-reduce: on this link int8 has only {int8:.2f} times its speed. "
-            "This config keeps the guarded steps and elasticity."
-        )
-        return {"config": {"ring": {"enable": False}}, "reason": reason}
-    reason = f"Use the default, int8: its all-reduce has {int8:.1f} times the backend's speed."
+        reason = f"Use plain DDP's all-reduce: int8 has only {int8:.2f} times its speed. {kept}"
+        return _advice({"enable": False}, reason)
+    reason = (
+        f"Use the default, int8: its all-reduce has {int8:.1f} times the speed of the backend's, "
+        f"and {int8 / hook:.1f} times that of torch's bf16 hook."
+    )
     if int4 >= _WORTH_INT4 * int8 and link["gigabits_per_second"] < _SLOW_GBIT:
         reason += (
             f" If rtx/comm_wait_ms stays a large part of a step, try int4 with error_feedback, "
             f"which has {int4:.1f} times."
         )
-    return {"config": {"ring": {"compression": "int8"}}, "reason": reason}
+    return _advice({"compression": "int8"}, reason)
+
+
+def _advice(ring: dict[str, Any], reason: str, keywords: str = "") -> dict[str, Any]:
+    config = {"ring": ring}
+    return {"config": config, "reason": reason, "code": f"RTXStrategy({config}{keywords})"}

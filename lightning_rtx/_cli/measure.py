@@ -31,7 +31,7 @@ JsonOption = Annotated[bool, Option("--json", help="Print JSON.")]
 
 Say = Callable[[str], None]
 CODECS: tuple[str, ...] = get_args(RingConfig.model_fields["compression"].annotation)
-BACKEND = "backend"
+BACKEND, BF16_HOOK = "backend", "bf16_hook"
 _WIDTH = 1024
 
 
@@ -176,9 +176,12 @@ def seconds(call: Callable[[], object], device: torch.device, repeats: int) -> f
 
 
 def all_reduces(
-    device: torch.device, say: Say, mib: float, repeats: int, codecs: tuple[str, ...] = CODECS
+    device: torch.device, say: Say, mib: float, repeats: int, ways: tuple[str, ...] = CODECS
 ) -> dict[str, dict[str, float]]:
-    """Measure the time, speed-up and error of the backend's all-reduce and of each codec's."""
+    """Measure the time, speed-up and error of the backend's all-reduce, and of other `ways`.
+
+    Each of those is a codec's name, or `BF16_HOOK`.
+    """
     rows = max(1, round(mib * 2**20 / 4 / _WIDTH))
     generator = torch.Generator().manual_seed(dist.get_rank())
     values = torch.randn(rows, _WIDTH, generator=generator).to(device)
@@ -187,12 +190,20 @@ def all_reduces(
     dist.all_reduce(mean)
     times = {BACKEND: seconds(partial(dist.all_reduce, torch.zeros_like(values)), device, repeats)}
     errors = {BACKEND: 0.0}
-    for codec in codecs:
-        say(f"timing the ring with compression {codec}")
-        with Ring(compression=codec) as ring:
-            ring.all_reduce(data := values.clone())
-            errors[codec] = float((data - mean).norm() / mean.norm())
-            times[codec] = seconds(partial(ring.all_reduce, data), device, repeats)
+
+    def try_out(way: str, average: Callable[[torch.Tensor], object]) -> None:
+        average(data := values.clone())
+        errors[way] = float((data - mean).norm() / mean.norm())
+        times[way] = seconds(partial(average, data), device, repeats)
+
+    for way in ways:
+        if way == BF16_HOOK:
+            say("timing torch's bf16 hook")
+            try_out(way, mean_in_bf16)
+        else:
+            say(f"timing the ring with compression {way}")
+            with Ring(compression=way) as ring:
+                try_out(way, ring.all_reduce)
     return {
         name: {
             "seconds": taken,
@@ -202,6 +213,12 @@ def all_reduces(
         }
         for name, taken in times.items()
     }
+
+
+def mean_in_bf16(values: torch.Tensor) -> None:
+    """Do to a tensor what torch's `bf16_compress_hook` does to a bucket."""
+    dist.all_reduce(halves := values.bfloat16().div_(dist.get_world_size()))
+    values.copy_(halves)
 
 
 def damaged_ranks(device: torch.device) -> list[int]:

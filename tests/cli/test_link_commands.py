@@ -31,6 +31,7 @@ def test_doctor_runs_under_torchrun_and_speaks_once(tmp_path):
     output = torchrun("-m", "lightning_rtx", "doctor", *ON_CPU, folder=tmp_path)
     assert output.count("2 ranks over gloo, transfers intact") == 1
     assert output.count("RTXStrategy({'ring':") == output.count("... timing the latency") == 1
+    assert output.count("│ torch's bf16 hook") == 1
 
 
 def hang(device, say):
@@ -82,13 +83,23 @@ def test_mismatched_cards_and_versions_are_findings():
 
 
 @pytest.mark.parametrize(
-    ("int8", "int4", "ring", "mentions_int4"),
-    [(0.9, 1, {"enable": False}, False), (3.7, 7, {"compression": "int8"}, True)],
+    ("speedups", "ring", "said", "codes"),
+    [
+        ((0.9, 1, 1), {"enable": False}, "plain DDP", ["no-gain"]),
+        ((1.8, 1.9, 1.9), {"enable": False}, "ddp_comm_hook=bf16_compress_hook", ["no-gain"]),
+        ((3.7, 3.9, 1.9), {"compression": "int8"}, "1.9 times that of torch's bf16 hook", []),
+        ((3.7, 7, 1.9), {"compression": "int8"}, "try int4", []),
+    ],
 )
-def test_the_advice_follows_the_measurement(int8, int4, ring, mentions_int4):
-    speeds = {"int8": {"speedup": int8}, "int4": {"speedup": int4}, measure.BACKEND: {"speedup": 1}}
-    advice = findings.recommend({"all_reduce": speeds, "gigabits_per_second": 1})
-    assert (advice["config"]["ring"], "int4" in advice["reason"]) == (ring, mentions_int4)
+def test_the_advice_follows_the_measurement(speedups, ring, said, codes):
+    ways = zip(("int8", "int4", measure.BF16_HOOK), speedups, strict=True)
+    link = {"all_reduce": {way: {"speedup": speedup} for way, speedup in ways}}
+    link |= {"gigabits_per_second": 1, "damaged_ranks": [], "kernels": ["Numba"]}
+    advice = findings.recommend(link)
+    assert advice["config"]["ring"] == ring
+    assert said in advice["reason"] + advice["code"]
+    assert ("int4" in advice["reason"]) == (said == "try int4")
+    assert [finding.code for finding in findings.of_link(link)] == codes
 
 
 @pytest.mark.parametrize("command", ["bench", "doctor"])

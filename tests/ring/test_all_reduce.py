@@ -1,6 +1,7 @@
 import math
 import zlib
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 import lightning_rtx as rtx
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered, noise, true_mean
+from tests.ring import ALGORITHMS, each_algorithm
 
 SHAPES = [(), (1,), (0,), (3, 0), (7,), (1000,), (129, 131), (300, 4), (4, 3, 50, 9), (70_001,)]
 
@@ -18,9 +20,9 @@ def sample(rank, shape, dtype=torch.float32, magnitude=1.0):
 
 @pytest.mark.ranks(1, 2, 3, 4, 8)
 def test_the_exact_ring_gives_the_float64_mean(rank, device):
-    with rtx.Ring(compression="none") as ring:
-        ring.all_reduce([])
-        for shapes in [SHAPES, [(1,)], [(10_000_000,)]]:
+    for algorithm, shapes in product(ALGORITHMS, [SHAPES, [(1,)], [(10_000_000,)]]):
+        with rtx.Ring(compression="none", algorithm=algorithm) as ring:
+            ring.all_reduce([])
             tensors = [sample(rank, shape).to(device) for shape in shapes]
             ring.all_reduce(tensors)
             assert len(set(gathered(zlib.crc32(b"".join(bits(tensors)))))) == 1
@@ -30,9 +32,10 @@ def test_the_exact_ring_gives_the_float64_mean(rank, device):
 
 
 @pytest.mark.ranks(2, 3, 4)
-def test_int8_is_within_two_percent_at_any_magnitude(rank, device):
+@each_algorithm
+def test_int8_is_within_two_percent_at_any_magnitude(rank, device, algorithm):
     shapes = [(256, 384), (129, 131), (300, 4), (4, 300), (4, 3, 50, 9), (70_001,), (7,), (1,)]
-    with rtx.Ring() as ring:
+    with rtx.Ring(algorithm=algorithm) as ring:
         for magnitude in [1e-30, 1e-9, 1.0, 40_000.0, 1e30]:
             tensors = [sample(rank, shape, magnitude=magnitude).to(device) for shape in shapes]
             ring.all_reduce(tensors)
@@ -47,12 +50,15 @@ def test_int8_is_within_two_percent_at_any_magnitude(rank, device):
     ("compression", "tolerance", "ratio"),
     [("int4", 0.3, 7.5), ("fp16", 1e-3, 1.97), ("bf16", 6e-3, 2)],
 )
-def test_the_other_codecs_neither_overflow_nor_flush(rank, device, compression, tolerance, ratio):
+@each_algorithm
+def test_the_other_codecs_neither_overflow_nor_flush(
+    rank, device, compression, tolerance, ratio, algorithm
+):
     def make(rank):  # the columns' magnitudes run from 1e-30 to 1e30
         return sample(rank, (256, 384)) * torch.logspace(-30, 30, 384)
 
     tensor, halves = make(rank).to(device), sample(rank, (256, 384), torch.bfloat16).to(device)
-    with rtx.Ring(compression=compression) as ring:
+    with rtx.Ring(compression=compression, algorithm=algorithm) as ring:
         ring.all_reduce(tensor)
         assert ring.stats.compression_ratio >= ratio
         before = ring.stats
@@ -64,12 +70,13 @@ def test_the_other_codecs_neither_overflow_nor_flush(rank, device, compression, 
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("compression", ["none", "int8"])
-def test_one_call_takes_every_dtype(rank, device, compression):
+@each_algorithm
+def test_one_call_takes_every_dtype(rank, device, compression, algorithm):
     dtypes = [torch.float16, torch.float64, torch.bfloat16, torch.float32]
     tensors = [sample(rank, (130, 140), dtype).to(device) for dtype in dtypes]
     large = torch.full((130, 140), 60_000.0, dtype=torch.float16, device=device)
     pairs = torch.view_as_complex(sample(rank, (130, 70, 2))).to(device)
-    with rtx.Ring(compression=compression) as ring:
+    with rtx.Ring(compression=compression, algorithm=algorithm) as ring:
         ring.all_reduce([*tensors, large, pairs])
     for tensor, dtype in zip(tensors, dtypes, strict=True):
         lossy = compression == "int8" and dtype != torch.float64
@@ -82,8 +89,11 @@ def test_one_call_takes_every_dtype(rank, device, compression):
 
 @pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("compression", ["none", "int8", "int4", "fp16", "bf16"])
-def test_zeros_stay_zero_and_a_non_finite_value_reaches_all(rank, world_size, device, compression):
-    with rtx.Ring(compression=compression) as ring:
+@each_algorithm
+def test_zeros_stay_zero_and_a_non_finite_value_reaches_all(
+    rank, world_size, device, compression, algorithm
+):
+    with rtx.Ring(compression=compression, algorithm=algorithm) as ring:
         for culprit in range(world_size):
             for poison in [math.inf, math.nan]:
                 tensor, zeros = sample(rank, (300, 300)).to(device), torch.zeros(999, device=device)
@@ -112,10 +122,11 @@ def test_a_strided_view_is_averaged_and_its_gaps_are_kept(rank, device):
     ("compression", "sizes"),
     [("none", [512, 1000, 4096]), ("int8", [1, 3 * 128 * 128, 64 * 128 * 128]), ("int4", [1])],
 )
-def test_speed_settings_give_the_same_bits(rank, device, compression, sizes):
+@each_algorithm
+def test_speed_settings_give_the_same_bits(rank, device, compression, sizes, algorithm):
     def result(**fields):
         tensors = [sample(rank, shape).to(device) for shape in [(500, 300), (40_000,), (5,)]]
-        with rtx.Ring(compression=compression, **fields) as ring:
+        with rtx.Ring(compression=compression, algorithm=algorithm, **fields) as ring:
             ring.all_reduce(tensors)
         return bits(tensors)
 
@@ -136,9 +147,10 @@ def test_a_given_group_is_used_and_left_open(rank, device):
 
 
 @pytest.mark.ranks(2, 4)
-def test_stats_count_the_bytes_of_the_format(world_size, device):
+@each_algorithm
+def test_stats_count_the_bytes_of_the_format(world_size, device, algorithm):
     hops = 2 * (world_size - 1)
-    with rtx.Ring() as ring:
+    with rtx.Ring(algorithm=algorithm) as ring:
         assert ring.stats.bytes_sent == 0
         for _ in range(2):
             ring.all_reduce(torch.ones(128 * world_size, 128, device=device))

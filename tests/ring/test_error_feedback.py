@@ -11,6 +11,7 @@ import lightning_rtx as rtx
 from lightning_rtx.testing import spawn
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered, noise, true_mean
 from tests.elastic.kit import DATA, CrashAt, train
+from tests.ring import each_algorithm
 from tests.ring.test_cuda_executors import as_on_a_card
 
 FEEDBACK = {"compression": "int4", "error_feedback": True}
@@ -65,8 +66,9 @@ def test_errors_do_not_add_up(rank, device, settings):
 
 
 @pytest.mark.ranks(3)
-def test_the_residuals_are_exactly_what_is_owed(rank, device):
-    weights, state = descend(rank, device, 5)
+@each_algorithm
+def test_the_residuals_are_exactly_what_is_owed(rank, device, algorithm):
+    weights, state = descend(rank, device, 5, ring=FEEDBACK | {"algorithm": algorithm})
     ranks = gathered(state["residuals"][rank])
     owed = sum(theirs["0.weights.0"] for theirs in ranks).view(SHAPES[0]) / 3
     assert error(weights[0].cpu() - owed, -5 * true_mean(lambda r: noise(r, *SHAPES[0]))) < 1e-5

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
+from lightning_rtx._comm import self_check
 from lightning_rtx._comm.links import CollectiveLink, PointToPointLink
 from lightning_rtx.testing import spawn
 
@@ -56,6 +57,29 @@ def test_a_link_that_delivers_zeros_fails_the_self_check_on_all_ranks(rank, worl
         pytest.raises(rtx.RingError, match=r"self-check failed.*NCCL_P2P_DISABLE"),
     ):
         reduce_once("cpu")
+
+
+def check_a_dead_link(rank):
+    with (
+        mock.patch.object(self_check, "HANG_SECONDS", 1),
+        mock.patch.object(PointToPointLink, "wait", lambda *_: time.sleep(1000)),
+        pytest.raises(rtx.RingError, match=r"link hangs.*NCCL_P2P_DISABLE=1.*use gloo"),
+    ):
+        reduce_once("cpu")
+
+
+def test_a_link_that_hangs_ends_the_self_check_on_all_ranks():
+    spawn(check_a_dead_link, 2, timeout=60)
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_is_late_for_the_self_check_is_not_taken_for_a_hang(rank):
+    comm = rtx._comm.Communicator.of()
+    with mock.patch.object(self_check, "HANG_SECONDS", 1):
+        time.sleep(2 * rank)
+        ones = torch.ones(3)
+        self_check.unless_hung(comm, ones.device, lambda: comm.all_reduce(ones))
+    assert (ones == 2).all()
 
 
 @pytest.mark.ranks(2, 3)

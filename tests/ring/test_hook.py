@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import lightning_rtx as rtx
 from lightning_rtx._comm.links import Arena
 from tests.compare import assert_same_on_all_ranks, bits, error, noise
+from tests.ring import each_algorithm
 
 
 def stack(width=150, depth=4):
@@ -63,22 +64,23 @@ def test_channels_last_and_complex_parameters(rank, device):
     assert_mean_gradients(linear, lambda r: noise(r, 8, 70) * (1 + 2j), rank, 2, device)
 
 
-@pytest.mark.ranks(2)
-def test_sparse_gradients_go_through_the_backend_with_one_warning(rank):
+@pytest.mark.ranks(2, 3)
+def test_sparse_gradients_go_through_the_backend_with_one_warning(rank, world_size, device):
     module = nn.Sequential(nn.Embedding(50, 64, sparse=True), nn.Linear(64, 64))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert_mean_gradients(module, lambda r: torch.arange(5 + r) * 3, rank, 2, "cpu")
+        assert_mean_gradients(module, lambda r: torch.arange(5 + r) * 3, rank, world_size, device)
     assert sum("Sparse gradients bypass" in str(w.message) for w in caught) == 1
 
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("compression", ["none", "int8"])
-def test_buckets_and_overlap_give_the_same_bits(rank, device, compression):
+@each_algorithm
+def test_buckets_and_overlap_give_the_same_bits(rank, device, compression, algorithm):
     def train(bucket_mb, **fields):
         model = DistributedDataParallel(stack().to(device), bucket_cap_mb=bucket_mb)
         optimizer = torch.optim.Adam(model.parameters())
-        with rtx.Ring(compression=compression, **fields) as ring:
+        with rtx.Ring(compression=compression, algorithm=algorithm, **fields) as ring:
             ring.attach(model)
             for step in range(3):
                 optimizer.zero_grad()

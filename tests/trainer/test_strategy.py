@@ -130,6 +130,7 @@ def test_metrics_reach_loggers_with_the_ratio_against_the_own_dtype(rank, device
     assert float(metrics["rtx/compression_ratio"]) == pytest.approx(ratio, abs=0.05)
     assert 4 * metrics["rtx/bytes_sent"] == trainer.strategy.ring.stats.bytes_sent
     assert metrics["rtx/comm_wait_ms"] > 0
+    assert metrics["rtx/comm_host_ms"] > 0
     assert [step for step, row in logger.rows if "rtx/bytes_sent" in row] == [0, 1, 2, 3]
     assert_same_on_all_ranks(module.parameters())
 
