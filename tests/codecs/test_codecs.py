@@ -133,7 +133,7 @@ def test_an_owner_adds_all_peers_and_writes_a_copy_for_each(kernels, op, codec, 
     ids=name_of,
 )
 def test_the_sum_is_in_rank_order_at_any_owner(kernels, codec, dtype):
-    """In this order the first term is lost and the last is kept. Every codec holds these exactly."""
+    """In this order the first term is lost and the last is kept. All codecs hold them exactly."""
     huge = 127 * 2.0**60
     terms = [torch.full((128 * 16,), each, dtype=dtype) for each in (127, huge, -huge, 254)]
     bound = Bound(kernels, [(128, 16)], dtype, codec)

@@ -11,6 +11,7 @@ def test_the_ring_defaults():
     assert rtx.RTXConfig().to_dict()["ring"] == {
         "enable": True,
         "compression": "int8",
+        "algorithm": "auto",
         "overlap": True,
         "buffer_size": None,
         "streams": 2,

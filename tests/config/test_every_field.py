@@ -12,7 +12,13 @@ from tests.compare import noise
 from tests.trainer.kit import QUIET, WIDTH, Regressor
 
 UNUSUAL = {
-    "ring": {"compression": "int4", "buffer_size": 512, "timeout": 1e-5, "bucket_mb": 0.5},
+    "ring": {
+        "compression": "int4",
+        "algorithm": "ring",
+        "buffer_size": 512,
+        "timeout": 1e-5,
+        "bucket_mb": 0.5,
+    },
     "amp": {
         "dtype": "bfloat16",
         "level": "o3",

@@ -38,11 +38,11 @@ def test_the_last_bucket_of_a_backward_is_small(run, ddp):
 
 
 @pytest.mark.parametrize(
-    ("device", "ranks", "mib"), [("cpu", 2, 8), ("cpu", 8, 32), ("cuda", 2, 64), ("cuda", 8, 128)]
+    ("kind", "ranks", "mib"), [("cpu", 2, 8), ("cpu", 8, 32), ("cuda", 2, 64), ("cuda", 8, 128)]
 )
-def test_a_large_models_buckets_follow_the_device_and_the_world_size(device, ranks, mib):
+def test_a_large_models_buckets_follow_the_device_and_the_world_size(kind, ranks, mib):
     module = nn.Linear(2**15, 2**15, device="meta")
-    given = ddp_arguments(rtx.RTXConfig(), {}, module, torch.device(device), ranks)
+    given = ddp_arguments(rtx.RTXConfig(), {}, module, torch.device(kind), ranks)
     assert given["bucket_cap_mb"] == mib
 
 

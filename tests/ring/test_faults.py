@@ -62,7 +62,7 @@ def test_a_link_that_delivers_zeros_fails_the_self_check_on_all_ranks(rank, worl
 def check_a_dead_link(rank):
     with (
         mock.patch.object(self_check, "HANG_SECONDS", 1),
-        mock.patch.object(PointToPointLink, "wait", lambda *_: time.sleep(1000)),
+        mock.patch.object(PointToPointLink, "wait", side_effect=lambda _: time.sleep(1000)),
         pytest.raises(rtx.RingError, match=r"link hangs.*NCCL_P2P_DISABLE=1.*use gloo"),
     ):
         reduce_once("cpu")
@@ -120,7 +120,8 @@ def lose_rank_1(rank, how, algorithm, folder):
     with pytest.raises(rtx.RingError) as caught, rtx.Ring(timeout=2, algorithm=algorithm) as ring:  # noqa: PT012
         ring.attach(model)
         with mock.patch.object(link, "wait", fatal):
-            model(torch.ones(1024)).sum().backward()
+            for _ in range(2):  # a survivor may have had all that it needs for the first
+                model(torch.ones(1024)).sum().backward()
     (folder / f"error{rank}").write_text(str(caught.value))
     if rank == 0 and how == signal.SIGSTOP:
         while len(list(folder.glob("error*"))) < 3:

@@ -7,6 +7,8 @@ they are aligned, and otherwise one by one. Any other tile takes the general bra
 
 Which branch a tile takes depends on its place in a bucket, and the bits must not: so every
 reduction here is over integers, and the kernel is compiled without fused multiply-adds.
+
+The loops use `while`, since Triton's interpreter cannot take an argument as the end of a `range`.
 """
 
 from functools import partial
@@ -210,8 +212,10 @@ def _send(
             stored = (first & 0xF | second << 4).to(tl.uint8)
         else:
             stored = steps if CODEC == _FP16 else steps.to(tl.uint8)
-    for copy in range(copies):
+    copy = 0
+    while copy < copies:
         at = wire + copy * pitch
+        copy += 1
         tl.store(at.to(tl.pointer_type(stored.dtype)) + packed, stored, inside)
         if CODEC != _BF16:
             tl.store(at + columns, exponents.to(tl.uint8), line < cols)
@@ -265,9 +269,11 @@ def _pass(
             values = _term(old, tile, dtype, CODEC) * of_wire + mine
         else:
             values = tl.zeros_like(mine)
-            for peer in range(peers):
+            peer = 0
+            while peer < peers:
                 values += _term(old + peer * pitch, tile, dtype, CODEC) * of_wire
-                if peer + 1 == tl.maximum(place, 1):  # the first two may swap, with the same bits
+                peer += 1
+                if peer == tl.maximum(place, 1):  # the first two may swap, with the same bits
                     values += mine
         if OP == _RESIDUE:
             values -= _term(new, tile, dtype, CODEC) * of_target
@@ -279,8 +285,10 @@ def _pass(
         if CODEC == _EXACT:
             packed, _, _ = _places(rows, cols, CODEC)
             stored = _downcast(values, dtype)
-            for peer in range(copies):
-                tl.store((new + peer * pitch).to(tl.pointer_type(dtype)) + packed, stored, inside)
+            copy = 0
+            while copy < copies:
+                tl.store((new + copy * pitch).to(tl.pointer_type(dtype)) + packed, stored, inside)
+                copy += 1
         else:
             values = _send(new, values, rows, cols, limit, copies, pitch, CODEC)
     if OP >= _FINISH:
