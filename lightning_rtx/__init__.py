@@ -1,15 +1,11 @@
-"""Data-parallel training on a slow link. Importing the package registers `strategy="rtx"`."""
+"""Data-parallel training on a slow link. Importing the package registers `strategy="rtx"`.
 
-import importlib as _importlib
-from types import ModuleType as _ModuleType
+It imports neither torch nor a training framework until a name that needs one is used.
+"""
 
-from lightning_rtx._compat import lightning as _lightning  # noqa: F401  (before any other of ours)
+import typing as _typing
 
-# isort: split
-from lightning_rtx import _legacy, fabric, pytorch_lightning  # noqa: F401  (each registers its strategy)
-from lightning_rtx._config import RTXConfig
-from lightning_rtx._data.deepspeed import compute_elastic_config
-from lightning_rtx._data.planner import BatchPlan
+from lightning_rtx import _lazy, _legacy, _registry
 from lightning_rtx._errors import (
     ConfigError,
     DivergenceError,
@@ -19,13 +15,16 @@ from lightning_rtx._errors import (
     RingError,
     RTXError,
 )
-from lightning_rtx._frontends.ddp import LossScaler, Ring
-from lightning_rtx._frontends.trainer import RTXPrecision, RTXStrategy
-from lightning_rtx._frontends.trainer.elasticity import ElasticityCallback
-from lightning_rtx._transforms.casts import amp_guard
-from lightning_rtx._transforms.qat import export_quantized
 
-_legacy.install()
+if _typing.TYPE_CHECKING:
+    from lightning_rtx._config import RTXConfig
+    from lightning_rtx._data.deepspeed import compute_elastic_config
+    from lightning_rtx._data.planner import BatchPlan
+    from lightning_rtx._frontends.ddp import LossScaler, Ring
+    from lightning_rtx._frontends.trainer import RTXPrecision, RTXStrategy
+    from lightning_rtx._frontends.trainer.elasticity import ElasticityCallback
+    from lightning_rtx._transforms.casts import amp_guard
+    from lightning_rtx._transforms.qat import export_quantized
 
 __version__ = "0.2.0"
 __all__ = [
@@ -48,9 +47,25 @@ __all__ = [
     "export_quantized",
 ]
 
+__getattr__, __dir__ = _lazy.lazy_names(
+    __name__,
+    {
+        "BatchPlan": "_data.planner",
+        "ElasticityCallback": "_frontends.trainer.elasticity",
+        "LossScaler": "_frontends.ddp",
+        "RTXConfig": "_config",
+        "RTXPrecision": "_frontends.trainer",
+        "RTXStrategy": "_frontends.trainer",
+        "Ring": "_frontends.ddp",
+        "amp_guard": "_transforms.casts",
+        "compute_elastic_config": "_data.deepspeed",
+        "export_quantized": "_transforms.qat",
+    }
+    | {
+        name: name
+        for name in ("accelerate", "fabric", "pytorch_lightning", "testing", "transformers")
+    },
+)
 
-def __getattr__(name: str) -> _ModuleType:
-    """The submodules that are slow to import, or need an extra, load on first use."""
-    if name in ("accelerate", "testing", "transformers"):
-        return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+_legacy.install()
+_registry.install()

@@ -3,13 +3,13 @@
 A pickled module holds its hooks. Those of a run that is over do nothing, so they load as no-ops.
 """
 
+import pkgutil
 import sys
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from lightning_rtx._data.planner import BatchPlan
 from lightning_rtx._hooks import NO_OP
-from lightning_rtx._session.ddp import LazyDDP
 
 
 def _no_op(_: None) -> Any:
@@ -24,20 +24,25 @@ def _scope(quantizer: Any, _is_persistent: bool) -> Any:
 # These are named too, and must stay where they are: `_transforms.qat.Quantizer`,
 # `_transforms.recompute._Recomputed`, and the classes of `_config.root`, `_config.sections`,
 # `_config.elasticity` and `_config.transforms`.
-_MOVED: dict[str, dict[str, Any]] = {
+_MOVED: dict[str, dict[str, str]] = {
     "_elastic": {},
-    "_elastic.planner": {"BatchPlan": BatchPlan},
+    "_elastic.planner": {"BatchPlan": "_data.planner:BatchPlan"},
     "_loop": {},
-    "_loop.handle": {"Handle": LazyDDP},
-    "_step.scaler": {"_Remember": _no_op},
-    "_transforms.scopes": {"Scope": _scope},
-    "_transforms.weights": {"_OnLoad": _no_op},
+    "_loop.handle": {"Handle": "_session.ddp:LazyDDP"},
+    "_step.scaler": {"_Remember": "_legacy:_no_op"},
+    "_transforms.scopes": {"Scope": "_legacy:_scope"},
+    "_transforms.weights": {"_OnLoad": "_legacy:_no_op"},
 }
 
 
 def install() -> None:
-    """Make the old paths importable. A module of such a name that is loaded gains the old names."""
+    """Make the old paths importable. What they name is imported once a pickle asks for it."""
     for path, names in _MOVED.items():
-        name = f"{__package__}.{path}"
-        module = sys.modules.setdefault(name, ModuleType(name))
-        vars(module).update(names | vars(module))
+        module = sys.modules[f"{__package__}.{path}"] = ModuleType(f"{__package__}.{path}")
+        vars(module)["__getattr__"] = partial(_resolve, names)
+
+
+def _resolve(names: dict[str, str], name: str) -> Any:
+    if name not in names:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(f"{__package__}.{names[name]}")

@@ -3,6 +3,9 @@
 from types import ModuleType as _ModuleType
 from typing import ClassVar as _ClassVar
 
+from lightning_rtx._compat import lightning as _first  # noqa: F401  (it keeps the user's logger)
+
+# isort: split
 import pytorch_lightning as _pl
 
 from lightning_rtx._frontends.trainer.elasticity import ElasticityCallback

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import typer
 
-from lightning_rtx._cli import bench, doctor, plan
+from lightning_rtx._cli import link_commands, plan, run
 from lightning_rtx._errors import RTXError
 
 
@@ -24,5 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (plan.plan, doctor.doctor, bench.bench):
+# Every word after the first of the command is that command's own.
+app.command(context_settings={"allow_interspersed_args": False})(_errors_as_one_line()(run.run))
+for command in (plan.plan, link_commands.doctor, link_commands.bench):
     app.command()(_errors_as_one_line()(command))

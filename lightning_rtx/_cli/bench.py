@@ -1,28 +1,17 @@
 """`lightning-rtx bench` times the all-reduce with each codec."""
 
 import json
-from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Table
-from typer import Option
 
 from lightning_rtx._cli import measure
-from lightning_rtx._cli.measure import BackendOption, DeviceOption, JsonOption, RanksOption
 
 
-def bench(
-    size_mb: Annotated[float, Option(min=0.01, max=4096, help="MiB of fp32 to average.")] = 25,
-    repeats: Annotated[int, Option(min=1, help="Timed calls of each.")] = 5,
-    local_ranks: RanksOption = None,
-    device: DeviceOption = None,
-    backend: BackendOption = None,
-    timeout: Annotated[float, Option(min=1, max=1e6, help="Seconds for all of it.")] = 600,
-    as_json: JsonOption = False,
+def report_on(
+    setup: measure.Setup, size_mb: float, repeats: int, timeout: float, *, as_json: bool
 ) -> None:
-    """Time an all-reduce with each codec beside the backend's. Use torchrun across machines."""
-    setup = measure.Setup.choose(device, backend, local_ranks)
     outcome = measure.run(measure.all_reduces, setup, timeout, size_mb, repeats)
     if outcome.fault:
         advice = "`lightning-rtx doctor` may say why."

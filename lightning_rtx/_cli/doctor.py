@@ -6,35 +6,23 @@ import json
 import platform
 import socket
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import typer
 from rich.console import Console
-from typer import Option
 
 from lightning_rtx._cli import findings, measure
 from lightning_rtx._cli.bench import speed_table
-from lightning_rtx._cli.measure import BackendOption, DeviceOption, JsonOption, RanksOption
-from lightning_rtx._comm import kernel_name
+from lightning_rtx._comm import Communicator, kernel_name
 
 _PACKAGES = ("lightning-rtx", "torch", "lightning", "accelerate", "numba", "triton")
 _MIB = {"gloo": 16, "nccl": 128}
 """About one of the largest buckets that each backend's runs send."""
 
 
-def doctor(
-    local_ranks: RanksOption = None,
-    device: DeviceOption = None,
-    backend: BackendOption = None,
-    timeout: Annotated[
-        float, Option(min=1, max=1e6, help="Seconds until it counts as a hang.")
-    ] = 180,
-    as_json: JsonOption = False,
-) -> None:
-    """Check the machines and their link, and recommend a config. Use torchrun across machines."""
-    setup = measure.Setup.choose(device, backend, local_ranks)
+def report_on(setup: measure.Setup, timeout: float, *, as_json: bool) -> None:
     outcome = measure.run(_examine, setup, timeout)
     machines, link = outcome.result or (None, {})
     machines = machines or [_machine()]
@@ -95,7 +83,8 @@ def _examine(device: torch.device, say: measure.Say) -> tuple[list[Any] | None, 
     everyone: list[Any] = [None] * size
     dist.all_gather_object(everyone, (_machine(), kernel_name(device)))
     say("timing the latency")
-    latency = measure.seconds(partial(dist.all_reduce, torch.zeros(1, device=device)), device, 20)
+    smallest = partial(Communicator.of().all_reduce, torch.zeros(1, device=device))
+    latency = measure.seconds(smallest, device, 20)
     ways = measure.BF16_HOOK, "int8", "int4"
     results = measure.all_reduces(device, say, _MIB[dist.get_backend()], 3, ways)
     sent = results[measure.BACKEND]["gigabytes_per_second"] * 2 * (size - 1) / size

@@ -10,24 +10,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, get_args
+from typing import Any, NoReturn, get_args
 
 import torch
 import torch.distributed as dist
-from typer import Option
 
-from lightning_rtx._comm.communicator import duration
+from lightning_rtx._comm.communicator import Communicator, duration
 from lightning_rtx._config import RingConfig
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._frontends.ddp import Ring
 from lightning_rtx.testing._spawn import RankError, RankPool, RankTimeoutError, pack
-
-RanksOption = Annotated[
-    int | None, Option("--ranks", min=2, help="Local ranks. Default: one a card, or 2.")
-]
-DeviceOption = Annotated[str | None, Option(help="cuda or cpu. Default: cuda if there is a card.")]
-BackendOption = Annotated[str | None, Option(help="nccl or gloo. Default: nccl on cuda.")]
-JsonOption = Annotated[bool, Option("--json", help="Print JSON.")]
 
 Say = Callable[[str], None]
 CODECS: tuple[str, ...] = get_args(RingConfig.model_fields["compression"].annotation)
@@ -171,7 +163,7 @@ def seconds(call: Callable[[], object], device: torch.device, repeats: int) -> f
         finish()
         times.append(time.perf_counter() - started)
     slowest = torch.tensor(times[1:], dtype=torch.float64, device=device)
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    Communicator.of().all_reduce(slowest, "max")
     return statistics.median(slowest.tolist())
 
 
@@ -187,8 +179,8 @@ def all_reduces(
     values = torch.randn(rows, _WIDTH, generator=generator).to(device)
     mean = values / dist.get_world_size()
     say(f"timing {dist.get_backend()}'s own all-reduce")
-    dist.all_reduce(mean)
-    times = {BACKEND: seconds(partial(dist.all_reduce, torch.zeros_like(values)), device, repeats)}
+    (backends := Communicator.of().all_reduce)(mean)
+    times = {BACKEND: seconds(partial(backends, torch.zeros_like(values)), device, repeats)}
     errors = {BACKEND: 0.0}
 
     def try_out(way: str, average: Callable[[torch.Tensor], object]) -> None:
@@ -217,7 +209,7 @@ def all_reduces(
 
 def mean_in_bf16(values: torch.Tensor) -> None:
     """Do to a tensor what torch's `bf16_compress_hook` does to a bucket."""
-    dist.all_reduce(halves := values.bfloat16().div_(dist.get_world_size()))
+    Communicator.of().all_reduce(halves := values.bfloat16().div_(dist.get_world_size()))
     values.copy_(halves)
 
 

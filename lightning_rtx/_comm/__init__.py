@@ -17,9 +17,9 @@ from lightning_rtx._comm.communicator import (
     timeout_for,
 )
 from lightning_rtx._comm.engine import RingEngine, RingStats
-from lightning_rtx._comm.groups import order_nccl_launches
+from lightning_rtx._comm.groups import order_nccl_launches, usable_backend
 from lightning_rtx._comm.hierarchy import Hierarchy
-from lightning_rtx._comm.hook import parameter_facts
+from lightning_rtx._comm.hook import bypass_in, hand_over, parameter_facts
 from lightning_rtx._comm.plan import PlanCache
 from lightning_rtx._comm.residuals import Residuals
 from lightning_rtx._comm.self_check import check_link
@@ -36,11 +36,14 @@ __all__ = [
     "SingleRank",
     "StoreBarrier",
     "as_real",
+    "bypass_in",
     "check_link",
     "duration",
+    "hand_over",
     "kernel_name",
     "order_nccl_launches",
     "parameter_facts",
     "starting_group",
     "timeout_for",
+    "usable_backend",
 ]

@@ -277,17 +277,32 @@ class Communicator:
             self.all_reduce(table)
         return table.tolist()
 
+    def _needs_host(self, tensor: Tensor) -> bool:
+        """Whether gloo would have to carry a card's tensor, which on Windows it cannot."""
+        return not tensor.is_cpu and self.backends.get(tensor.device.type, "gloo") == "gloo"
+
+    @contextlib.contextmanager
+    def _staged(self, tensor: Tensor) -> Iterator[Tensor]:
+        """Give the tensor for a collective in place: itself, or a host copy that is copied back."""
+        if self._needs_host(tensor):
+            yield (copy := tensor.detach().cpu())
+            tensor.detach().copy_(copy)
+        else:
+            yield tensor
+
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> None:
         """Reduce in place, exactly, with the backend's own all-reduce."""
         if self.size > 1:
             self._begin()
-            dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), self.group)
+            with self._staged(tensor) as staged:
+                dist.all_reduce(staged, getattr(dist.ReduceOp, op.upper()), self.group)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite a contiguous tensor with the first rank's."""
         if self.size > 1:
             self._begin()
-            dist.broadcast(tensor, self.members[0], self.group)
+            with self._staged(tensor) as staged:
+                dist.broadcast(staged, self.members[0], self.group)
 
     def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.size
@@ -305,7 +320,9 @@ class Communicator:
             return [value]
         is_first, device = self.rank == 0, self.comm_device()
         mine = bytearray(pickle.dumps(None if is_first else value))
-        sizes = [int.from_bytes(each) for each in self.gather(len(mine).to_bytes(8), _CPU)]
+        sizes = [
+            int.from_bytes(each, "big") for each in self.gather(len(mine).to_bytes(8, "big"), _CPU)
+        ]
         step = min(max(sizes), _STAGED_BYTES // self.size)
         piece = torch.zeros(step, dtype=torch.uint8, device=device)
         pieces = [torch.empty_like(piece) for _ in sizes] if is_first else None
@@ -323,11 +340,12 @@ class Communicator:
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
         """Give every rank's tensor. All must have one shape."""
-        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        mine = tensor.cpu() if self._needs_host(tensor) else tensor
+        parts = [torch.empty_like(mine) for _ in range(self.size)]
         self._begin()
         with self.contact(self.previous):
-            dist.all_gather(parts, tensor, self.group)
-        return parts
+            dist.all_gather(parts, mine, self.group)
+        return [part.to(tensor.device) for part in parts]
 
     def broadcast_object(self, value: Any, source: int) -> Any:
         box = [value]
@@ -371,12 +389,12 @@ class Communicator:
             return
         version = sys.modules["lightning_rtx"].__version__
         text = json.dumps({"the lightning-rtx version": version, **facts}, default=str).encode()
-        header = _MAGIC + len(text).to_bytes(8) + hashlib.sha256(text).digest()
+        header = _MAGIC + len(text).to_bytes(8, "big") + hashlib.sha256(text).digest()
         headers = self.gather(header, device)
         if any(not other.startswith(_MAGIC) for other in headers):
             raise wrong_data("a message between the ranks arrived damaged")
         if any(other != header for other in headers):
-            longest = max(int.from_bytes(other[4:12]) for other in headers)
+            longest = max(int.from_bytes(other[4:12], "big") for other in headers)
             given = [json.loads(other) for other in self.gather(text.ljust(longest), device)]
             raise error(self._first_difference(given))
 
@@ -416,15 +434,26 @@ class Communicator:
     def start_all_gather(self, segments: Sequence[Tensor]) -> Callable[[], object]:
         """Start to fill `segments[r]` with rank r's, on a card. Gives the function that waits."""
         self._begin()
+        is_staged = self._needs_host(segments[0])
+        mine = segments[self.rank].cpu() if is_staged else segments[self.rank].clone()
+        parts = [torch.empty_like(mine) for _ in segments] if is_staged else list(segments)
         with self.contact(self.previous):
-            work = dist.all_gather(list(segments), segments[self.rank].clone(), self.group, True)
-        return work.wait
+            work = dist.all_gather(parts, mine, self.group, True)
+
+        def wait_and_copy() -> None:
+            work.wait()
+            for segment, part in zip(segments, parts, strict=True):
+                segment.copy_(part)
+
+        return wait_and_copy if is_staged else work.wait
 
     def broadcast_coalesced(self, tensors: Sequence[Tensor], bucket_bytes: int) -> None:
         """Overwrite many tensors with the first rank's, in few messages."""
         if self.size > 1 and tensors:
             self._begin()
-            broadcast_coalesced(self.group, tensors, bucket_bytes)
+            with contextlib.ExitStack() as stack:
+                staged = [stack.enter_context(self._staged(tensor)) for tensor in tensors]
+                broadcast_coalesced(self.group, staged, bucket_bytes)
 
 
 class SingleRank(Communicator):

@@ -156,15 +156,19 @@ class RingEngine:
         ddp: DistributedDataParallel,
         hierarchy: Hierarchy | None = None,
         number: int | None = None,
-    ) -> None:
+        *,
+        is_provisional: bool = False,
+    ) -> hook.BucketReducer | None:
         """Send a model's gradients through this ring.
 
         `number` is the prefix of its residuals' names. By default it counts the models so far.
         """
-        reducer = hook.attach(self, ddp, self._attached if number is None else number, hierarchy)
+        number = self._attached if number is None else number
+        reducer = hook.attach(self, ddp, number, hierarchy, is_provisional=is_provisional)
         if reducer and reducer.views:
             self._bucket_views.add(reducer.views)
         self._attached += 1
+        return reducer
 
     def before_backward(self) -> None:
         """Call this as a backward starts, before it writes to the attached models' buckets."""

@@ -12,6 +12,11 @@ from lightning_rtx._comm.communicator import duration
 from lightning_rtx._compat import distributed as c10d
 
 
+def usable_backend(backend: str) -> str:
+    """The backend itself, or gloo where torch was built without NCCL, as it is on Windows."""
+    return "gloo" if "nccl" in backend and not dist.is_nccl_available() else backend
+
+
 def order_nccl_launches() -> None:
     """Let NCCL run all communicators' transfers in the order of their calls, to avoid a deadlock.
 

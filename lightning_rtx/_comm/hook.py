@@ -4,6 +4,7 @@ DDP inspects the hook's annotations, so this file must not postpone them.
 """
 
 import time
+import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_rtx import _notices
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.bucket_views import BucketViews
 from lightning_rtx._comm.hierarchy import HierarchicalReduce, Hierarchy, stages_to_all
@@ -27,7 +29,10 @@ from lightning_rtx._errors import ConfigError
 if TYPE_CHECKING:
     from lightning_rtx._comm.engine import RingEngine
 
-_attached: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+Hook = Callable[[dist.GradBucket], "Future[Tensor]"]
+
+_reducers: "weakref.WeakKeyDictionary[DistributedDataParallel, weakref.ref[BucketReducer]]"
+_reducers = weakref.WeakKeyDictionary()
 
 
 def attach(
@@ -35,8 +40,13 @@ def attach(
     model: DistributedDataParallel,
     number: int,
     hierarchy: Hierarchy | None = None,
+    *,
+    is_provisional: bool = False,
 ) -> "BucketReducer | None":
-    """Register the hook on a model, unless the ring is off. `number` tells models apart."""
+    """Register the hook on a model, unless the ring is off. `number` tells models apart.
+
+    A provisional hook is one that the script has not asked for. It gives way to a later one.
+    """
     if not isinstance(model, DistributedDataParallel):
         raise ConfigError(
             f"attach got a {type(model).__name__}. It takes a model that is wrapped in "
@@ -51,10 +61,27 @@ def attach(
     if not engine.config.enable:
         return None
     _check_no_bypass(engine, model)
-    reducer = BucketReducer(engine, model, number, hierarchy)
-    c10d.register_unlisted_comm_hook(model, reducer, ring_hook)
-    _attached.add(model)
+    reducer = BucketReducer(engine, model, number, hierarchy, is_provisional=is_provisional)
+    if not hand_over(model, reducer.reduce):
+        c10d.register_unlisted_comm_hook(model, reducer, ring_hook)
+    _reducers[model] = weakref.ref(reducer)
     return reducer
+
+
+def _reducer_of(model: DistributedDataParallel) -> "BucketReducer | None":
+    return _reducers[model]() if model in _reducers else None
+
+
+def hand_over(model: DistributedDataParallel, hook: Hook) -> bool:
+    """If the ring has a model's buckets, give them to another hook, and return true.
+
+    DDP takes one hook in its life, so ours stays registered and passes them on.
+    """
+    reducer = _reducer_of(model)
+    if reducer is None or reducer.successor is not None:
+        return False
+    reducer.successor = hook
+    return True
 
 
 def parameter_facts(module: nn.Module) -> dict[str, Any]:
@@ -74,6 +101,17 @@ def _check_no_bypass(engine: "RingEngine", model: DistributedDataParallel) -> No
             f"The model averages over ranks {members}, but the ring joins {engine.comm.members}. "
             "Give Ring a group of the model's ranks."
         )
+    if conflict := bypass_in(model):
+        raise ConfigError(
+            f"The ring cannot be attached to a DDP model with {conflict}: some gradients would "
+            "bypass it. Remove that, or set ring.enable to false."
+        )
+
+
+def bypass_in(model: DistributedDataParallel) -> str | None:
+    """Name a feature of the model by which gradients would go round the hook, if it has one."""
+    earlier = _reducer_of(model)
+    has_hook = earlier is not None and (not earlier.is_provisional or earlier.successor)
     conflicts = {
         "delay_all_reduce_named_params": c10d.delays_all_reduce(model),
         "skip_all_reduce_unused_params": getattr(model, "skip_all_reduce_unused_params", False),
@@ -81,14 +119,9 @@ def _check_no_bypass(engine: "RingEngine", model: DistributedDataParallel) -> No
         "the Python reducer": c10d.has_python_reducer(model),
         "a module on several devices": model.is_multi_device_module,
         "an optimizer in backward": any(map(optimizers_in_backward, model.parameters())),
-        "a communication hook already": model in _attached or c10d.has_comm_hook(model),
+        "a communication hook already": has_hook or c10d.has_comm_hook(model),
     }
-    for name, is_set in conflicts.items():
-        if is_set:
-            raise ConfigError(
-                f"The ring cannot be attached to a DDP model with {name}: some gradients would "
-                "bypass it. Remove that, or set ring.enable to false."
-            )
+    return next((name for name, is_set in conflicts.items() if is_set), None)
 
 
 def _layout(engine: "RingEngine", parameter: Tensor) -> tiling.Layout:
@@ -109,8 +142,13 @@ class BucketReducer:
         model: DistributedDataParallel,
         number: int,
         hierarchy: Hierarchy | None,
+        *,
+        is_provisional: bool,
     ) -> None:
-        self._engine, self._device = engine, model.device
+        self._engine, self._device, self._model = engine, model.device, weakref.ref(model)
+        self.is_provisional = is_provisional
+        self.successor: Hook | None = None
+        self.on_first_use: Callable[[], None] | None = _notices.note_training
         parameters = c10d.reduced_parameters(model)
         layouts = tiling.balance((_layout(engine, p) for p in parameters), engine.world_size)
         # The model's reducer keeps these parameters alive for as long as it calls the hook.
@@ -128,15 +166,18 @@ class BucketReducer:
             planner = engine.route(self._device).planner
             for dtype in dict.fromkeys(parameter.dtype.to_real() for parameter in parameters):
                 planner.kernels(dtype)  # compile now, and not in the first step
-        self.views = BucketViews(model) if model.gradient_as_bucket_view else None
+        has_views = model.gradient_as_bucket_view and not is_provisional
+        self.views = BucketViews(model) if has_views else None
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         """Start to average a bucket. At the last bucket of a backward, wait for all of them."""
         started, engine, buffer = time.perf_counter(), self._engine, bucket.buffer()
         if self.views:
             self.views.on_bucket(bucket)
+        if self.successor:
+            return self.successor(bucket)
         if bucket.index() == 0:
-            self._held = []  # left by a backward that raised
+            self._begin_backward()
         # DDP reads no result before the last bucket's hook has returned, so none needs its own.
         future: Future[Tensor] = Future()
         future.set_result(buffer)
@@ -156,6 +197,19 @@ class BucketReducer:
         elif bucket.is_last():
             engine.route(self._device).executor.join()
         return future
+
+    def _begin_backward(self) -> None:
+        self._held = []  # left by a backward that raised
+        if self.on_first_use:
+            self.on_first_use()
+            self.on_first_use = None
+        if c10d.divides_by_active_ranks(self._model()):
+            warnings.warn(
+                "join(divide_by_initial_world_size=False) does not act on a model with a "
+                "communication hook, such as the ring. Once a rank has joined, gradients are "
+                "still divided by the whole world size.",
+                stacklevel=1,
+            )
 
     def _prepare(self, bucket: dist.GradBucket, buffer: Tensor) -> Callable[[], None]:
         """Give the call that starts a dense bucket's exchange."""

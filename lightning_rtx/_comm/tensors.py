@@ -43,7 +43,10 @@ def sparse_mean(comm: Communicator, tensor: Tensor) -> int:
     """Average a sparse tensor in place, and give the bytes sent. NCCL has no all-reduce for it."""
     own = tensor.coalesce()
     indices, values = own.indices().t(), own.values() / comm.size
-    counts = [int.from_bytes(each) for each in comm.gather(len(values).to_bytes(8), own.device)]
+    counts = [
+        int.from_bytes(each, "big")
+        for each in comm.gather(len(values).to_bytes(8, "big"), own.device)
+    ]
 
     def of_all_ranks(rows: Tensor) -> Tensor:
         padded = rows.new_zeros(max(*counts, 1), *rows.shape[1:])

@@ -5,12 +5,15 @@ dropped one gives an error with its name and version, and never a silently diffe
 """
 
 import functools
+import importlib
 import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
-from lightning_rtx._errors import RTXError
+from packaging.version import Version
+
+from lightning_rtx._errors import ConfigError, RTXError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -18,12 +21,31 @@ USED: set[tuple[str, str]] = set()
 """Each declared name, with the dotted path of the module or class that has it."""
 
 
-def uses(owner: str, *names: str) -> Callable[[F], F]:
+def has_version(package: str, version: str) -> bool:
+    """Whether an installed framework is of this release, or a pre-release of it, or a later one."""
+    found = importlib.import_module(package).__version__
+    return Version(Version(found).base_version) >= Version(version)
+
+
+def require_version(package: str, version: str, feature: str) -> None:
+    if not has_version(package, version):
+        raise ConfigError(
+            f"{feature} needs {package} {version} or later, and this is {package} "
+            f"{sys.modules[package].__version__}."
+        )
+
+
+def _is_due(owner: str, since: str | None) -> bool:
+    return since is None or has_version(owner.partition(".")[0], since)
+
+
+def uses(owner: str, *names: str, since: str | None = None) -> Callable[[F], F]:
     """Declare that a function needs these attributes of the module or class at the path `owner`.
 
-    Where all exist, the function is left as it is. Otherwise a call of it raises.
+    Where all exist, the function is left as it is. Otherwise a call of it raises. `since` is
+    the version that brought them, if the package also supports older ones.
     """
-    USED.update((owner, name) for name in names)
+    USED.update((owner, name) for name in names if _is_due(owner, since))
     missing = [name for name in names if not exists(owner, name)]
 
     def declare(function: F) -> F:
@@ -37,11 +59,14 @@ def uses(owner: str, *names: str) -> Callable[[F], F]:
 
 
 class Private:
-    """A private attribute or method of the classes at the paths `owners`. A call reads it."""
+    """A private attribute or method of the classes at the paths `owners`. A call reads it.
 
-    def __init__(self, name: str, *owners: str) -> None:
-        self.name, self._owners = name, owners
-        USED.update((owner, name) for owner in owners)
+    In a framework that is older than `since`, it need not exist.
+    """
+
+    def __init__(self, name: str, *owners: str, since: str | None = None) -> None:
+        self.name, self._owners = name, [owner for owner in owners if _is_due(owner, since)]
+        USED.update((owner, name) for owner in self._owners)
 
     @functools.cached_property
     def _lacking(self) -> str | None:

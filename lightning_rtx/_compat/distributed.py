@@ -79,6 +79,12 @@ def delays_all_reduce(model: DistributedDataParallel) -> bool:
     return bool(model._delay_all_reduce_params)
 
 
+@uses(_DDP, "_join_config", "_divide_by_initial_world_size")
+def divides_by_active_ranks(model: Any) -> bool:
+    """Whether the model is in a `join` that asks for the mean over the ranks that have data."""
+    return model._join_config.enable and not getattr(model, "_divide_by_initial_world_size", True)
+
+
 @uses(_DDP, "_use_python_reducer")
 def has_python_reducer(model: DistributedDataParallel) -> bool:
     return bool(model._use_python_reducer)

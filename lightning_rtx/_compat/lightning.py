@@ -41,8 +41,10 @@ _DDP, _FABRIC_DDP = in_trainer("strategies.DDPStrategy"), _in_fabric("strategies
 
 ddp_kwargs = Private("_ddp_kwargs", *_DDP, *_FABRIC_DDP)
 num_nodes = Private("_num_nodes", *_DDP, *_FABRIC_DDP)
+group_backend = Private("_get_process_group_backend", *_DDP, *_FABRIC_DDP)
 timeout = Private("_timeout", *_DDP, *_FABRIC_DDP)
 
+comm_hook = Private("_ddp_comm_hook", *_DDP)
 start_method = Private("_start_method", *_DDP)
 launcher = Private("_launcher", *_DDP)
 configure_launcher = Private("_configure_launcher", *_DDP)
@@ -71,6 +73,8 @@ class Overrides:
         if isinstance(name, Private):
             name.check()
             name = name.name
+            if not hasattr(holder, name):  # in a version from before it came
+                return
         vars(holder).pop(name, None)
         vars(holder)[name] = partial(method, getattr(holder, name))
         self._made.append((holder, name))
@@ -79,3 +83,20 @@ class Overrides:
         while self._made:
             holder, name = self._made.pop()
             vars(holder).pop(name, None)
+
+
+class _OptionalBackward:
+    """A plugin's `backward` that passes for the base class's, where Fabric compares their code."""
+
+    def __init__(self, plugin: Any) -> None:
+        self._plugin, self.__wrapped__ = plugin, plugin._plugins.Precision.backward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        type(self._plugin).backward(self._plugin, *args, **kwargs)
+
+
+def allow_plain_backward(plugin: Any, is_allowed: bool) -> None:
+    """Fabric raises in `loss.backward()` if the precision plugin overrides `backward`."""
+    vars(plugin).pop("backward", None)
+    if is_allowed:
+        plugin.backward = _OptionalBackward(plugin)

@@ -28,7 +28,7 @@ logger_connector = Private("_logger_connector", *_TRAINER)
 signal_connector = Private("_signal_connector", *_TRAINER)
 prepare_dataloader = Private("_prepare_dataloader", *_DATA)
 sigterm_handler = Private("_sigterm_notifier_fn", *_SIGNALS)
-broadcast_sigterm = Private("_broadcast_sigterm_tensor", *_EPOCH_LOOP)
+broadcast_sigterm = Private("_broadcast_sigterm_tensor", *_EPOCH_LOOP, since="2.5.2")
 is_last_batch = Private("_num_ready_batches_reached", *_EPOCH_LOOP)
 should_accumulate = Private("_should_accumulate", *_FIT_LOOP)
 is_resuming = Private("_resuming_from_checkpoint", *_FIT_LOOP)
@@ -37,12 +37,14 @@ _build_kwargs = Private("_build_kwargs", *_EPOCH_LOOP)
 _combined_loader = Private("_combined_loader", *_FIT_LOOP)
 _is_restarting = Private("_restarting", *_FIT_LOOP)
 _time_interval = Private(
-    "_val_check_time_interval", *in_trainer("trainer.setup._init_debugging_flags")
+    "_val_check_time_interval", *in_trainer("trainer.setup._init_debugging_flags"), since="2.6"
 )
 _callback_metrics = Private("_callback_metrics", *_LOGS)
 _save_last = Private("_save_last_checkpoint", *_CHECKPOINTS)
 _monitored = Private("_monitor_candidates", *_CHECKPOINTS)
-_averaged_step = Private("_latest_update_step", *in_trainer("callbacks.WeightAveraging"))
+_averaged_step = Private(
+    "_latest_update_step", *in_trainer("callbacks.WeightAveraging"), since="2.6"
+)
 
 
 def training_loaders(trainer: Any) -> list[Any]:
@@ -70,10 +72,15 @@ def log(trainer: pl.Trainer, metrics: dict[str, float]) -> None:
         connector.log_metrics(dict(metrics))
 
 
+def weight_averaging(trainer: Any) -> Any:
+    """The class of that callback, for `isinstance`. Before Lightning 2.6, it matches nothing."""
+    return getattr(framework_of(trainer).callbacks, "WeightAveraging", ())
+
+
 def skip_weight_averaging(trainer: Any, global_step: int) -> None:
     """The callback updates its average once `global_step` has passed its latest update."""
     for callback in trainer.callbacks:
-        if isinstance(callback, framework_of(trainer).callbacks.WeightAveraging):
+        if isinstance(callback, weight_averaging(trainer)):
             _averaged_step.set(callback, global_step)
 
 
@@ -148,7 +155,7 @@ def validate_by_steps(trainer: Any, step: int | None) -> None:
     """Read `val_check_interval` in steps. `step` of this epoch has just ended, or none has."""
     interval, accumulation = trainer.val_check_interval, trainer.accumulate_grad_batches
     is_whole_epoch = isinstance(interval, float) and interval == 1.0
-    if accumulation == 1 or is_whole_epoch or _time_interval(trainer) is not None:
+    if accumulation == 1 or is_whole_epoch or _time_interval(trainer, None) is not None:
         return
     assert isinstance(interval, int | float)
     if isinstance(interval, float):

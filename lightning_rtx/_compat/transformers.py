@@ -4,7 +4,7 @@ from lightning_rtx._compat import Private
 
 _TRAINER = "transformers.Trainer"
 
-count_items = Private("_get_num_items_in_batch", _TRAINER)
+count_items = Private("_get_num_items_in_batch", _TRAINER, since="4.57")
 save_model = Private("_save", _TRAINER)
-save_scaler = Private("_save_scaler", _TRAINER)
-load_scaler = Private("_load_scaler", _TRAINER)
+save_scaler = Private("_save_scaler", _TRAINER, since="4.57")
+load_scaler = Private("_load_scaler", _TRAINER, since="4.57")

@@ -6,10 +6,11 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import yaml
 from pydantic import Field
+from typing_extensions import Self
 
 from lightning_rtx._config import deepspeed
 from lightning_rtx._config.elasticity import ElasticityConfig

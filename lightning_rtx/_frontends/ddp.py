@@ -4,11 +4,12 @@ import weakref
 from collections.abc import Iterable, Mapping
 from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from typing_extensions import Self
 
 from lightning_rtx._comm import Communicator, ProcessGroup, RingEngine, RingStats
 from lightning_rtx._config import CASTING_FIELDS, AmpConfig, RingConfig, changed

@@ -77,9 +77,13 @@ class FabricPrecision(PrecisionBase):
 class FabricStrategy(StrategyBase, _Base):
     """Mixed into the `DDPStrategy` of either import of Fabric."""
 
-    def __init__(self, config: ConfigSource = None, **ddp_kwargs: Any) -> None:
-        super().__init__(config, **ddp_kwargs)
+    def _set_up(self, config: ConfigSource, given: dict[str, Any]) -> None:
+        super()._set_up(config, given)
         self._loaded: _Loaded | None = None
+
+    def _take_over(self, config: ConfigSource) -> None:
+        super()._take_over(config)
+        self.precision = private.fabric_precision(self)
 
     @property
     def precision(self) -> Any:
@@ -121,6 +125,10 @@ class FabricStrategy(StrategyBase, _Base):
                 "Accumulate there, and turn the section off."
             )
         self._plugin._loop.start_run(self.config, self._plugin._amp, self._world())
+        # As under DDP, `loss.backward()` will do where `fabric.backward` would change no number.
+        session = self._session
+        is_plain = session.amp.dtype is None and not (session.data or session.models.layout.stage)
+        private.allow_plain_backward(self._plugin, is_plain and not self.config.ring.error_feedback)
 
     def setup_module(self, module: nn.Module) -> Any:
         self._check_no_other_hook()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -16,8 +16,10 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import Self
 
-from lightning_rtx._comm import check_link, order_nccl_launches, starting_group
+from lightning_rtx import _registry
+from lightning_rtx._comm import check_link, order_nccl_launches, starting_group, usable_backend
 from lightning_rtx._compat import lightning as private
 from lightning_rtx._config import AmpConfig, ConfigSource, RTXConfig, resolve_config, unknown_name
 from lightning_rtx._durable import replacing
@@ -40,12 +42,6 @@ else:
     _Base = object
 
 _DOUBLE, _NAME = "64-true", "the precision plugin"
-_START_METHODS = {"rtx": "popen", "rtx_spawn": "spawn", "rtx_fork": "fork", "rtx_notebook": "fork"}
-_SUFFIXES = {
-    "": {},
-    "_find_unused_parameters_true": {"find_unused_parameters": True},
-    "_find_unused_parameters_false": {"find_unused_parameters": False},
-}
 _HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
 
 
@@ -120,7 +116,8 @@ class PrecisionBase(_Base):
         return getattr(stock, name)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return object.__new__, (type(self),), self.__getstate__()  # pickle would ask `__class__`
+        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+        return object.__new__, (type(self),), state  # pickle would ask `__class__`
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         return self._stock.tensor_init_context()
@@ -160,9 +157,16 @@ class StrategyBase:
     def __init__(self, config: ConfigSource = None, **ddp_kwargs: Any) -> None:
         stock = next(base for base in type(self).__mro__ if base.__name__ == "DDPStrategy")
         _check_names(ddp_kwargs, stock)
-        self.config, self._given = config, ddp_kwargs
-        self._plugin: Any = None
+        self._set_up(config, ddp_kwargs)
         super().__init__(**ddp_kwargs)
+
+    def _set_up(self, config: ConfigSource, given: dict[str, Any]) -> None:
+        self.config, self._given = config, given
+        self._plugin: Any = None
+
+    def _take_over(self, config: ConfigSource) -> None:
+        """Do what `__init__` has not, on a connected stock strategy that was given this class."""
+        self._set_up(config, {"timeout": private.timeout(self)})
 
     @property
     def config(self) -> RTXConfig:
@@ -195,16 +199,7 @@ class StrategyBase:
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        for name, start_method in _START_METHODS.items():
-            for suffix, extra in _SUFFIXES.items():
-                strategy_registry.register(
-                    name + suffix,
-                    cls,
-                    description=f"DDP over a compressed ring, with start method '{start_method}'",
-                    override=True,
-                    start_method=start_method,
-                    **extra,
-                )
+        _registry.register(strategy_registry, cls)
 
     def _take_plugin(self, plugin: Any) -> Any:
         """The framework assigns the plugin that its flag stands for, and gets ours in its place.
@@ -221,6 +216,10 @@ class StrategyBase:
         devices = getattr(self, "parallel_devices", None)  # which `__init__` sets after the plugin
         self._plugin._has_strategy = True
         self._plugin._configure(self.config.amp, devices[0].type if devices else None)
+
+    @private.group_backend.override
+    def _choose_backend(self) -> str:
+        return usable_backend(private.group_backend(super())())
 
     def _start_group(self, stock_start: Callable[[], None]) -> None:
         warn_of_shared_store()

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_rtx import _notices
 from lightning_rtx._compat import autograd
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._data.elastic import ElasticData
@@ -182,10 +183,13 @@ class Loop:
     def backward(
         self, loss: Tensor | None, micro_batch: MicroBatch, *args: Any, **kwargs: Any
     ) -> None:
-        if self._greets and self.session.world.comm().rank == 0:  # the plan is final by now
-            print(self.session.start_line(), flush=True)
-        self._greets = False
+        self._greet()
         self.session.backward(loss, micro_batch, lambda x: x.backward(*args, **kwargs), self)
+
+    def _greet(self) -> None:
+        if self._greets and self.session.world.comm().rank == 0:  # the plan is final by now
+            _notices.print_start_line(self.session.start_line())
+        self._greets = False
 
     def after_backward(self) -> None:
         """Note how the gradients were left. Call this too after clipping or unscaling them."""
@@ -274,6 +278,7 @@ class Loop:
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> Any:
         """A batch is over once the last batch's optimizers have all stepped, or one steps again."""
+        self._greet()
         data = self.session.data
         cursor = data.cursor if data and data.cursor and data.cursor.index is not None else None
         if data and cursor and not cursor.closes_step:

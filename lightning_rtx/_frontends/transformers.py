@@ -12,6 +12,7 @@ from accelerate.utils import GradientAccumulationPlugin
 from torch import Tensor
 from transformers import Trainer
 
+from lightning_rtx._compat import require_version
 from lightning_rtx._compat import transformers as private
 from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
 from lightning_rtx._durable import replacing
@@ -73,17 +74,32 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
     __module__ = "lightning_rtx.transformers"
 
     def __init__(self, *args: Any, rtx: ConfigSource = None, **kwargs: Any) -> None:
-        self._rtx = resolve_config(rtx)
+        self._rtx_set_up(rtx)
+        super().__init__(*args, **kwargs)
+
+    def _rtx_set_up(self, config: ConfigSource) -> None:
+        require_version("transformers", "4.57", "RTXTrainer")
+        self._rtx = resolve_config(config)
         self._rtx_window: deque[int] = deque()
         """Our sampler's micro-batches that the Trainer has drawn and not yet run."""
         self._rtx_has_accumulation = self._rtx_is_drawing = False
-        super().__init__(*args, **kwargs)
+
+    def _take_over(self, config: ConfigSource) -> None:
+        """Add ours to a Trainer that was given this class just after it made its accelerator."""
+        self._rtx_set_up(config)
+        self._check_settings()
+        self._replace_accelerator()
 
     @property
     def _rtx_session(self) -> Session:
         return self.accelerator._session
 
     def create_accelerator_and_postprocess(self) -> None:
+        self._check_settings()
+        super().create_accelerator_and_postprocess()
+        self._replace_accelerator()
+
+    def _check_settings(self) -> None:
         args, config = self.args, self._rtx
         engines = {"deepspeed_plugin": args.deepspeed, "fsdp_plugin": args.fsdp}
         check_no_other_engine(engines | {"parallelism_config": args.parallelism_config})
@@ -98,11 +114,12 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
                     f"{name} cannot be used with RTXTrainer, since transformers wraps the model "
                     "itself and saves on one rank. Use RTXAccelerator, or turn the section off."
                 )
-        super().create_accelerator_and_postprocess()
-        stock = self.accelerator
+
+    def _replace_accelerator(self) -> None:
+        args, stock = self.args, self.accelerator
         self.accelerator: Any = _Accelerator(
             args,
-            rtx=config,
+            rtx=self._rtx,
             dataloader_config=stock.dataloader_config,
             gradient_accumulation_plugin=GradientAccumulationPlugin(
                 **stock.gradient_state.plugin_kwargs | {"num_steps": 1}

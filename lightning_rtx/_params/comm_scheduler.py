@@ -245,8 +245,8 @@ class CommScheduler:
         mine = sum(1 << bit for bit in bits) | (not is_done) << buckets + count
         votes = 0
         with untracked():
-            for vote in self._voters.gather(mine.to_bytes((buckets + count) // 8 + 1), _CPU):
-                votes |= int.from_bytes(vote)
+            for vote in self._voters.gather(mine.to_bytes((buckets + count) // 8 + 1, "big"), _CPU):
+                votes |= int.from_bytes(vote, "big")
             self._unsharded.gather([b for b in range(buckets) if votes >> b & 1], wanted)
             if chosen := [each for each, n in self._numbers.items() if votes >> buckets + n & 1]:
                 self._reducer.reduce(chosen)

@@ -41,6 +41,14 @@ _START_SECONDS = 300.0
 """How long a rank may take to build its model, whatever the timeout for training is."""
 
 
+def check_device(device: torch.device) -> None:
+    if device.type == "mps":
+        raise ConfigError(
+            "Apple's MPS cannot be used with lightning-rtx: it has no float64, in which the ranks "
+            "agree on a step, and it is one device. Use the stock classes there, or the CPU."
+        )
+
+
 @dataclass(frozen=True)
 class World:
     """Where a run takes place. A `size` of None leaves it to the process group, at each call."""
@@ -48,6 +56,9 @@ class World:
     size: int | None = 1
     machine_size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        check_device(self.device)
 
     def comm(self, group: ProcessGroup | None = None, timeout: float | None = None) -> Communicator:
         """A run on one device waits for nobody, also in a process that has a group."""
@@ -227,7 +238,7 @@ class Models:
             group = SingleRank() if self.world.size == 1 else self.group
             self.ring = RingEngine(group, ring, self.world.machine_size)
             self.ring.residuals = self._residuals
-            _open_rings[self.ring] = os.getpid()
+            close_at_exit(self.ring)
         return self.ring
 
     def drop_ring(self) -> None:
@@ -276,6 +287,10 @@ class Models:
 
 
 _open_rings: "weakref.WeakKeyDictionary[RingEngine, int]" = weakref.WeakKeyDictionary()
+
+
+def close_at_exit(ring: RingEngine) -> None:
+    _open_rings[ring] = os.getpid()
 
 
 @atexit.register

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from lightning_rtx._comm import RingEngine, RingStats, kernel_name
+from lightning_rtx import _notices
+from lightning_rtx._comm import RingEngine, RingStats
 from lightning_rtx._config import AmpConfig, RTXConfig
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._durable import FORMAT, check_format
 from lightning_rtx._params import full_optimizer_state
 from lightning_rtx._session.backward import BackwardPasses, Observer
-from lightning_rtx._session.models import Models, World
+from lightning_rtx._session.models import Models, World, check_device
+from lightning_rtx._session.start_line import start_line
 from lightning_rtx._session.state import RunState
 from lightning_rtx._step import gradients, optimizers
 from lightning_rtx._step.accumulation import counts_of, loss_of
@@ -151,18 +153,10 @@ class Session:
         self.models.add_optimizer(optimizer)
 
     def start_line(self) -> str:
-        config, size, device = self.config, self.world.size or 1, self.world.device
-        codec = "exact" if config.ring.compression == "none" else config.ring.compression
-        ring = "ring off, DDP's own all-reduce"
-        if config.ring.enable:
-            kernels = f"on {kernel_name(device)} kernels" if size > 1 else "with nothing to send"
-            ring = f"{codec} ring {kernels}"
-        parts = [f"{size} rank{'s' * (size > 1)} on {device.type}", ring]
-        parts += [f"precision {self.amp.precision}"]
-        if config.ring.enable and size > 2 and self.models.ring:  # on two ranks, both are one
-            parts += [f"algorithm {self.models.ring.algorithm}"]
+        parts = [f"precision {self.amp.precision}"]
         parts += [f"sharding stage {stage}"] if (stage := self.models.layout.stage) else []
-        return "lightning-rtx: " + ", ".join(parts + ([str(self.data.plan)] if self.data else []))
+        parts += [str(self.data.plan)] if self.data else []
+        return start_line(self.config.ring, self.world, self.models.ring, *parts)
 
     def close(self, error: BaseException | None = None) -> None:
         """End the exchange. After an `error` of this rank alone, the others are not waited for."""
@@ -210,6 +204,7 @@ class Session:
         comm, scale = models.comm, self.state.scale.value
         models.sync.average_unfrozen(comm)
         records, parameters = self.grads.records(state), state.parameters()
+        check_device(parameters[0].device)  # a scaler by itself has known no device until now
         is_stale = state.phase is Phase.STEPPED and self.runs_every_backward
         if state.phase is Phase.STEPPED:
             state.accumulate(
@@ -423,6 +418,7 @@ class Session:
                 self.state.residuals.end_step(state.parameters(), None)
                 self._release(state)
         if decisions:
+            _notices.note_training()
             self.grads.end_batch()
             self.state.end_batch(decisions)
             self._read_metrics()

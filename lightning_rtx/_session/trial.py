@@ -68,7 +68,8 @@ def time_steps(
     session = Session(config, Amp(run.amp.config, run.amp.precision), world, RunState())
     models, wrapper, half = session.models, LazyDDP(_Called(model, subject.call)), session.amp.dtype
     seconds = []
-    with contextlib.ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         stack.push(lambda _, error, __: session.close(error))
         for parameter in subject.model.parameters():
             if parameter.requires_grad:

@@ -122,7 +122,8 @@ def _try(
         ):
             return time_steps(session, subject, config, ddp_kwargs)
     except torch.OutOfMemoryError as error:
-        error.add_note(f"The tuner was trying {candidate}. Leave that stage out of tuning_range.")
+        advice = f"The tuner was trying {candidate}. Leave that stage out of tuning_range."
+        error.args = (f"{error}\n{advice}",)
         raise
     finally:
         gc.collect()  # the copy, before the next is made

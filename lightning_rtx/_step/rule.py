@@ -1,7 +1,8 @@
 """How the loss scale moves. Pure."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+
+from typing_extensions import Self
 
 from lightning_rtx._config import AmpConfig
 

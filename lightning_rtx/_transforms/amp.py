@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from lightning_rtx._compat import require_version
 from lightning_rtx._compat.modules import is_batch_or_instance_norm, parameter_dict
 from lightning_rtx._config import CASTING_FIELDS, AmpConfig, changed
 from lightning_rtx._errors import ConfigError
@@ -34,6 +35,8 @@ class Amp:
         self.casts: Casts | None = None
         if self.dtype is None:
             return
+        if self.steps_in_fp32:  # for `Tensor.grad_dtype`
+            require_version("torch", "2.10", f"amp.level={self.level!r} in {precision}")
         self.is_guarded = getattr(config, _GUARDS[self.dtype])
         if (config.use_fp16_guard or config.use_bf16_guard) and not self.is_guarded:
             other = next(name for name in _GUARDS.values() if name in given)

@@ -15,10 +15,11 @@ from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from typing_extensions import Self
 
 from lightning_rtx._errors import ConfigError, RTXError
 from lightning_rtx.testing._cards import claim_card

@@ -49,3 +49,4 @@ def test_without_triton_the_reference_runs_after_one_warning_and_numba_stays_out
     output = run_python("-c", WITHOUT_TRITON, folder=tmp_path)
     assert output.count("The Triton kernels cannot be loaded") == 1
     assert "['torch', 'torch'] False" in output
+    assert "triton-windows" in output

@@ -422,7 +422,8 @@ def test_accelerate_warns_where_stock_would_have_clipped_a_partial_sum():
         model, _ = accelerator.prepare(net := network(), *scripts.sgd(net))
         with accelerator.accumulate(model):
             accelerator.backward(loss_of(model, samples()[:4]))
-            with warnings.catch_warnings(action="error"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
                 accelerator.clip_grad_norm_(model.parameters(), 1000)
             with pytest.warns(UserWarning, match="sync_gradients"):
                 accelerator.clip_grad_norm_(model.parameters(), 0.001)

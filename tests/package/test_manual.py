@@ -24,7 +24,7 @@ PUBLIC = {
 @pytest.mark.parametrize("name", PUBLIC)
 def test_nothing_is_public_by_accident(name):
     module = importlib.import_module(f"lightning_rtx{name}")
-    found = {key for key in vars(module) if key[0] != "_" and f".{key}" not in PUBLIC}
+    found = {key for key in dir(module) if key[0] != "_" and f".{key}" not in PUBLIC}
     assert found == set(module.__all__) == set(PUBLIC[name].split())
 
 

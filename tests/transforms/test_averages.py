@@ -185,7 +185,8 @@ def test_a_frozen_layer_runs_in_a_compiled_graph_and_can_be_unfrozen():
         inputs = noise(0, 4, 8).to(net[0].weight.dtype)
         compiled = torch.compile(net[0], backend="aot_eager", fullgraph=True)
         assert compiled(inputs).equal(net[0](inputs))
-        with warnings.catch_warnings(action="ignore"):  # of the layer that DDP does not know
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of the layer that DDP does not know
             train(model, optimizer, fabric, lambda: net.requires_grad_(True), steps=4)
         saved = fabric.strategy.get_module_state_dict(model)
         assert type(net[0].weight) is nn.Parameter

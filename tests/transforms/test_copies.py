@@ -84,7 +84,8 @@ def test_a_pickle_does_not_name_this_package(name):
 
 def test_a_pickled_qat_model_exports_the_same():
     net, _model = trained(QAT)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         found = rtx.export_quantized(saved_and_loaded(net))
     torch.testing.assert_close(found, rtx.export_quantized(net))
 

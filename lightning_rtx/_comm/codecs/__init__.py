@@ -82,6 +82,8 @@ def _load(device: torch.device) -> Kernels:
     except Exception as error:  # a broken compiler or driver raises errors of many types
         library = "Triton" if device.type == "cuda" else "Numba"
         cause = f"{type(error).__name__}: {error}"
+        if device.type == "cuda":
+            cause += "; on Windows, Triton comes as the package triton-windows"
         return _fall_back(device, f"The {library} kernels cannot be loaded ({cause})")
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils import (
     DDPCommunicationHookType,
     DistributedDataParallelKwargs,
@@ -20,9 +21,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_rtx._comm import Communicator, check_link, order_nccl_launches, starting_group
+from lightning_rtx._comm import (
+    Communicator,
+    check_link,
+    order_nccl_launches,
+    starting_group,
+    usable_backend,
+)
 from lightning_rtx._compat import accelerate as private
-from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
+from lightning_rtx._config import ConfigSource, RTXConfig, accumulation_for, resolve_config
 from lightning_rtx._data import loaders
 from lightning_rtx._data.planner import BatchPlan
 from lightning_rtx._errors import ConfigError, ElasticityConfigError
@@ -57,6 +64,15 @@ def _with_keywords(handler: Any, keywords: Mapping[str, Any]) -> Any:
     return kind(**vars(handler) | dict(keywords))
 
 
+def _with_usable_backend(handlers: list[Any]) -> list[Any]:
+    return [
+        dataclasses.replace(each, backend=usable_backend(each.backend or "nccl"))
+        if isinstance(each, InitProcessGroupKwargs) and torch.cuda.is_available()
+        else each
+        for each in handlers
+    ]
+
+
 class RTXAccelerator(Checkpoints):
     """An `Accelerator` with the ring, guarded steps and elasticity.
 
@@ -72,18 +88,23 @@ class RTXAccelerator(Checkpoints):
     """The seed of the elastic order, where neither the loader nor `data_seed` gives one."""
 
     def __init__(self, rtx: ConfigSource = None, **accelerator_kwargs: Any) -> None:
-        self.config = config = resolve_config(rtx)
-        """After tuning, it holds the winner."""
+        config = resolve_config(rtx)
         check_no_other_engine(accelerator_kwargs)
-        warn_of_shared_store()
-        order_nccl_launches()
         had_group = Communicator.of().size > 1
         handlers = list(accelerator_kwargs.pop("kwargs_handlers", None) or ())
         with contextlib.ExitStack() as stack:
             if not any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers):
                 timeout = stack.enter_context(starting_group(config.ring))
                 handlers.append(InitProcessGroupKwargs(timeout=timeout))
-            super().__init__(kwargs_handlers=handlers, **accelerator_kwargs)
+            super().__init__(kwargs_handlers=_with_usable_backend(handlers), **accelerator_kwargs)
+        self._take_over(config, had_group=had_group)
+
+    def _take_over(self, config: RTXConfig, *, had_group: bool) -> None:
+        """Add ours to an accelerator that the stock class has just initialised."""
+        self.config = config
+        """After tuning, it holds the winner."""
+        warn_of_shared_store()
+        order_nccl_launches()
         if not had_group:  # otherwise, not all ranks need be here
             check_link(self.device)
         if self.ddp_handler and self.ddp_handler.comm_hook != DDPCommunicationHookType.NO:

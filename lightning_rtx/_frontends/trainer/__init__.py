@@ -3,6 +3,9 @@
 from types import ModuleType
 from typing import Any, ClassVar
 
+from lightning_rtx._compat import lightning as _first  # noqa: F401  (it keeps the user's logger)
+
+# isort: split
 import lightning.pytorch as pl
 import pytorch_lightning
 

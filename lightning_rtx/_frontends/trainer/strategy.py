@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_rtx._compat import lightning as private
 from lightning_rtx._compat.lightning import Overrides, framework_of
-from lightning_rtx._compat.lightning_loops import training_step_of
+from lightning_rtx._compat.lightning_loops import training_step_of, weight_averaging
 from lightning_rtx._config import ConfigSource, accumulation_for
 from lightning_rtx._errors import AGREED_ERRORS, ConfigError
 from lightning_rtx._frontends.lightning import StrategyBase
@@ -49,10 +49,18 @@ class TrainerStrategy(StrategyBase, _Base):
         if gradient_as_bucket_view is not None:
             ddp_kwargs["gradient_as_bucket_view"] = gradient_as_bucket_view
         super().__init__(config, **ddp_kwargs)
+
+    def _set_up(self, config: ConfigSource, given: dict[str, Any]) -> None:
+        super()._set_up(config, given)
         self._merged: tuple[int, int] | None = None
         """The Trainer's accumulation before and after the config changed it."""
         self._overrides = Overrides()
         self._has_started = self._has_failed = False
+
+    def _take_over(self, config: ConfigSource) -> None:
+        super()._take_over(config)
+        self.precision_plugin = private.precision_plugin(self)
+        private.configure_launcher(self)()
 
     @property
     def precision_plugin(self) -> Any:
@@ -107,7 +115,7 @@ class TrainerStrategy(StrategyBase, _Base):
         """Lightning's callbacks that average weights copy the model before any transform."""
         trainer, sharding, models = self._trainer, self.config.sharding, self._session.models
         stock = framework_of(trainer).callbacks
-        kinds = stock.WeightAveraging, stock.StochasticWeightAveraging
+        kinds = weight_averaging(trainer), stock.StochasticWeightAveraging
         if not (found := [each for each in trainer.callbacks if isinstance(each, kinds)]):
             return
         highest = max(sharding.tuning_range or [3]) if sharding.enable_tuning else sharding.stage
@@ -118,7 +126,8 @@ class TrainerStrategy(StrategyBase, _Base):
             )
         # They pair buffers by position, so their copy needs qat's too. Faults are reported later,
         # when the model has all of its layers.
-        with contextlib.suppress(ConfigError), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(ConfigError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             models.transforms.quantize(trainer.lightning_module)
 
     def _merge_gradients(self) -> None:

@@ -1,0 +1,35 @@
+"""`lightning-rtx run` runs any command with this package in the place of DDP."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from lightning_rtx._config import resolve_config
+from lightning_rtx._config.root import PATH_VARIABLE
+from lightning_rtx._run.launch import launch
+
+_NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell
+
+
+def run(
+    command: Annotated[list[str], Argument(help="Such as: python train.py --epochs 3")],
+    config: Annotated[Path | None, Option(help="A config file for all its processes.")] = None,
+) -> None:
+    """Run a command, unedited, with lightning-rtx wherever its Python processes would use DDP."""
+    if path := config or os.environ.get(PATH_VARIABLE):
+        resolve_config(path)  # so that a fault shows now, and not in every rank
+        os.environ[PATH_VARIABLE] = os.path.abspath(path)
+    name = command[0]
+    if (program := shutil.which(name)) is None:
+        hint = f" Did you mean: lightning-rtx run python {name}?" * name.endswith(".py")
+        typer.echo(f"Error: {name} is not a command that can be run.{hint}", err=True)
+        raise typer.Exit(_NOT_EXECUTABLE if os.path.exists(name) else _NOT_FOUND)
+    try:
+        launch(program, command)
+    except OSError as error:
+        typer.echo(f"Error: {name} cannot be run: {error.strerror}.", err=True)
+        raise typer.Exit(_NOT_EXECUTABLE) from None

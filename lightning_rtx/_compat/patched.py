@@ -1,0 +1,19 @@
+"""The private names at which `lightning-rtx run` steps in. Reading this imports no framework."""
+
+from lightning_rtx._compat import Private
+
+_DDP = "torch.nn.parallel.DistributedDataParallel"
+
+CONNECTORS = {  # each import of Lightning: a module, and its class that chooses the strategy
+    framework: (f"{framework}.{path}", Private(name, f"{framework}.{path}"))
+    for path, name, frameworks in [
+        (
+            "trainer.connectors.accelerator_connector",
+            "_AcceleratorConnector",
+            ("lightning.pytorch", "pytorch_lightning"),
+        ),
+        ("connector", "_Connector", ("lightning.fabric", "lightning_fabric")),
+    ]
+    for framework in frameworks
+}
+register_builtin_hook = Private("_register_builtin_comm_hook", _DDP)

@@ -1,0 +1,56 @@
+"""What the processes under one `lightning-rtx run` tell the user, once between them all.
+
+They share a folder, in which each notice that has been given is an empty file.
+"""
+
+import functools
+import os
+import re
+import sys
+from pathlib import Path
+
+FOLDER_VARIABLE = "LIGHTNING_RTX_RUN"
+_UNUSED = (
+    "lightning-rtx: the command has ended, and no process on this machine trained through "
+    "lightning-rtx. It acts where a Python in which it is installed uses DistributedDataParallel, "
+    "and leaves FSDP, DeepSpeed and runs on one device alone."
+)
+
+
+def is_under_run() -> bool:
+    return bool(os.environ.get(FOLDER_VARIABLE))
+
+
+def print_start_line(line: str) -> None:
+    """Under `lightning-rtx run`, the standard output is the command's alone."""
+    print(line, file=sys.stderr if is_under_run() else sys.stdout, flush=True)
+
+
+@functools.cache
+def note_training() -> None:
+    if is_under_run():
+        _is_first("trained")
+
+
+@functools.cache
+def say_left_alone(reason: str) -> None:
+    """`reason` is a clause about the program, such as "it runs on one device"."""
+    if _is_first(re.sub(r"\W", "-", reason)[:100]):
+        print(f"lightning-rtx: the program is left alone, since {reason}.", file=sys.stderr)
+
+
+def say_if_unused(folder: Path) -> None:
+    """Call this as the command ends."""
+    if folder.exists() and not any(folder.iterdir()):
+        (folder / "unused").touch()
+        print(_UNUSED, file=sys.stderr, flush=True)
+
+
+def _is_first(name: str) -> bool:
+    try:
+        Path(os.environ[FOLDER_VARIABLE], name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    except OSError:  # the launcher has started this rank on another machine
+        return os.environ.get("LOCAL_RANK", "0") == "0"
+    return True

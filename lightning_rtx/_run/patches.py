@@ -1,0 +1,170 @@
+"""Hand a stock program's strategy, accelerator, Trainer or DDP over to our front ends.
+
+This is the one module that patches other libraries, each as the program imports it. The stock code
+runs first and settles what the program has asked for. If that is DDP, the object is given our class
+in place, so that it keeps its identity and its arguments.
+"""
+
+import atexit
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from wrapt import register_post_import_hook
+
+from lightning_rtx import _notices, _registry
+from lightning_rtx._compat import patched
+from lightning_rtx._run import PID_VARIABLE, obstacles
+
+_FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "lightning_rtx"}
+"""A DDP that one of these makes has been decided on already."""
+
+
+def install() -> None:
+    if not _notices.is_under_run():
+        return
+    for framework, (module, connector) in patched.CONNECTORS.items():
+        register_post_import_hook(partial(_patch_lightning, framework, connector), module)
+    register_post_import_hook(_patch_accelerate, "accelerate.accelerator")
+    register_post_import_hook(_patch_transformers, "transformers.trainer")
+    register_post_import_hook(_patch_ddp, "torch.nn.parallel.distributed")
+    register_post_import_hook(_patch_backend, "torch.distributed")
+    atexit.register(_at_exit, Path(os.environ[_notices.FOLDER_VARIABLE]))
+
+
+def _at_exit(folder: Path) -> None:
+    """If the command is this process, the notice comes before its exit, and not just after."""
+    if str(os.getpid()) == os.environ.get(PID_VARIABLE):
+        _notices.say_if_unused(folder)
+
+
+def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Put the decorated function in a function's place. It gets the original first."""
+    stock = getattr(owner, name)
+
+    def patch(ours: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def patched_in(*args: Any, **kwargs: Any) -> Any:
+            return ours(stock, *args, **kwargs)
+
+        setattr(owner, name, patched_in)
+        return ours
+
+    return patch
+
+
+def _caller() -> str:
+    """The module that has called the patched function."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "") if frame else ""
+
+
+def _is_taken(obstacle: str | None) -> bool:
+    if obstacle:
+        _notices.say_left_alone(obstacle)
+    return not obstacle
+
+
+@functools.cache
+def _joined(*bases: type) -> type:
+    """A class with our methods and those of the program's subclass, under the subclass's name."""
+    if covering := next((b for b in bases if all(issubclass(b, each) for each in bases)), None):
+        return covering
+    theirs = next(base for base in bases if not base.__module__.startswith("lightning_rtx"))
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        """pickle would look the class up by its name, and find the program's own."""
+        return _blank, bases, *super(joined, self).__reduce_ex__(protocol)[2:]
+
+    names = {"__module__": theirs.__module__, "__qualname__": theirs.__qualname__}
+    joined: Any = type(theirs.__name__, bases, names | {"__reduce_ex__": reduce})
+    return joined
+
+
+def _blank(*bases: type) -> Any:
+    return object.__new__(_joined(*bases))
+
+
+def _patch_lightning(framework: str, connector: Any, module: ModuleType) -> None:
+    @_around(connector(module), "__init__")
+    def connect(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        strategy, ours = self.strategy, _registry.strategy_class(framework)
+        if not isinstance(strategy, ours) and _is_taken(obstacles.of_strategy(strategy, ours)):
+            strategy.__class__ = _joined(type(strategy), ours)
+            strategy._take_over(None)
+
+
+def _patch_accelerate(module: ModuleType) -> None:
+    @_around(module.Accelerator, "__init__")
+    def initialise(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        from lightning_rtx._comm import Communicator
+        from lightning_rtx._config import resolve_config
+        from lightning_rtx.accelerate import RTXAccelerator
+
+        had_group = Communicator.of().size > 1
+        stock(self, *args, **kwargs)
+        is_decided = isinstance(self, RTXAccelerator) or _caller() == "transformers.trainer"
+        if not is_decided and _is_taken(obstacles.of_accelerator(self)):
+            self.__class__ = _joined(type(self), RTXAccelerator)
+            self._take_over(resolve_config(None), had_group=had_group)
+
+
+def _patch_transformers(module: ModuleType) -> None:
+    @_around(module.Trainer, "create_accelerator_and_postprocess")
+    def create_accelerator(stock: Any, self: Any) -> None:
+        from lightning_rtx.transformers import RTXTrainer
+
+        stock(self)
+        if not isinstance(self, RTXTrainer) and _is_taken(
+            obstacles.of_accelerator(self.accelerator)
+        ):
+            self.__class__ = _joined(RTXTrainer, type(self))
+            self._take_over(None)
+
+
+def _patch_ddp(module: ModuleType) -> None:
+    ddp = module.DistributedDataParallel
+
+    @_around(ddp, "__init__")
+    def initialise(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        from lightning_rtx._run import bare_ddp
+
+        stock(self, *args, **kwargs)
+        if _caller().partition(".")[0] not in _FRAMEWORKS and _is_taken(bare_ddp.obstacle(self)):
+            bare_ddp.attach(self)
+
+    @_around(ddp, "register_comm_hook")
+    def register_hook(stock: Any, self: Any, state: Any, hook: Any) -> None:
+        from lightning_rtx._comm import hand_over
+
+        if hand_over(self, partial(hook, state)):
+            _notices.say_left_alone(obstacles.OWN_HOOK)
+        else:
+            stock(self, state, hook)
+
+    @_around(ddp, patched.register_builtin_hook.name)
+    def register_builtin_hook(stock: Any, self: Any, comm_hook_type: Any) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        hook = getattr(default_hooks, f"{comm_hook_type.name.lower()}_hook")
+        register_hook(lambda *_: stock(self, comm_hook_type), self, self.process_group, hook)
+
+
+def _patch_backend(module: ModuleType) -> None:
+    """Where torch has no NCCL, a program that names it could not have started at all."""
+    if not module.is_available() or module.is_nccl_available():
+        return
+
+    @_around(module, "init_process_group")
+    def start_group(stock: Any, backend: Any = None, *args: Any, **kwargs: Any) -> None:
+        from lightning_rtx._comm import usable_backend
+
+        stock(backend and usable_backend(backend), *args, **kwargs)
