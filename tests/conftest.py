@@ -12,6 +12,7 @@ to the workers of pytest-xdist starts at once.
 import gc
 import multiprocessing
 import os
+import re
 
 import pytest
 
@@ -83,6 +84,18 @@ def pytest_pyfunc_call(pyfuncitem):
     cuda = backend == "nccl" or given.get("device") == "cuda"
     on_ranks(size, _run_body, pyfuncitem.obj, arguments, backend=backend, cuda=cuda)
     return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """In an older environment, a test is skipped if its feature is refused with a version."""
+    try:
+        return (yield)
+    except Exception as error:
+        refusal = re.search(r"needs \w+ [\d.]+ or later(?=, and this is)", str(error))
+        if refusal and os.environ.get("RTX_TESTS_OLDEST"):
+            pytest.skip(refusal[0])
+        raise
 
 
 def _run_body(body, arguments):

@@ -39,7 +39,7 @@ def of_accelerator(accelerator: Any) -> str | None:
         return ONE_DEVICE
     if getattr(accelerator, "parallelism_config", None) or accelerator.state.torch_tp_plugin:
         return "it asks for tensor or context parallelism"
-    if handler and handler.comm_hook != "no":
+    if handler and handler.comm_hook.value != "no":
         return OWN_HOOK
     return of_device(accelerator.device.type)
 

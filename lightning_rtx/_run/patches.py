@@ -72,24 +72,31 @@ def _is_taken(obstacle: str | None) -> bool:
     return not obstacle
 
 
+def _add_class(instance: Any, ours: Any, *, ours_first: bool = False) -> None:
+    theirs: Any = type(instance)
+    instance.__class__ = _joined(theirs, ours, ours_first)
+
+
 @functools.cache
-def _joined(*bases: type) -> type:
-    """A class with our methods and those of the program's subclass, under the subclass's name."""
-    if covering := next((b for b in bases if all(issubclass(b, each) for each in bases)), None):
-        return covering
-    theirs = next(base for base in bases if not base.__module__.startswith("lightning_rtx"))
+def _joined(theirs: Any, ours: Any, ours_first: bool) -> Any:
+    """A class with the methods of both, under the name of the program's own."""
+    bases = (ours, theirs) if ours_first or issubclass(ours, theirs) else (theirs, ours)
+    order = type(theirs.__name__, bases, {}).__mro__[1:]
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         """pickle would look the class up by its name, and find the program's own."""
-        return _blank, bases, *super(joined, self).__reduce_ex__(protocol)[2:]
+        rest = super(joined, self).__reduce_ex__(protocol)[2:]
+        return _blank, (theirs, ours, ours_first), *rest
 
+    # Python lets an instance change its class only for one whose first base has the same layout.
+    meta = type("Joined", (type(theirs),), {"mro": lambda cls: [cls, *order]})
     names = {"__module__": theirs.__module__, "__qualname__": theirs.__qualname__}
-    joined: Any = type(theirs.__name__, bases, names | {"__reduce_ex__": reduce})
+    joined: Any = meta(theirs.__name__, (theirs,), names | {"__reduce_ex__": reduce})
     return joined
 
 
-def _blank(*bases: type) -> Any:
-    return object.__new__(_joined(*bases))
+def _blank(*arguments: Any) -> Any:
+    return object.__new__(_joined(*arguments))
 
 
 def _patch_lightning(framework: str, connector: Any, module: ModuleType) -> None:
@@ -98,7 +105,7 @@ def _patch_lightning(framework: str, connector: Any, module: ModuleType) -> None
         stock(self, *args, **kwargs)
         strategy, ours = self.strategy, _registry.strategy_class(framework)
         if not isinstance(strategy, ours) and _is_taken(obstacles.of_strategy(strategy, ours)):
-            strategy.__class__ = _joined(type(strategy), ours)
+            _add_class(strategy, ours)
             strategy._take_over(None)
 
 
@@ -113,7 +120,7 @@ def _patch_accelerate(module: ModuleType) -> None:
         stock(self, *args, **kwargs)
         is_decided = isinstance(self, RTXAccelerator) or _caller() == "transformers.trainer"
         if not is_decided and _is_taken(obstacles.of_accelerator(self)):
-            self.__class__ = _joined(type(self), RTXAccelerator)
+            _add_class(self, RTXAccelerator)
             self._take_over(resolve_config(None), had_group=had_group)
 
 
@@ -126,7 +133,7 @@ def _patch_transformers(module: ModuleType) -> None:
         if not isinstance(self, RTXTrainer) and _is_taken(
             obstacles.of_accelerator(self.accelerator)
         ):
-            self.__class__ = _joined(RTXTrainer, type(self))
+            _add_class(self, RTXTrainer, ours_first=True)
             self._take_over(None)
 
 

@@ -1,5 +1,6 @@
 """What `lightning-rtx run` does inside a stock program, on ranks that have done their imports."""
 
+import abc
 import contextlib
 import importlib
 import io
@@ -19,7 +20,7 @@ from accelerate import Accelerator
 from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
@@ -109,7 +110,7 @@ class OwnAccelerator(Accelerator):
 def own_trainer(*args, **kwargs):
     import transformers
 
-    class OwnTrainer(transformers.Trainer):
+    class OwnTrainer(abc.ABC, transformers.Trainer):
         def training_step(self, model, inputs, num_items_in_batch=None):
             self.accelerator.backward(loss := model(**inputs)["loss"] * 2)
             return loss.detach()
@@ -127,6 +128,9 @@ TAKEN = {
     "Fabric with loss.backward": partial(stock.fabric, backward=torch.Tensor.backward),
     "the older Fabric": partial(stock.fabric, lightning_fabric, strategy="ddp"),
     "Accelerator": stock.accelerate,
+    "Accelerator with DDP's arguments": partial(
+        stock.accelerate, kwargs_handlers=[DistributedDataParallelKwargs(static_graph=True)]
+    ),
     "Accelerator's subclass": partial(stock.accelerate, OwnAccelerator),
     "transformers": stock.transformers,
     "transformers' subclass": partial(stock.transformers, own_trainer),
@@ -151,19 +155,19 @@ def test_a_stock_script_sends_a_third_of_the_bytes_and_ends_at_the_same_weights(
 
 
 def add_hook(model):
-    model.register_comm_hook(None, bf16_compress_hook)
+    model.register_comm_hook(None, fp16_compress_hook)
 
 
 def add_builtin_hook(model):
     model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
 
 
-BF16 = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.BF16)
+FP16 = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
 LEFT_ALONE = {
     "the Trainer's hook": lambda: stock.trainer(
-        strategy=DDPStrategy(ddp_comm_hook=bf16_compress_hook)
+        strategy=DDPStrategy(ddp_comm_hook=fp16_compress_hook)
     ),
-    "Accelerate's hook": partial(stock.accelerate, kwargs_handlers=[BF16]),
+    "Accelerate's hook": partial(stock.accelerate, kwargs_handlers=[FP16]),
     "bare DDP's hook": partial(stock.ddp, add_hook),
     "bare DDP's built-in hook": partial(stock.ddp, add_builtin_hook),
     "Rude.teardown does not call super()": lambda: stock.trainer(strategy=Rude()),

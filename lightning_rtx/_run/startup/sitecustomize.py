@@ -1,4 +1,4 @@
-"""Python imports this as it starts. It runs the user's own `sitecustomize`, and then our patches."""
+"""Python imports this as it starts. It runs the user's own `sitecustomize`, then our patches."""
 
 import contextlib
 import importlib
