@@ -54,7 +54,7 @@ class StoreBarrier:
         if comm.size > 1:
             # A store may outlive a restart of its ranks, so no count of ours would be unique.
             token = comm.gather(os.urandom(8), torch.device("cpu"))[0].hex()
-            self._store = dist.PrefixStore(f"rtx/{token}", comm.group.get_group_store())
+            self._store = dist.PrefixStore(f"rtx/{token}", c10d.store_of(comm.group))
             self._mark = 0, self._collectives()
 
     def advance(self) -> None:
@@ -65,8 +65,8 @@ class StoreBarrier:
     def watch(self) -> None:
         """Start the thread that answers `missing_ranks` on other ranks. All ranks call this."""
         if self._store is not None and self._thread is None:
-            # On a connection of its own, since a client serves one request at a time.
-            store = self._store.clone()  # type: ignore[attr-defined]
+            # A client serves one request at a time, so use another where torch can make one.
+            store = self._store.clone() if hasattr(self._store, "clone") else self._store
             self._thread = threading.Thread(
                 target=self._answer, args=(store,), name="rtx-barrier", daemon=True
             )

@@ -166,7 +166,7 @@ class BucketReducer:
             planner = engine.route(self._device).planner
             for dtype in dict.fromkeys(parameter.dtype.to_real() for parameter in parameters):
                 planner.kernels(dtype)  # compile now, and not in the first step
-        has_views = model.gradient_as_bucket_view and not is_provisional
+        has_views = model.gradient_as_bucket_view and not is_provisional and c10d.can_count_uses()
         self.views = BucketViews(model) if has_views else None
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:

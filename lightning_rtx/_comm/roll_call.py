@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
+from lightning_rtx._compat.distributed import store_of
+
 _POLL_SECONDS = 0.05
 
 
@@ -20,7 +22,7 @@ class RollCall:
         self.absent: Sequence[int] | None = None
         """The ranks that have not come, or None while the store has not answered."""
         self._over = threading.Event()
-        store = dist.PrefixStore(f"rtx/{name}", group.get_group_store())
+        store = dist.PrefixStore(f"rtx/{name}", store_of(group))
         self._thread = threading.Thread(
             target=self._ask, args=(store, rank, size), name="rtx-roll-call", daemon=True
         )

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_rtx._compat import uses
+from lightning_rtx._compat import exists, uses
 
 _C10D = "torch.distributed.distributed_c10d"
 _GROUP = "torch.distributed.ProcessGroup"
@@ -48,6 +48,11 @@ def sequence_number(group: dist.ProcessGroup) -> int:
     """A count that grows with each collective that this rank begins on a gloo or NCCL group."""
     backends: list[Any] = [group._get_backend(device) for device in group._device_types]
     return sum(b._get_sequence_number_for_group() for b in backends if b.name() in ("gloo", "nccl"))
+
+
+@uses(_C10D, "_get_process_group_store")
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
 
 
 @uses(_C10D, "_world")
@@ -137,7 +142,12 @@ def base_of(tensor: Tensor) -> Any:
     return tensor._base
 
 
-@uses("torch._C", "_storage_Use_Count")
+def can_count_uses() -> bool:
+    """Whether `use_count` works. Older releases of torch have it only in their CUDA builds."""
+    return exists("torch._C", "_storage_Use_Count")
+
+
+@uses("torch._C", "_storage_Use_Count", since="2.10")
 @uses("torch.UntypedStorage", "_cdata")
 def use_count(storage: UntypedStorage) -> int:
     """The number of references to a storage, which counts each tensor that lies in it."""

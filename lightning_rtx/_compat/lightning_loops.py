@@ -28,10 +28,10 @@ logger_connector = Private("_logger_connector", *_TRAINER)
 signal_connector = Private("_signal_connector", *_TRAINER)
 prepare_dataloader = Private("_prepare_dataloader", *_DATA)
 sigterm_handler = Private("_sigterm_notifier_fn", *_SIGNALS)
-broadcast_sigterm = Private("_broadcast_sigterm_tensor", *_EPOCH_LOOP, since="2.5.2")
+broadcast_sigterm = Private("_broadcast_sigterm_tensor", *_EPOCH_LOOP, since="2.6")
 is_last_batch = Private("_num_ready_batches_reached", *_EPOCH_LOOP)
 should_accumulate = Private("_should_accumulate", *_FIT_LOOP)
-is_resuming = Private("_resuming_from_checkpoint", *_FIT_LOOP)
+is_resuming = Private("_resuming_from_checkpoint", *_FIT_LOOP, since="2.6")
 logged_step = Private("_batches_that_stepped", *_EPOCH_LOOP)
 _build_kwargs = Private("_build_kwargs", *_EPOCH_LOOP)
 _combined_loader = Private("_combined_loader", *_FIT_LOOP)
@@ -126,7 +126,8 @@ def enter_epoch(trainer: pl.Trainer, epoch: int) -> None:
         _set(counts, epoch)
     for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
         _is_restarting.set(each, False)
-        each.reset_restart_stage()
+        if hasattr(each, "reset_restart_stage"):  # which Lightning 2.4 lacks
+            each.reset_restart_stage()
     loop.epoch_loop.val_loop.batch_progress.reset_on_run()
 
 

@@ -1,7 +1,9 @@
 """The transformers `Trainer`. It accumulates, divides the loss and counts its steps by itself."""
 
+import itertools
 import json
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -83,6 +85,9 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
         self._rtx_window: deque[int] = deque()
         """Our sampler's micro-batches that the Trainer has drawn and not yet run."""
         self._rtx_has_accumulation = self._rtx_is_drawing = False
+        self._rtx_unstarted: ElasticShard | None = None
+        self._rtx_resumed: tuple[object, Iterator[Any]] | None = None
+        """An iterator of the Trainer's, and ours that stands in for it."""
 
     def _take_over(self, config: ConfigSource) -> None:
         """Add ours to a Trainer that was given this class just after it made its accelerator."""
@@ -149,9 +154,12 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
         if data := self._rtx_session.data:
             data.has_loader = False
         try:
-            return super().get_train_dataloader()
+            loader = super().get_train_dataloader()
         finally:
             self.accelerator.is_training_loader = False
+        if isinstance(loader, ElasticShard) and not hasattr(Trainer, "get_resumed_dataloader"):
+            self._rtx_unstarted = loader
+        return loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if not ((data := self._rtx_session.data) and isinstance(dataloader, ElasticShard)):
@@ -166,8 +174,8 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
     @private.count_items.override
     def _count_real_items(self, batch_samples: list[Any], device: torch.device) -> Any:
         """The Trainer has just drawn a step's micro-batches. A filler's tokens must not count."""
-        data = self._rtx_session.data
-        if data and data.cursor and data.cursor.index is not None and self._rtx_is_drawing:
+        data = self._rtx_session.data if self._rtx_is_drawing and batch_samples else None
+        if data and data.cursor and data.cursor.index is not None:
             self._rtx_window = deque(data.cursor.window)
             batch_samples = [
                 batch if data.samples_in(index) else _without_labels(batch)
@@ -175,12 +183,22 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
             ]
         return private.count_items(super())(batch_samples, device)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         self._rtx_is_drawing = True
         try:
-            return super().get_batch_samples(*args, **kwargs)
+            return super().get_batch_samples(self._resumed(epoch_iterator), *args, **kwargs)
         finally:
             self._rtx_is_drawing = False
+
+    def _resumed(self, iterator: Any) -> Any:
+        """A Trainer from before `get_resumed_dataloader` skips batches in a copy of our loader."""
+        loader, self._rtx_unstarted = self._rtx_unstarted, None
+        if loader is not None and self.state.global_step % loader.cursor.sampler.steps:
+            left = len(self.get_resumed_dataloader(loader, 0)) - loader.cursor.rewind()
+            # It may ask for more than is left, which would end our pass before the last step.
+            self._rtx_resumed = iterator, itertools.islice(loader, left)
+        theirs, ours = self._rtx_resumed or (None, None)
+        return ours if iterator is theirs else iterator
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         data, is_filler = self._rtx_session.data, False

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._compat import ddp as private
+from lightning_rtx._compat.distributed import can_count_uses
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._errors import ConfigError
 
@@ -47,7 +48,8 @@ def ddp_arguments(
     if sizes.keys() & {BUCKET_MB, _BUCKET_NUMEL} and values.count(values[0]) < len(values):
         settings = " conflicts with ".join(f"{name}={value}" for name, value in sizes.items())
         raise ConfigError(f"{settings}. Set the bucket size in one place.")
-    ours: dict[str, Any] = {"gradient_as_bucket_view": True} if config.ring.enable else {}
+    can_hide_views = config.ring.enable and can_count_uses()
+    ours: dict[str, Any] = {"gradient_as_bucket_view": True} if can_hide_views else {}
     if _BUCKET_NUMEL in sizes:
         ours["bucket_cap_mb"] = sizes[_BUCKET_NUMEL] * nbytes / max(numel, 1) / 2**20
     elif BUCKET_MB in sizes:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Subset
 import lightning_rtx as rtx
 from tests.compare import bits
 from tests.elastic.kit import DATA, VALIDATION, CrashAt, Noting, shuffled, train, trained_on
+from tests.harness.frameworks import WEIGHTS_ONLY
 from tests.pools import on_ranks
 from tests.trainer.kit import WIDTH, make_trainer
 
@@ -89,7 +90,7 @@ def test_the_same_world_size_goes_on_bit_for_bit(rank, device, tmp_path, hook, c
             module,
             callbacks=callbacks,
             strategy=rtx.RTXStrategy({"amp": {"enable": True, "incr_every_n_steps": 5}}),
-            fit={"val_dataloaders": VALIDATION, "ckpt_path": path, "weights_only": True},
+            fit={"val_dataloaders": VALIDATION, "ckpt_path": path, **WEIGHTS_ONLY},
         )
         counters = trainer.global_step, trainer.fit_loop.epoch_loop._batches_that_stepped
         state = [*module.parameters(), *(module.buffers() if rank == 0 else ())]
@@ -141,7 +142,7 @@ def test_checkpoints_pass_to_and_from_stock_lightning(rank, tmp_path):
     path, loader = tmp_path / "run.ckpt", DataLoader(DATA, 6, shuffle=True)
     train(loader=loader, max_epochs=1)[1].save_checkpoint(path)
     stock = make_trainer(strategy=DDPStrategy(), max_epochs=2, use_distributed_sampler=True)
-    stock.fit(Noting(), loader, ckpt_path=path, weights_only=True)
+    stock.fit(Noting(), loader, ckpt_path=path, **WEIGHTS_ONLY)
     stock.save_checkpoint(path)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -15,21 +15,25 @@ from tests.harness import assert_close, fabric_for, loops, make_trainer, one_pro
 from tests.package.scripts import run_python
 
 
-@pytest.mark.parametrize("first", ["lightning_rtx", "pytorch_lightning, lightning_rtx"])
+@pytest.mark.parametrize(
+    "imports", ["lightning_rtx, lightning as used", "pytorch_lightning as used, lightning_rtx"]
+)
 @pytest.mark.slow
-def test_one_import_registers_all_four_in_any_order(tmp_path, first):
+def test_one_import_registers_all_four_in_any_order(tmp_path, imports):
     code = f"""
-import {first}
-import lightning as L, lightning_fabric, lightning_rtx, pytorch_lightning
+import {imports}
+from lightning_utilities.core import rank_zero
+logger = rank_zero.log
+used.Trainer(strategy="rtx")
+print("keeps the logger:", rank_zero.log is logger)
+import lightning as L, lightning_fabric, pytorch_lightning
 for make in (L.Trainer, pytorch_lightning.Trainer, L.Fabric, lightning_fabric.Fabric):
     made = make(strategy="rtx", accelerator="cpu", precision="bf16-mixed")
     print("ours", made.strategy.config.ring.compression, made.strategy.ring)
-from lightning_utilities.core import rank_zero
-print(rank_zero.log.name)
 """
     output = run_python("-c", code, folder=tmp_path)
     assert output.count("ours int8 None") == 4
-    assert ("lightning.pytorch.utilities.rank_zero" in output) == (first == "lightning_rtx")
+    assert "keeps the logger: True" in output
 
 
 @pytest.mark.ranks(2)

@@ -78,7 +78,8 @@ def test_lora_with_gradient_checkpointing_follows_stock(tmp_path):
         lora = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
         return peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
 
-    follows_stock(tmp_path, transformers.Trainer, make, gradient_checkpointing=True)
+    how = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    follows_stock(tmp_path, transformers.Trainer, make, gradient_checkpointing=True, **how)
 
 
 @pytest.mark.ranks(2)

@@ -1,6 +1,8 @@
 """A Trainer, a Fabric or an Accelerator that joins the ranks on which a test runs."""
 
 import contextlib
+import importlib
+import inspect
 import logging
 import os
 import warnings
@@ -10,7 +12,7 @@ import lightning as L
 import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 import lightning_rtx as rtx
 from lightning_rtx.testing._cards import trainer_shape
@@ -23,6 +25,10 @@ QUIET = {
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
 }
+WEIGHTS_ONLY = (
+    {"weights_only": True} if "weights_only" in inspect.signature(L.Trainer.fit).parameters else {}
+)
+"""For `fit` and `load`, which take it from Lightning 2.6."""
 
 
 def as_loader(items):
@@ -94,7 +100,11 @@ def training_arguments(folder, kind="TrainingArguments", **kwargs):
         "disable_tqdm": True,
         "train_sampling_strategy": "sequential",
     }
-    return getattr(transformers, kind)(str(folder), **defaults | kwargs)
+    kind, given = getattr(transformers, kind), defaults | kwargs
+    if not hasattr(kind, name := "train_sampling_strategy"):  # which came with version 5
+        sampler = SequentialSampler if given.pop(name) == "sequential" else RandomSampler
+        importlib.import_module("transformers.trainer").RandomSampler = sampler
+    return kind(str(folder), **given)
 
 
 def on_machines_of(size):

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_rtx as rtx
 from tests.harness.frameworks import (
+    WEIGHTS_ONLY,
     accelerator_for,
     as_loader,
     fabric_for,
@@ -123,7 +124,7 @@ def fabric(job, config, device="cpu"):
         state = {"model": model, "optimizer": optimizer, "epoch": 0, "step": 0}
         state |= {"scheduler": scheduler} if scheduler else {}
         if job.resume:
-            launched.load(job.resume, state, weights_only=True)
+            launched.load(job.resume, state, **WEIGHTS_ONLY)
         epochs = range(state["epoch"], job.epochs)
         for epoch, index, batch in ((e, *each) for e in epochs for each in enumerate(loader, 1)):
             accumulates = bool(index % size) and index != len(loader)

@@ -163,7 +163,7 @@ def test_a_rank_goes_on_if_rank_zero_stays_out_and_raises_if_it_stays_in(rank):
 def test_barriers_do_not_mix_and_keys_do_not_pile_up(rank):
     def keys():
         dist.barrier()
-        count = dist.group.WORLD.get_group_store().num_keys()
+        count = dist.distributed_c10d._get_default_store().num_keys()
         dist.barrier()
         return count
 

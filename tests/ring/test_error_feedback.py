@@ -11,6 +11,7 @@ import lightning_rtx as rtx
 from lightning_rtx.testing import spawn
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered, noise, true_mean
 from tests.elastic.kit import DATA, CrashAt, train
+from tests.harness.frameworks import WEIGHTS_ONLY
 from tests.ring import each_algorithm
 from tests.ring.test_cuda_executors import as_on_a_card
 
@@ -102,7 +103,7 @@ def elastic(path, stop=None, resume=None, device="cpu"):
         loader=DataLoader(DATA, 2, shuffle=True),
         callbacks=[CrashAt(*stop, path)] if stop else [],
         strategy=rtx.RTXStrategy({"ring": FEEDBACK}),
-        fit={"ckpt_path": resume, "weights_only": True},
+        fit={"ckpt_path": resume, **WEIGHTS_ONLY},
     )[0]
 
 

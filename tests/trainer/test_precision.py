@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 import lightning_rtx as rtx
 from tests.compare import gathered
+from tests.harness.frameworks import WEIGHTS_ONLY
 from tests.trainer.kit import QUIET, Regressor, as_loader, batches, fit, make_trainer
 
 
@@ -86,7 +87,7 @@ def test_the_scale_passes_through_checkpoints_to_and_from_stock(rank, device, tm
     scales, path = [], None
     for epochs, settings in enumerate([stock(512), ours(), ours(), stock(1)], 1):
         trainer = make_trainer(device, max_epochs=epochs, **settings)
-        trainer.fit(Regressor(), as_loader(batches(rank)), ckpt_path=path, weights_only=True)
+        trainer.fit(Regressor(), as_loader(batches(rank)), ckpt_path=path, **WEIGHTS_ONLY)
         trainer.save_checkpoint(path := tmp_path / f"{epochs}.ckpt")
         scales.append(trainer.scaler.get_scale())
     assert gathered(scales) == [[512, 1024, 2048, 2048]] * 2

@@ -22,9 +22,8 @@ class ElasticShard(DataLoaderShard):  # type: ignore[misc]
     """
 
     def __init__(self, loader: DataLoader[Any], cursor: Cursor, **kwargs: Any) -> None:
-        self.cursor = cursor
-        super().__init__(loader.dataset, iteration=cursor.epoch, **kwargs)
-        self.base_dataloader = loader
+        super().__init__(loader.dataset, **kwargs)
+        self.cursor, self.base_dataloader = cursor, loader
         self.batch_sampler = _Unskippable(cursor)
         self.sets_sync = True
         """False where the front end decides by itself when to step."""
@@ -35,7 +34,8 @@ class ElasticShard(DataLoaderShard):  # type: ignore[misc]
 
     @iteration.setter
     def iteration(self, epoch: int) -> None:
-        self.cursor.set_epoch(epoch)
+        if "cursor" in vars(self):  # Accelerate's `__init__` must not rewind a loaded position
+            self.cursor.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         self.cursor.set_epoch(epoch)
