@@ -8,8 +8,11 @@ unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= 2
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 QUICK := not gpu and not triton and not slow
+OLDEST ?= .venv-oldest
+OLDEST_TESTS := tests/step tests/front_ends tests/run tests/trainer tests/elastic tests/drop_in \
+	tests/ring/test_hook.py tests/ring/test_error_feedback.py tests/package/test_private_names.py
 
-.PHONY: demo test test-all test-quick test-slow test-triton test-triton-quick test-gpu lint bench docs
+.PHONY: demo test test-all test-quick test-slow test-triton test-triton-quick test-gpu test-oldest test-projects lint bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
@@ -36,6 +39,13 @@ test-triton-quick: $(VENV)/.dev $(VENV)/.triton
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m "gpu and not triton" -rfEs $(ARGS)
 
+test-oldest: $(OLDEST)/.dev
+	RTX_TESTS_OLDEST=1 $(OLDEST)/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal \
+		-m "$(QUICK)" $(or $(ARGS),$(OLDEST_TESTS))
+
+test-projects: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/projects/compare.py -s -rfEs $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -58,6 +68,17 @@ $(VENV)/.examples $(VENV)/.bench $(VENV)/.dev: $(VENV)/.%: pyproject.toml constr
 # Bytecode and the CPU kernels are compiled once here, and not by every process at the same moment.
 $(VENV)/.compiled: $(VENV)/.dev
 	$(BIN)/python -c "import tests.preload"
+	touch $@
+
+# conda-forge has Python 3.10, and a build of torch 2.6 without gigabytes of CUDA.
+$(OLDEST)/bin/python:
+	micromamba create --quiet --yes --prefix $(abspath $(OLDEST)) --channel conda-forge \
+		python=3.10 pytorch-cpu=2.6 pip
+
+$(OLDEST)/.dev: pyproject.toml constraints-oldest.txt | $(OLDEST)/bin/python
+	$(OLDEST)/bin/python -m pip install --quiet --no-compile --constraint constraints-oldest.txt \
+		--editable ".[transformers]" hypothesis peft psutil pytest pytest-timeout pytest-xdist
+	$(OLDEST)/bin/python -c "import tests.preload"
 	touch $@
 
 # A CUDA build of torch brings the Triton that it needs. Only a CPU build gets this one.

@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 on Python's reference text. It downloads the model, 350 MB.
 
-pip install 'lightning-rtx[transformers]'
+pip install 'transformers>=4.57'
 torchrun --standalone --nproc-per-node=2 examples/finetune_gpt2.py output/
 """
 

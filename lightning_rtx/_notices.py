@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 
 FOLDER_VARIABLE = "LIGHTNING_RTX_RUN"
+ONE_DEVICE = "it runs on one device"
+_TRAINED = "trained"
 _UNUSED = (
     "lightning-rtx: the command has ended, and no process on this machine trained through "
     "lightning-rtx. It acts where a Python in which it is installed uses DistributedDataParallel, "
@@ -29,12 +31,14 @@ def print_start_line(line: str) -> None:
 @functools.cache
 def note_training() -> None:
     if is_under_run():
-        _is_first("trained")
+        _is_first(_TRAINED)
 
 
 @functools.cache
 def say_left_alone(reason: str) -> None:
     """`reason` is a clause about the program, such as "it runs on one device"."""
+    if reason == ONE_DEVICE and Path(os.environ[FOLDER_VARIABLE], _TRAINED).exists():
+        return  # it is testing what it has trained
     if _is_first(re.sub(r"\W", "-", reason)[:100]):
         print(f"lightning-rtx: the program is left alone, since {reason}.", file=sys.stderr)
 

@@ -84,11 +84,6 @@ def aten_schemas(name: str) -> list[Any]:
     return [getattr(packet, overload)._schema for overload in packet.overloads()]
 
 
-@uses("torch._C._autograd", "_top_saved_tensors_default_hooks", since="2.8")
-def has_saved_tensors_hooks() -> bool:
-    return bool(torch._C._autograd._top_saved_tensors_default_hooks(False))
-
-
 @uses("torch.Tensor", "_base")
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that a view is of, or any other tensor itself."""

@@ -1,4 +1,4 @@
-"""The private methods of transformers' `Trainer` that `RTXTrainer` overrides."""
+"""The private names of transformers that `RTXTrainer` overrides or sets."""
 
 from lightning_rtx._compat import Private
 
@@ -8,3 +8,4 @@ count_items = Private("_get_num_items_in_batch", _TRAINER, since="4.57")
 save_model = Private("_save", _TRAINER)
 save_scaler = Private("_save_scaler", _TRAINER, since="4.57")
 load_scaler = Private("_load_scaler", _TRAINER, since="4.57")
+arguments_device = Private("_setup_devices", "transformers.TrainingArguments")

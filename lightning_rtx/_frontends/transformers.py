@@ -122,6 +122,8 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
 
     def _replace_accelerator(self) -> None:
         args, stock = self.args, self.accelerator
+        if args.device.type == "cpu":  # older versions say "cpu:0", to which nothing can be loaded
+            private.arguments_device.set(args, torch.device("cpu"))
         self.accelerator: Any = _Accelerator(
             args,
             rtx=self._rtx,

@@ -12,7 +12,7 @@ from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._comm.engine import RingEngine
 from lightning_rtx._comm.hierarchy import HierarchicalReduce, stages_to_owners
 from lightning_rtx._compat.autograd import local_shard, version_of
-from lightning_rtx._compat.modules import base_of, has_saved_tensors_hooks, parameter_dict
+from lightning_rtx._compat.modules import base_of, parameter_dict
 from lightning_rtx._config import ShardingConfig
 from lightning_rtx._modules import add_scope, repeated_blocks, swapped_in, untracked
 from lightning_rtx._params.comm_scheduler import CommScheduler, ShardReducer, UnshardedParameters
@@ -187,11 +187,20 @@ class _SavedView(NamedTuple):
     view: tuple[Any, ...]
 
 
+def _has_saved_tensors_hooks() -> bool:
+    """torch's one public sign of active hooks is that it refuses to disable them."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
+
+
 def _regathered_in_backward(
     unsharded: Mapping[ShardedParam, Tensor], fetch: Callable[[ShardedParam], Tensor]
 ) -> AbstractContextManager[Any]:
     """Keep autograd from saving these full tensors, so that they are freed after the forward."""
-    if has_saved_tensors_hooks():
+    if _has_saved_tensors_hooks():
         return contextlib.nullcontext()  # a checkpoint's, which saves nothing, or the user's own
     # Addresses and ids, since autograd keeps these hooks, and they must not keep the weights.
     by_address = {full.data_ptr(): each for each, full in unsharded.items() if full.numel()}

@@ -29,7 +29,7 @@ _rings: dict[ProcessGroup, RingEngine] = {}
 def obstacle(model: DistributedDataParallel) -> str | None:
     comm = Communicator.of(model.process_group) if model.process_group.size() > 1 else None
     if comm is None:
-        return obstacles.ONE_DEVICE
+        return _notices.ONE_DEVICE
     if feature := bypass_in(model):
         return f"its DistributedDataParallel has {feature}"
     if (backend := comm.backends.get(model.device_type)) not in ("gloo", "nccl"):

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-ONE_DEVICE = "it runs on one device"
+from lightning_rtx._notices import ONE_DEVICE
+
 OWN_HOOK = "it brings its own communication hook"
 
 

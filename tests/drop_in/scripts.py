@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import lightning_rtx as rtx
+from lightning_rtx._compat.distributed import can_count_uses
 from tests.harness import accelerator_for, fabric_for, make_trainer
 
 GLOBAL_BATCH = 8
@@ -110,7 +111,8 @@ def accelerate(script, config, make=network, optimize=sgd, **ddp):
 
 
 def plain_ddp(script, config, make=network, optimize=sgd, **ddp):
-    model = DistributedDataParallel(net := make(), gradient_as_bucket_view=bool(config), **ddp)
+    has_views = bool(config) and can_count_uses()
+    model = DistributedDataParallel(net := make(), gradient_as_bucket_view=has_views, **ddp)
     run = Run(net, model, optimize(net), torch.Tensor.backward)
     with rtx.Ring(compression="none") as ring:
         if config is not None:

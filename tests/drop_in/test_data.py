@@ -121,7 +121,8 @@ def test_batches_of_varying_sizes_never_pass_for_the_global_batch(run):
     sizes = [4, 4, 2, 2, 8, 8, 4, 4, 4, 4]
     with pytest.raises(rtx.ElasticityConfigError, match="from 2 to 8 items"):
         run(training(), DataLoader(samples(), batch_sampler=Buckets(sizes)))
-    with warnings.catch_warnings(record=True, action="always") as said:
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
         run(training(), DataLoader(samples(), batch_sampler=LateBuckets(sizes)))
     assert any("global batch is not being held" in str(each.message) for each in said)
 

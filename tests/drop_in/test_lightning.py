@@ -30,7 +30,7 @@ REGISTRIES = [
 @pytest.mark.parametrize("registry", REGISTRIES)
 def test_each_ddp_name_has_a_twin_with_the_same_arguments(registry):
     names = [name for name in registry if name.startswith("ddp")]
-    assert len(names) >= 5
+    assert {"ddp", "ddp_spawn", "ddp_fork", "ddp_notebook"} <= set(names)
     for name in names:
         stock, twin = (
             {"start_method": "popen"} | registry[n]["init_params"] for n in (name, "rtx" + name[3:])

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, Subset
 import lightning_rtx as rtx
 from tests.compare import bits
 from tests.elastic.kit import DATA, VALIDATION, CrashAt, Noting, shuffled, train, trained_on
-from tests.harness.frameworks import WEIGHTS_ONLY
 from tests.pools import on_ranks
 from tests.trainer.kit import WIDTH, make_trainer
+from tests.versions import WEIGHTS_ONLY
 
 
 def leg(workers, resume, stop, path):

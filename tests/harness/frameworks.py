@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import inspect
 import logging
 import os
 import warnings
@@ -25,10 +24,6 @@ QUIET = {
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
 }
-WEIGHTS_ONLY = (
-    {"weights_only": True} if "weights_only" in inspect.signature(L.Trainer.fit).parameters else {}
-)
-"""For `fit` and `load`, which take it from Lightning 2.6."""
 
 
 def as_loader(items):

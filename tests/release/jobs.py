@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 import lightning_rtx as rtx
 from tests.compare import noise
+from tests.versions import WEIGHTS_ONLY
 
 DATA = Path(__file__).parents[1] / "data"
 RELEASES = sorted(DATA.glob("release_*"))
@@ -139,7 +140,7 @@ def trainer(run):
     module = Module()
     module.net = Net(run.overflows)
     fitter = make_trainer(run.config, max_epochs=EPOCHS)
-    fitter.fit(module, run.loader(), ckpt_path=path if run.resumes else None, weights_only=True)
+    fitter.fit(module, run.loader(), ckpt_path=path if run.resumes else None, **WEIGHTS_ONLY)
     run.metrics = dict(fitter.callback_metrics)
     fitter.save_checkpoint(final := run.scratch / "final.ckpt")
     run.weights = flat(torch.load(final)["state_dict"])
@@ -152,7 +153,7 @@ def fabric(run):
     loader, strategy = launched.setup_dataloaders(loader), launched.strategy
     state = {"model": model, "optimizer": optimizer, "step": 0}
     if run.resumes:
-        launched.load(path, state, weights_only=True)
+        launched.load(path, state, **WEIGHTS_ONLY)
     for _ in range(state["step"] * BATCH // LENGTH, EPOCHS):
         for batch in loader:
             net.step, accumulating = state["step"], strategy.is_accumulating

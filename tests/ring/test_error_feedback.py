@@ -11,9 +11,9 @@ import lightning_rtx as rtx
 from lightning_rtx.testing import spawn
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered, noise, true_mean
 from tests.elastic.kit import DATA, CrashAt, train
-from tests.harness.frameworks import WEIGHTS_ONLY
 from tests.ring import each_algorithm
 from tests.ring.test_cuda_executors import as_on_a_card
+from tests.versions import WEIGHTS_ONLY
 
 FEEDBACK = {"compression": "int4", "error_feedback": True}
 SHAPES = [(130, 140), (200,), (300, 64)]

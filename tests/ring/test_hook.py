@@ -57,9 +57,14 @@ def test_gradients_are_the_mean_over_ranks(rank, world_size, device, as_view):
 
 
 @pytest.mark.ranks(2)
-def test_channels_last_and_complex_parameters(rank, device):
+def test_channels_last_parameters(rank, device):
     convolution = nn.Conv2d(16, 40, 3).to(memory_format=torch.channels_last)
     assert_mean_gradients(convolution, lambda r: noise(r, 2, 16, 8, 8), rank, 2, device)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="gloo cannot broadcast complex tensors")
+def test_complex_parameters(rank, device):
     linear = nn.Linear(70, 60, dtype=torch.complex64)
     assert_mean_gradients(linear, lambda r: noise(r, 8, 70) * (1 + 2j), rank, 2, device)
 

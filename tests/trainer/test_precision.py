@@ -10,8 +10,8 @@ from lightning.pytorch.strategies import DDPStrategy
 
 import lightning_rtx as rtx
 from tests.compare import gathered
-from tests.harness.frameworks import WEIGHTS_ONLY
 from tests.trainer.kit import QUIET, Regressor, as_loader, batches, fit, make_trainer
+from tests.versions import WEIGHTS_ONLY
 
 
 def plugin_of(**kwargs):

@@ -5,13 +5,13 @@ import math
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 import lightning_rtx as rtx
 from tests.compare import assert_same_on_all_ranks, bits, gathered
 from tests.trainer.kit import EXACT, WIDTH, Regressor, batches, fit
+from tests.versions import needs_weight_averaging
 
 PRECISIONS = ["16-mixed", "bf16-mixed", "bf16-true", "32-true"]
 
@@ -77,6 +77,7 @@ def test_the_run_ends_as_one_that_never_saw_the_batch(rank, device, precision, c
         )
 
 
+@needs_weight_averaging
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stock_ddp", [False, True])
 def test_a_whole_window_is_taken_back_and_weight_averaging_passes_it_over(rank, device, stock_ddp):
@@ -88,7 +89,7 @@ def test_a_whole_window_is_taken_back_and_weight_averaging_passes_it_over(rank, 
             DDPStrategy() if stock_ddp else None,
             plugins=rtx.RTXPrecision("32-true"),
             accumulate_grad_batches=2,
-            callbacks=EMAWeightAveraging(decay=0.5),
+            callbacks=L.pytorch.callbacks.EMAWeightAveraging(decay=0.5),
         )
 
     items = batches(rank, 6)

@@ -51,9 +51,15 @@ class ElasticShard(DataLoaderShard):  # type: ignore[misc]
         super().begin()
         self.remainder = -1  # there is no padding to cut off
 
+    def _batches(self) -> Iterator[Any]:
+        """For a pass with nothing left, an older Accelerate would yield one batch of None."""
+        sampler = self.cursor.sampler
+        if sampler.start[1] * sampler.accumulation < len(sampler):
+            yield from super().__iter__()
+
     def __iter__(self) -> Iterator[Any]:
         try:
-            for batch in self.cursor.follow(super().__iter__):
+            for batch in self.cursor.follow(self._batches):
                 # Also a script without `accumulate` then steps once for each global batch.
                 if self.sets_sync:
                     private.set_sync_gradients(self.gradient_state)(self.cursor.closes_step)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 import pytorch_lightning
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -196,6 +197,8 @@ class TrainerPrecision(PrecisionBase, _Base):
         if model.automatic_optimization:
             self._end_batch(trainer, trainer.global_step + 1)
         else:
+            # Autocast is still on, and before Lightning 2.6 it keeps its casts of the old weights.
+            torch.clear_autocast_cache()
             session.models.buffers.remember()
         return result
 
