@@ -21,7 +21,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_rtx as rtx
 from tests.harness.frameworks import (
-    WEIGHTS_ONLY,
     accelerator_for,
     as_loader,
     fabric_for,
@@ -30,6 +29,7 @@ from tests.harness.frameworks import (
     training_arguments,
 )
 from tests.harness.job import Result, own_rank, shared_folder
+from tests.versions import WEIGHTS_ONLY
 
 
 def own_loader(job):
