@@ -23,7 +23,7 @@ TORCH = "torch==2.14.1 torchvision==0.29.1"
 REQUIREMENTS = {
     "trl": ["trl==1.20.0 peft==0.22.0"],
     "diffusers": ["diffusers==0.43.0 datasets==5.2.0 tensorboard"],
-    "litgpt": ["litgpt==0.5.13 tokenizers==0.22.2"],
+    "litgpt": ["litgpt==0.5.13 tokenizers==0.22.2 requests"],
     "chemprop": ["chemprop==2.3.1"],
     # It never imports torchaudio, which would bring another torch.
     "yoyodyne": ["jsonargparse[signatures] maxwell omegaconf wandb", "--no-deps yoyodyne==0.5.27"],

@@ -58,7 +58,8 @@ def litgpt():
     from litgpt.utils import save_config
 
     tokenizer()
-    Path("model/tokenizer_config.json").write_text(json.dumps({"eos_token": END}))
+    settings = {"eos_token": END, "tokenizer_class": "GPT2Tokenizer"}
+    Path("model/tokenizer_config.json").write_text(json.dumps(settings))
     config = Config(name="tiny", block_size=256, vocab_size=384, n_layer=2, n_head=2, n_embd=128)
     save_config(config, Path("model"))
     torch.save(GPT(config).state_dict(), "model/lit_model.pth")
