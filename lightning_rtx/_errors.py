@@ -17,6 +17,10 @@ class AgreedRingError(RingError):
     """All ranks have found the same fault, and the link is sound."""
 
 
+class SaveError(RTXError, OSError, RuntimeError):
+    """A checkpoint could not be written. It is of both kinds that the stock writers raise."""
+
+
 class DivergenceError(RTXError):
     """So many steps in a row were skipped that the run cannot be expected to recover."""
 
@@ -33,5 +37,5 @@ class ElasticityIncompatibleWorldSize(ElasticityError):
     """The global batch cannot be split over this number of ranks."""
 
 
-AGREED_ERRORS = AgreedRingError | DivergenceError
+AGREED_ERRORS = AgreedRingError | DivergenceError | SaveError
 """Every rank raises these, at the same point."""

@@ -38,6 +38,19 @@ class RandomStates:
             now.restore()
 
 
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw numbers that are the same on all ranks, and leave the run's streams as they were."""
+    states = RandomStates([torch.default_generator])
+    try:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        yield
+    finally:
+        states.restore()
+
+
 def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state

@@ -7,6 +7,6 @@ except ImportError as _error:
         "lightning_rtx.transformers needs transformers: pip install 'transformers>=4.57'"
     ) from _error
 
-from lightning_rtx._frontends.transformers import RTXTrainer
+from lightning_rtx._frontends.transformers.trainer import RTXTrainer
 
 __all__ = ["RTXTrainer"]

@@ -7,11 +7,12 @@ through the `pipeline`, over one of the `links`. `RingEngine` owns all of these.
 
 from torch.distributed import ProcessGroup
 
-from lightning_rtx._comm.barrier import StoreBarrier
+from lightning_rtx._comm.barrier import Meeting, StoreBarrier
 from lightning_rtx._comm.codecs import kernel_name
 from lightning_rtx._comm.communicator import (
     Communicator,
     SingleRank,
+    activity,
     duration,
     starting_group,
     timeout_for,
@@ -20,6 +21,7 @@ from lightning_rtx._comm.engine import RingEngine, RingStats
 from lightning_rtx._comm.groups import order_nccl_launches, usable_backend
 from lightning_rtx._comm.hierarchy import Hierarchy
 from lightning_rtx._comm.hook import bypass_in, hand_over, parameter_facts
+from lightning_rtx._comm.monitor import Monitor, close_monitors
 from lightning_rtx._comm.plan import PlanCache
 from lightning_rtx._comm.residuals import Residuals
 from lightning_rtx._comm.self_check import check_link
@@ -28,6 +30,8 @@ from lightning_rtx._comm.tensors import as_real
 __all__ = [
     "Communicator",
     "Hierarchy",
+    "Meeting",
+    "Monitor",
     "PlanCache",
     "ProcessGroup",
     "Residuals",
@@ -35,9 +39,11 @@ __all__ = [
     "RingStats",
     "SingleRank",
     "StoreBarrier",
+    "activity",
     "as_real",
     "bypass_in",
     "check_link",
+    "close_monitors",
     "duration",
     "hand_over",
     "kernel_name",

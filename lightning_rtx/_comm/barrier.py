@@ -3,208 +3,217 @@
 A collective there would hang, or pair up with whatever collective the others have gone on to.
 """
 
-import atexit
+import _thread
 import contextlib
 import json
 import os
-import threading
+import queue
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from lightning_rtx._comm.communicator import Communicator, collectives_begun
-from lightning_rtx._comm.engine import carries_ring
-from lightning_rtx._compat import distributed as c10d
+from lightning_rtx._comm.communicator import Communicator
+from lightning_rtx._comm.diagnosis import Status
+from lightning_rtx._comm.monitor import POLL_SECONDS, Monitor, read, read_status
 from lightning_rtx._errors import RingError
 
-_POLL_SECONDS = 0.02
-_ANSWER_SECONDS = 0.25
 _GONE_SECONDS = 1.0
 """Once one rank seems to have gone on, the others have this long to show what they do."""
 _SILENT_SECONDS = 10.0
 """Long, since a rank that holds the GIL or is swapping does not answer either."""
-_ENTRY_SECONDS = 5.0
-_UNSET = "null"
-_CLOSED = "closed"
+_LEAVING_SECONDS = 3.0
+_KEPT_POSTS, _GIVEN_UP = 6, -1
 
-_Progress = list[int]
-"""The calls of `advance`, and the collectives begun since the last. Later compares greater."""
+
+@dataclass
+class Meeting:
+    """The ranks that have come to one call in time, and those that are known not to."""
+
+    number: int
+    present: list[int]
+    missing: list[int] = field(default_factory=list)
+
+
+class _BoundedStore:
+    """A store whose calls fail after a timeout. Its own never return if its server has frozen."""
+
+    def __init__(self, store: dist.Store, timeout: float) -> None:
+        self._store, self._timeout, self._is_stuck = store, timeout, False
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return partial(self._call, name)
+
+    def _call(self, name: str, *args: Any) -> Any:
+        outcome: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def run() -> None:
+            try:
+                outcome.put(getattr(self._store, name)(*args))
+            except RuntimeError as error:
+                outcome.put(error)
+
+        with contextlib.suppress(queue.Empty):
+            if not self._is_stuck:
+                _thread.start_new_thread(run, ())
+                if isinstance(result := outcome.get(timeout=self._timeout), RuntimeError):
+                    raise result
+                return result
+        self._is_stuck = True
+        raise dist.DistStoreError(f"The store has not answered within {self._timeout:g} s.")
 
 
 class StoreBarrier:
-    """Tells whether all ranks have come to a call, and lets the others wait for rank 0.
+    """Tells which ranks have come to a call, and passes small values between them.
 
-    All ranks construct it together, which takes one collective. No method uses any.
+    No method uses a collective. Without a monitor, this rank takes itself for the only one.
     """
 
-    def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
-        self._store: dist.Store | None = None
-        self._thread: threading.Thread | None = None
-        self._stop = threading.Event()
-        self._mark = 0, 0
-        """The calls of `advance`, and the count of collectives at the last of them."""
+    def __init__(self, monitor: Monitor | None = None) -> None:
+        self._monitor = monitor
+        self.rank = monitor.rank if monitor else 0
+        self.token = monitor.token if monitor else os.urandom(8).hex()
+        """It is the same on all ranks, and different in each run."""
         self._round = 0
-        """The number of the last outcome that `missing_ranks` has returned."""
-        self._block: list[int] = []
-        """The progress at the last `following_rank_zero`, and the calls before it at that point."""
-        if comm.size > 1:
-            # A store may outlive a restart of its ranks, so no count of ours would be unique.
-            token = comm.gather(os.urandom(8), torch.device("cpu"))[0].hex()
-            self._store = dist.PrefixStore(f"rtx/{token}", c10d.store_of(comm.group))
-            self._mark = 0, self._collectives()
-
-    def advance(self) -> None:
-        """Note a point that all ranks pass in lockstep, such as a backward. It is local."""
-        if self._store is not None:
-            self._mark = self._mark[0] + 1, self._collectives()
-
-    def watch(self) -> None:
-        """Start the thread that answers `missing_ranks` on other ranks. All ranks call this."""
-        if self._store is not None and self._thread is None:
-            # A client serves one request at a time, so use another where torch can make one.
-            store = self._store.clone() if hasattr(self._store, "clone") else self._store
-            self._thread = threading.Thread(
-                target=self._answer, args=(store,), name="rtx-barrier", daemon=True
-            )
-            self._thread.start()
-            atexit.register(self.close)
+        """The number of the last outcome that `meet` has returned."""
+        self._posted: dict[str, Any] = {}
+        if monitor:
+            self._store: Any = _BoundedStore(monitor.store, monitor.comm.timeout)
+            ranks = monitor.comm.members
+            monitor.keys += ["outcome", *(f"{key}/{r}" for key in ("round", "post") for r in ranks)]
 
     def missing_ranks(self, patience: float | None = None) -> list[int]:
-        """Wait for all ranks to call this, and return those that will not. All get the same list.
+        return self.meet("", patience).missing
 
-        A rank is missing if it has gone on past this point, has closed its barrier or has fallen
+    def meet(self, purpose: str, patience: float | None = None) -> Meeting:
+        """Wait for all ranks to call this with the same purpose. All get the same answer.
+
+        A rank is missing if it has gone on past this point, has closed its monitor or has fallen
         silent, or if it has not come after `patience` seconds. The default is the timeout.
         """
-        if self._store is None:
-            return []
-        self.watch()
-        limit = self._comm.timeout if patience is None else patience
+        if (monitor := self._monitor) is None or monitor.is_closed:
+            self._round += 1
+            return Meeting(self._round, [self.rank])
+        limit = monitor.comm.timeout if patience is None else patience
         try:
-            outcome = self._meet(self._store, limit)
+            while (outcome := self._decide(monitor, purpose, limit))["purpose"] != purpose:
+                self._round = outcome["round"]
         except dist.DistError:  # rank 0 serves the store, and has ended
-            if self._comm.rank == 0:
+            if self.rank == 0:
                 raise
-            return self._comm.members[:1]
-        self._round = outcome["round"]
-        return [self._comm.members[rank] for rank in outcome["missing"]]
+            self._check_alive(0, monitor.statuses.get(0))
+            return Meeting(self._round, [self.rank], [0])
+        self._round, missing = outcome["round"], outcome["missing"]
+        if 0 in missing and self.rank:
+            status = None if outcome["has_timed_out"] else monitor.statuses.get(0, Status())
+            self._check_alive(0, status, may_run=True)
+        return Meeting(self._round, outcome["present"], missing)
 
-    @contextlib.contextmanager
-    def following_rank_zero(self) -> Iterator[None]:
-        """Leave the block only after rank 0 has, unless it does not enter within a few seconds.
-
-        Rank 0 waits for nobody, so it may run the block alone.
-        """
-        store = self._store
-        if store is None:
-            yield
-            return
-        previous, progress = self._block, self._progress()
-        repeats = previous[-1] + 1 if previous[:-1] == progress else 0
-        self._block = block = [*progress, repeats]
-        if self._comm.rank != 0:
-            yield
-            with contextlib.suppress(dist.DistError):  # rank 0 served the store, and has ended
-                self._wait_for_rank_zero(store, block)
-            return
-        store.set("zero", json.dumps({"left": previous, "is_inside": True}))
-        try:
-            yield
-        finally:
-            store.set("zero", json.dumps({"left": block, "is_inside": False}))
-
-    def close(self) -> None:
-        """Stop the thread. From now on this rank is missing for the others."""
-        store, self._store = self._store, None
-        if store is None or self._thread is None:
-            return
-        atexit.unregister(self.close)
-        self._stop.set()
-        self._thread.join(_SILENT_SECONDS)
-        size = self._comm.size
-        with contextlib.suppress(dist.DistError):
-            store.set(f"answer/{self._comm.rank}", json.dumps(_CLOSED))
-            if store.add("closed", 1) == size:
-                by_rank = (f"{name}/{rank}" for name in ("answer", "round") for rank in range(size))
-                for key in ("closed", "asked", "outcome", "zero", *by_rank):
-                    store.delete_key(key)
-
-    def _collectives(self) -> int:
-        """A count that grows alike on all ranks, as long as they run the same code."""
-        count, world = collectives_begun[tuple(self._comm.members)], dist.group.WORLD
-        # gloo also counts sends, of which a ring gives each rank a different number.
-        if world is not None and not carries_ring(world):
-            count += c10d.sequence_number(world)
-        return count
-
-    def _progress(self) -> _Progress:
-        advances, collectives = self._mark
-        return [advances, self._collectives() - collectives]
-
-    def _answer(self, store: dist.Store) -> None:
-        """Publish this rank's progress, but only while some rank is waiting for it."""
-        answered = None
-        with contextlib.suppress(dist.DistError):
-            while not self._stop.wait(_ANSWER_SECONDS):
-                if (asked := _read(store, "asked")) != answered:
-                    answer = {"to": asked, "progress": self._progress()}
-                    store.set(f"answer/{self._comm.rank}", json.dumps(answer))
-                    answered = asked
-
-    def _meet(self, store: dist.Store, limit: float) -> dict[str, Any]:
-        """Join the next round of `missing_ranks`, and give its outcome."""
-        progress, last = self._progress(), _read(store, "outcome")
-        if last and last["round"] > self._round and progress <= last["progress"]:
+    def _decide(self, monitor: Monitor, purpose: str, limit: float) -> dict[str, Any]:
+        """Join the next round, and give its outcome. Of two purposes, the lower rank's is first."""
+        store, progress = self._store, monitor.progress()
+        last = read(store, "outcome")
+        if last and last["round"] > self._round and list(progress) <= last["progress"]:
             return last  # decided while this rank was on its way here
-        number = last["round"] + 1 if last else 1
-        store.set(f"round/{self._comm.rank}", str(number))
+        mine = [last["round"] + 1 if last else 1, purpose]
+        store.set(f"round/{self.rank}", json.dumps(mine))
         started = all_on_course = time.monotonic()
-        heard: dict[int, tuple[Any, float]] = {}
-        while (outcome := _read(store, "outcome")) == last:
+        heard: dict[int, tuple[Status, float]] = {}
+        while (outcome := read(store, "outcome")) == last:
             store.add("asked", 1)
             now, gone = time.monotonic(), []
-            absent = [r for r in range(self._comm.size) if _read(store, f"round/{r}") != number]
+            rounds = {rank: read(store, f"round/{rank}") or [0] for rank in monitor.comm.members}
+            absent = [rank for rank, theirs in rounds.items() if theirs != mine]
+            elsewhere = [rank for rank in absent if rounds[rank][0] == mine[0]]
             for rank in absent:
-                answer = _read(store, f"answer/{rank}")
-                if rank not in heard or heard[rank][0] != answer:
-                    heard[rank] = answer, now
-                is_past = answer == _CLOSED or (answer and answer["progress"] > progress)
-                if is_past or now - heard[rank][1] > _SILENT_SECONDS:
+                status = read_status(store, rank)
+                if rank not in heard or heard[rank][0] != status:
+                    heard[rank] = status, now
+                is_silent = rank != 0 and now - heard[rank][1] > _SILENT_SECONDS
+                is_past = status.is_closed or status.progress > progress
+                if is_silent or is_past or rank in elsewhere or rounds[rank] == [_GIVEN_UP]:
                     gone.append(rank)
-            all_on_course = all_on_course if gone else now
-            is_over = not absent or now - started > limit
-            if is_over or now - all_on_course > _GONE_SECONDS:
+            # Others leave it to rank 0, which writes, to go on without a rank.
+            all_on_course = all_on_course if gone and (0 in gone or 0 not in absent) else now
+            has_timed_out = now - started > limit
+            is_over = not absent or has_timed_out or now - all_on_course > _GONE_SECONDS
+            if is_over and (has_timed_out or self.rank < min(elsewhere, default=self.rank + 1)):
                 ours = {
-                    "round": number,
+                    "round": mine[0],
+                    "purpose": purpose,
                     "progress": progress,
-                    "missing": absent if is_over else gone,
+                    "present": [rank for rank in rounds if rank not in absent],
+                    "missing": absent if has_timed_out else gone,
+                    "has_timed_out": has_timed_out,
                 }
                 # The first proposal of a round stands, and the loop then reads it.
                 store.compare_set("outcome", json.dumps(last) if last else "", json.dumps(ours))
             else:
-                time.sleep(_POLL_SECONDS)
+                time.sleep(POLL_SECONDS * 2)
         return outcome
 
-    def _wait_for_rank_zero(self, store: dist.Store, block: list[int]) -> None:
-        started = last_inside = time.monotonic()
-        while (zero := _read(store, "zero") or {"left": [], "is_inside": False})["left"] < block:
-            now = time.monotonic()
-            if zero["is_inside"]:
-                last_inside = now
-            if now - last_inside > _ENTRY_SECONDS:
-                return
-            if zero["is_inside"] and now - started > self._comm.timeout:
-                raise RingError(
-                    f"Rank {self._comm.members[self._comm.rank]} waited for rank "
-                    f"{self._comm.members[0]} to finish saving, which it did not within "
-                    f"{self._comm.timeout_setting} ({self._comm.timeout:g} s)."
-                )
-            time.sleep(_POLL_SECONDS)
+    def post(self, name: str, value: object) -> None:
+        """Leave a value for the other ranks. A rank's last few stay readable."""
+        self._posted = dict([*(self._posted | {name: value}).items()][-_KEPT_POSTS:])
+        self._set("post", self._posted)
 
+    def _set(self, key: str, value: object) -> None:
+        if self._monitor and not self._monitor.is_closed:
+            with contextlib.suppress(dist.DistError):  # the next read says why
+                self._store.set(f"{key}/{self.rank}", json.dumps(value))
 
-def _read(store: dist.Store, key: str) -> Any:
-    """A key's JSON value, or None. `get` would block until the key exists."""
-    return json.loads(store.compare_set(key, _UNSET, _UNSET))
+    def collect(self, name: str, ranks: list[int], *, waits: bool = True) -> Iterator[Any]:
+        """Give the values that these other ranks post, as they come, or else those so far."""
+        if (monitor := self._monitor) is None:
+            return
+        started = time.monotonic()
+        heard = dict.fromkeys(ranks, (Status(), started))
+        # A large save may take longer than a step, so a rank that still answers gets more time.
+        limits = monitor.comm.timeout, max(monitor.comm.timeout, Communicator.of().timeout)
+        while heard:
+            for rank, (before, heard_at) in list(heard.items()):
+                status, now = monitor.statuses.get(rank, Status()), time.monotonic()
+                heard[rank] = status, heard_at if status == before else now
+                try:
+                    self._store.add("asked", 1)
+                    posted = read(self._store, f"post/{rank}") or {}
+                except dist.DistError:
+                    if waits:
+                        self._check_alive(0, monitor.statuses.get(0))
+                    return
+                if name in posted or not waits:
+                    del heard[rank]
+                    yield posted.get(name)
+                elif status.is_closed or now - heard_at > limits[0] or now - started > limits[1]:
+                    self._check_alive(rank, None)
+                else:
+                    self._check_alive(rank, status, may_run=True)
+            time.sleep(POLL_SECONDS if heard else 0)
+
+    def leave(self, name: str, ranks: list[int], *, has_failed: bool) -> None:
+        """Rank 0, whose process may serve the store, gives the others a moment to have read it."""
+        self.post(name, True)
+        if self.rank != 0:
+            return
+        self._set("round", [_GIVEN_UP] if has_failed else None)  # for those that wait in `meet`
+        deadline = time.monotonic() + _LEAVING_SECONDS
+        while time.monotonic() < deadline:
+            if all(self.collect(name, [rank for rank in ranks if rank], waits=False)):
+                break
+            time.sleep(POLL_SECONDS)
+        self._set("round", None)
+
+    def _check_alive(self, rank: int, status: Status | None, *, may_run: bool = False) -> None:
+        """Raise unless the rank has ended its run in order, or `may_run` and has not failed."""
+        assert self._monitor is not None
+        comm = self._monitor.comm
+        if self._monitor.cause or not status or status.error or not (may_run or status.is_closed):
+            reason = self._monitor.explain(rank) or (
+                f"It did not come within {comm.timeout_setting} ({comm.timeout:g} s)."
+            )
+            raise RingError(f"Rank {self.rank} waited for rank {rank} to save or load. {reason}")

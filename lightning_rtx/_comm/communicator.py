@@ -38,8 +38,36 @@ _START_SECONDS = 300.0
 
 _timed_by_config: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 """Default groups whose timeout came from `ring.timeout`, and so is not the framework's."""
-collectives_begun: Counter[tuple[int, ...]] = Counter()
-"""This process's count for each list of members, over all their groups."""
+ring_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+"""The groups that carry rings, each with the number of rings that were made on it."""
+explainers: dict[Any, None] = {}
+"""The open monitors, in order. The latest that spans a group explains its failures."""
+
+
+class Activity:
+    """Counts what this process has begun, so that ranks can tell which of them is ahead."""
+
+    def __init__(self) -> None:
+        self.collectives: Counter[tuple[int, ...]] = Counter()
+        """For each list of members, over all their groups."""
+        self.exchanges = self.before_batch = 0
+        self.is_in_batch = False
+
+    def on_default_group(self) -> int:
+        # gloo also counts sends, of which a ring gives each rank a different number.
+        world = dist.group.WORLD
+        return 0 if world is None or world in ring_groups else c10d.sequence_number(world)
+
+    def begin_forward(self, *, trains: bool) -> None:
+        self.before_batch = self.on_default_group()
+        self.is_in_batch |= trains
+
+    def begin_exchange(self) -> None:
+        self.before_batch, self.is_in_batch = self.on_default_group(), False
+        self.exchanges += 1
+
+
+activity = Activity()
 
 
 def duration(seconds: float) -> timedelta:
@@ -176,7 +204,7 @@ class Communicator:
 
     def _begin(self, *, is_point_to_point: bool = False) -> None:
         """Count a collective, so that a `StoreBarrier` can tell that this rank has gone on."""
-        collectives_begun[tuple(self.members)] += 1
+        activity.collectives[tuple(self.members)] += 1
         if self.before_collective and not is_point_to_point:
             self.before_collective()
 
@@ -215,7 +243,14 @@ class Communicator:
             raise self.lost(rank, error) from error
 
     def lost(self, rank: int | None, error: RuntimeError) -> RingError:
-        """Name the peer in a transport's error, which gloo does not. None stands for any."""
+        """Name the first cause in a transport's error, or else the peer. None stands for any."""
+        spanning = [each for each in list(explainers) if {*self.members} <= {*each.comm.members}]
+        limit = f"{self.timeout_setting} ({self.timeout:g} s)"
+        suspect = None if rank is None else self.members[rank]
+        if spanning and (cause := spanning[-1].explain(suspect)):
+            return RingError(
+                f"{cause} A rank must answer within {limit}. The transport said: {error}"
+            )
         named = (
             f"rank {self.members[each]}" + (f" on {self.hosts[each]}" if self.hosts else "")
             for each in (self._silent_ranks() if rank is None else [rank])
@@ -224,8 +259,7 @@ class Communicator:
         return RingError(
             f"Rank {self.members[self.rank]} lost contact with {peers}. "
             "That rank has failed, has lost a peer itself, has fewer batches, or did not reach the "
-            f"same exchange within {self.timeout_setting} ({self.timeout:g} s). Its own log may "
-            f"say why. The transport said: {error}"
+            f"same exchange within {limit}. Its own log may say why. The transport said: {error}"
         )
 
     def _silent_ranks(self) -> Sequence[int]:
@@ -415,11 +449,11 @@ class Communicator:
         """Give the next rank time to read our last message, which closing a gloo group discards."""
         if self.size == 1 or not self.has_gloo:
             return
-        with contextlib.suppress(RingError):  # a peer that has closed needs nothing more
-            heard = self.receive(torch.zeros(1), self.next, _SHUTDOWN_TAG)
-            said = self.send(torch.zeros(1), self.previous, _SHUTDOWN_TAG)
-            self.wait(heard, self.next, _SHUTDOWN_SECONDS)
-            self.wait(said, self.previous, _SHUTDOWN_SECONDS)
+        with contextlib.suppress(RuntimeError):  # a peer that has closed needs nothing more
+            heard = self.group.recv([torch.zeros(1)], self.next, _SHUTDOWN_TAG)
+            said = self.group.send([torch.zeros(1)], self.previous, _SHUTDOWN_TAG)
+            heard.wait(duration(_SHUTDOWN_SECONDS))
+            said.wait(duration(_SHUTDOWN_SECONDS))
 
     def abort(self) -> None:
         """Fail every transfer of a gloo group, here and at the peers.
@@ -428,8 +462,8 @@ class Communicator:
         """
         if self.has_gloo:
             for rank in set(range(self.size)) - {self.rank}:
-                with contextlib.suppress(RingError):
-                    self.wait(self.receive(torch.zeros(1), rank, _UNUSED_TAG), rank, 0.001)
+                with contextlib.suppress(RuntimeError):
+                    self.group.recv([torch.zeros(1)], rank, _UNUSED_TAG).wait(duration(0))
 
     def start_all_gather(self, segments: Sequence[Tensor]) -> Callable[[], object]:
         """Start to fill `segments[r]` with rank r's, on a card. Gives the function that waits."""

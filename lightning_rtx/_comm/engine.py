@@ -21,12 +21,14 @@ from lightning_rtx._comm.codecs.wire import EXACT, Codec, Op
 from lightning_rtx._comm.communicator import (
     Communicator,
     SingleRank,
+    ring_groups,
     timeout_for,
     timeout_setting,
 )
 from lightning_rtx._comm.executors import Executor, executor_for
 from lightning_rtx._comm.groups import new_group
 from lightning_rtx._comm.hierarchy import Hierarchy
+from lightning_rtx._comm.monitor import Monitor
 from lightning_rtx._comm.pipeline import Meter
 from lightning_rtx._comm.plan import ExchangePlanner
 from lightning_rtx._comm.residuals import Residuals
@@ -35,8 +37,6 @@ from lightning_rtx._comm.tensors import TensorReducer, sparse_mean
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._config import RingConfig, flatten
 from lightning_rtx._errors import AGREED_ERRORS, ConfigError, RingError
-
-_rings_made: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class RingEngine:
         group: With None, all ranks make a new group together. A given group is left open.
         machine_size: The number of ranks on this machine. By default it is torchrun's.
         parent: Only `branch` gives it. The branch takes its timeout, and owns its group.
+        is_monitored: Whether it needs a `Monitor` of its own, since it is not part of a session.
     """
 
     def __init__(
@@ -85,8 +86,10 @@ class RingEngine:
         machine_size: int | None = None,
         *,
         parent: Communicator | None = None,
+        is_monitored: bool = False,
     ) -> None:
-        self.config = config
+        self.config, self._is_monitored = config, is_monitored
+        self._monitor: Monitor | None = None
         self._machine_size = machine_size or int(os.environ.get("LOCAL_WORLD_SIZE") or 0) or None
         self._settings = flatten(config)
         self._owns_group = group is None or parent is not None
@@ -95,7 +98,7 @@ class RingEngine:
             self._comm, self._serial = group, 0
         else:
             self._comm = _join(group, config, parent)
-            self._serial = _rings_made[self.comm.group] = _rings_made.get(self.comm.group, 0) + 1
+            self._serial = ring_groups[self.comm.group] = ring_groups.get(self.comm.group, 0) + 1
         self.world_size = self.comm.size
         self._routes: dict[torch.device, Route] = {}
         self.meter = Meter()
@@ -115,6 +118,7 @@ class RingEngine:
             try:
                 self.comm.require_same(self._settings)
                 self.comm.learn_hosts(self._machine_size)
+                self._start_monitor(torch.device("cpu"))
             except RingError:
                 self.close()
                 raise
@@ -169,6 +173,11 @@ class RingEngine:
             self._bucket_views.add(reducer.views)
         self._attached += 1
         return reducer
+
+    def explain(self, error: BaseException | None) -> None:
+        """If one of DDP's own collectives has failed so, raise an error that names the cause."""
+        if self._monitor and self._monitor.annotate(error):
+            raise RingError(str(error)) from None
 
     def before_backward(self) -> None:
         """Call this as a backward starts, before it writes to the attached models' buckets."""
@@ -231,6 +240,12 @@ class RingEngine:
             unless_hung(
                 comm, comm.comm_device(device), partial(comm.learn_hosts, self._machine_size)
             )
+            self._start_monitor(device)
+
+    def _start_monitor(self, device: torch.device) -> None:
+        if self._is_monitored and self.comm.size > 1:
+            self._monitor = Monitor(self.comm, device)
+            weakref.finalize(self, self._monitor.close, lingers=False).atexit = False
 
     def _new_route(self, device: torch.device) -> Route:
         comm, config, is_direct = self.comm, self.config, self.algorithm == "direct"
@@ -288,6 +303,9 @@ class RingEngine:
         if comm is None:
             return
         comm.before_collective = None
+        if monitor := self._monitor:
+            self._monitor = None
+            monitor.close(error)
         for branch in self._branches.values():
             branch.close(orderly=orderly)
         # The user may have destroyed all groups already.
@@ -315,10 +333,6 @@ def _kernels(
     compression: str, device: torch.device, ops: tuple[Op, ...], dtype: torch.dtype
 ) -> Kernels:
     return kernels_for(device, _codec(compression, dtype), dtype, ops)
-
-
-def carries_ring(group: dist.ProcessGroup) -> bool:
-    return group in _rings_made
 
 
 def _join(

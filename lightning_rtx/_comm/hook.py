@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_rtx import _notices
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.bucket_views import BucketViews
+from lightning_rtx._comm.communicator import activity
 from lightning_rtx._comm.hierarchy import HierarchicalReduce, Hierarchy, stages_to_all
 from lightning_rtx._comm.plan import Plan, PlanCache
 from lightning_rtx._comm.tensors import as_real, describe
@@ -200,6 +201,7 @@ class BucketReducer:
 
     def _begin_backward(self) -> None:
         self._held = []  # left by a backward that raised
+        activity.begin_exchange()
         if self.on_first_use:
             self.on_first_use()
             self.on_first_use = None

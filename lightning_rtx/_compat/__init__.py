@@ -6,8 +6,11 @@ dropped one gives an error with its name and version, and never a silently diffe
 
 import functools
 import importlib
+import inspect
+import itertools
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -107,6 +110,40 @@ class _Override:
         except RTXError:
             owner.__new__ = lambda *_, **__: self._private.check()  # type: ignore[assignment]
         setattr(owner, self._private.name, self._method)
+
+
+class Overrides:
+    """Replaces attributes of a framework's objects for a while, where it has no hook."""
+
+    def __init__(self) -> None:
+        self._made: list[tuple[object, str, list[object]]] = []
+
+    def put(self, holder: object, name: Private | str, method: Callable[..., Any]) -> None:
+        """`method` gets the original as its first argument."""
+        if isinstance(name, Private):
+            name.check()
+            name = name.name
+            if not hasattr(holder, name):  # in a version from before it came
+                return
+        self.set(holder, name, functools.partial(method, getattr(holder, name)))
+
+    def set(self, holder: object, name: str, value: object) -> None:
+        own = vars(holder)
+        self._made.append((holder, name, [own[name]] if name in own else []))
+        own[name] = value
+
+    def close(self) -> None:
+        while self._made:
+            holder, name, earlier = self._made.pop()
+            vars(holder).pop(name, None)
+            vars(holder).update((name, value) for value in earlier)
+
+
+def is_called_by(*functions: Callable[..., Any], depth: int | None = None) -> bool:
+    """Whether one of these is among the callers of the function that asks, or the nearest few."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), depth)
+    codes = {inspect.unwrap(function).__code__ for function in functions}
+    return any(frame.f_code in codes for frame, _ in callers)
 
 
 def _missing(owner: str, name: str) -> RTXError:

@@ -6,6 +6,7 @@ _ACCELERATOR = "accelerate.Accelerator"
 
 do_sync = Private("_do_sync", _ACCELERATOR)
 models = Private("_models", _ACCELERATOR)
+dataloaders = Private("_dataloaders", _ACCELERATOR)
 optimizers = Private("_optimizers", _ACCELERATOR)
 is_prepared = Private("_is_accelerate_prepared", _ACCELERATOR)
 original_forward = Private("_original_forward", _ACCELERATOR)

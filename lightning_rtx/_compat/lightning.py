@@ -1,7 +1,5 @@
 """Lightning's private names, under both of the names by which it can be imported."""
 
-from collections.abc import Callable
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -57,32 +55,10 @@ spawning_launcher = Private("_MultiProcessingLauncher", *in_trainer("strategies.
 mock_optimizer = Private("_MockOptimizer", *in_trainer("core.optimizer"))
 tuner_exit = Private("_TunerExitException", *in_trainer("utilities.exceptions"))
 
+wrapped_sampler = Private("_sampler", *_in_fabric("utilities.distributed._DatasetSamplerWrapper"))
 fabric_precision = Private("_precision", *_FABRIC_DDP)
 fabric_setup_distributed = Private("_setup_distributed", *_FABRIC_DDP)
 fabric_convert_state = Private("_convert_stateful_objects_in_state", *_FABRIC_DDP)
-
-
-class Overrides:
-    """Replaces methods of a Trainer's inner objects for one fit, where Lightning has no hook."""
-
-    def __init__(self) -> None:
-        self._made: list[tuple[object, str]] = []
-
-    def put(self, holder: object, name: Private | str, method: Callable[..., Any]) -> None:
-        """`method` gets the original as its first argument."""
-        if isinstance(name, Private):
-            name.check()
-            name = name.name
-            if not hasattr(holder, name):  # in a version from before it came
-                return
-        vars(holder).pop(name, None)
-        vars(holder)[name] = partial(method, getattr(holder, name))
-        self._made.append((holder, name))
-
-    def clear(self) -> None:
-        while self._made:
-            holder, name = self._made.pop()
-            vars(holder).pop(name, None)
 
 
 class _OptionalBackward:

@@ -23,11 +23,20 @@ _DATA = in_trainer(f"{_CONNECTORS}.data_connector._DataConnector")
 _CHECKPOINTS = in_trainer("callbacks.ModelCheckpoint")
 
 accelerator_connector = Private("_accelerator_connector", *_TRAINER)
+checkpoint_connector = Private("_checkpoint_connector", *_TRAINER)
 data_connector = Private("_data_connector", *_TRAINER)
 logger_connector = Private("_logger_connector", *_TRAINER)
 signal_connector = Private("_signal_connector", *_TRAINER)
 prepare_dataloader = Private("_prepare_dataloader", *_DATA)
 sigterm_handler = Private("_sigterm_notifier_fn", *_SIGNALS)
+requeue_handler = Private("_slurm_sigusr_handler_fn", *_SIGNALS)
+loaded_path = Private(
+    "_ckpt_path", *in_trainer(f"{_CONNECTORS}.checkpoint_connector._CheckpointConnector")
+)
+end_validation = Private("_on_evaluation_end", *in_trainer("loops._EvaluationLoop"))
+_should_validate = Private("_should_check_val_fx", *_EPOCH_LOOP)
+_training_results = Private("_results", *_EPOCH_LOOP)
+_data_fetcher = Private("_data_fetcher", *_FIT_LOOP)
 broadcast_sigterm = Private("_broadcast_sigterm_tensor", *_EPOCH_LOOP, since="2.6")
 is_last_batch = Private("_num_ready_batches_reached", *_EPOCH_LOOP)
 should_accumulate = Private("_should_accumulate", *_FIT_LOOP)
@@ -35,7 +44,7 @@ is_resuming = Private("_resuming_from_checkpoint", *_FIT_LOOP, since="2.6")
 logged_step = Private("_batches_that_stepped", *_EPOCH_LOOP)
 _build_kwargs = Private("_build_kwargs", *_EPOCH_LOOP)
 _combined_loader = Private("_combined_loader", *_FIT_LOOP)
-_is_restarting = Private("_restarting", *_FIT_LOOP)
+is_restarting = Private("_restarting", *_FIT_LOOP)
 _time_interval = Private(
     "_val_check_time_interval", *in_trainer("trainer.setup._init_debugging_flags"), since="2.6"
 )
@@ -125,7 +134,7 @@ def enter_epoch(trainer: pl.Trainer, epoch: int) -> None:
     for counts in (loop.epoch_progress.current, loop.epoch_progress.total):
         _set(counts, epoch)
     for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
-        _is_restarting.set(each, False)
+        is_restarting.set(each, False)
         if hasattr(each, "reset_restart_stage"):  # which Lightning 2.4 lacks
             each.reset_restart_stage()
     loop.epoch_loop.val_loop.batch_progress.reset_on_run()
@@ -172,16 +181,66 @@ def pending_plateau_metrics(trainer: pl.Trainer, epoch: int) -> dict[int, float]
     Lightning steps them after it has saved the epoch's checkpoint.
     """
     is_over = trainer.fit_loop.epoch_progress.current.completed > epoch
-    if is_over or not trainer.lightning_module.automatic_optimization:
-        return {}
-    return {
-        index: float(trainer.callback_metrics[config.monitor])
+    metrics, configs = trainer.callback_metrics, trainer.lr_scheduler_configs
+    due = [] if is_over else due_plateaus(trainer, "epoch", epoch)
+    return {i: float(metrics[name]) for i in due if (name := configs[i].monitor or "") in metrics}
+
+
+def due_plateaus(trainer: pl.Trainer, interval: str, epoch: int) -> list[int]:
+    """The plateau schedulers that Lightning steps after the batch in hand, or after `epoch`."""
+    loop, is_step = trainer.fit_loop, interval == "step"
+    if not trainer.lightning_module.automatic_optimization or (
+        is_step and should_accumulate(loop)()
+    ):
+        return []
+    count = (loop.batch_idx if is_step else epoch) + 1
+    return [
+        index
         for index, config in enumerate(trainer.lr_scheduler_configs)
-        if config.reduce_on_plateau
-        and config.interval == "epoch"
-        and (epoch + 1) % config.frequency == 0
-        and config.monitor in trainer.callback_metrics
-    }
+        if config.reduce_on_plateau and config.interval == interval and not count % config.frequency
+    ]
+
+
+def is_validation_due(trainer: pl.Trainer) -> bool:
+    loop = trainer.fit_loop
+    return bool(_should_validate(loop.epoch_loop)(_data_fetcher(loop)))
+
+
+def validates_on_restart(trainer: pl.Trainer) -> bool:
+    """Whether Lightning itself will run the validation that was due, as 2.4 always does."""
+    return getattr(trainer.fit_loop.epoch_loop.val_loop, "restarted_mid_evaluation", True)
+
+
+def validate(trainer: pl.Trainer) -> None:
+    """Run a whole validation, as between two batches."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    is_restarting.set(loop, False)
+    trainer.validating = True
+    loop.run()
+    trainer.training = True
+
+
+def enter_last_batch(trainer: pl.Trainer) -> None:
+    """Set the batch counters as they are when an epoch's last batch is over."""
+    loop = trainer.fit_loop.epoch_loop
+    for counts in (loop.batch_progress.current, loop.batch_progress.total):
+        _set(counts, counts.ready)
+    loop.batch_progress.is_last_batch = True
+    is_automatic = trainer.lightning_module.automatic_optimization
+    logged_step.set(loop, trainer.global_step if is_automatic else loop.batch_progress.total.ready)
+
+
+def scalar_metrics(trainer: pl.Trainer, *, with_epoch_means: bool) -> dict[str, float]:
+    """What callbacks may monitor. All ranks compute the training epoch's means together."""
+    metrics = dict(trainer.callback_metrics)
+    if with_epoch_means:
+        metrics |= _training_results(trainer.fit_loop.epoch_loop).metrics(False)["callback"]
+    return {name: float(v) for name, v in metrics.items() if torch.is_tensor(v) and v.numel() == 1}
+
+
+def restore_metrics(trainer: pl.Trainer, metrics: dict[str, float]) -> None:
+    tensors = {name: torch.tensor(value, device="cpu") for name, value in metrics.items()}
+    _callback_metrics(logger_connector(trainer)).update(tensors)
 
 
 def _set(counts: Any, value: int) -> None:

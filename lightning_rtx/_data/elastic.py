@@ -9,11 +9,12 @@ from torch.utils.data import DataLoader
 
 from lightning_rtx._comm import Communicator, SingleRank
 from lightning_rtx._config import RTXConfig, flatten
-from lightning_rtx._data import loaders, probe
+from lightning_rtx._data import loaders, orders, probe
 from lightning_rtx._data.deepspeed import check_scheduler
 from lightning_rtx._data.planner import Planner
 from lightning_rtx._data.position import Cursor
 from lightning_rtx._data.sampler import ElasticSampler
+from lightning_rtx._data.streams import Stream, has_state
 from lightning_rtx._durable import FORMAT, check_format
 from lightning_rtx._errors import ElasticityConfigError, ElasticityError
 
@@ -51,6 +52,8 @@ class ElasticData:
         """None while the order of the data is the user's."""
         self.cursor: Cursor | None = None
         """It follows a loop of the user's own, if the order is ours."""
+        self.stream: Stream | None = None
+        """It keeps the place if the order is the user's, and the loader has a state."""
         self.has_loader = False
         self.position = (0, 0)
         """An epoch, and the steps of it that are done."""
@@ -60,10 +63,12 @@ class ElasticData:
         self._resumed: dict[str, Any] = {}
         self.may_vary = False
         """Whether the loader's batches need `check_batch`, since it does not state their size."""
-        self._is_unchecked = self._was_misfit = False
+        self._is_unchecked = self._was_misfit = self._has_state = False
+        self._place: tuple[tuple[int, int], Mapping[str, Any]] | None = None
+        """A checkpoint's position, and this rank's state of the stream there."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_comm": SingleRank()}  # a copy is outside the run
+        return vars(self) | {"_comm": SingleRank(), "stream": None}  # a copy is outside the run
 
     def check_not_hand_set(self, name: str, value: int) -> None:
         if value != 1 and not self.config.ignore_non_elastic_batch_info:
@@ -77,7 +82,7 @@ class ElasticData:
 
         With `may_be_sharded`, the ranks' datasets may be parts that the user has dealt out.
         """
-        if obstacle := loaders.obstacle(loader):
+        if obstacle := loaders.obstacle(loader) or self._obstacle_in_sampler(loader):
             self.accept(loader, obstacle)
             return None
         per_item, length = self.config.samples_per_item, len(loader.dataset)
@@ -98,8 +103,9 @@ class ElasticData:
             return None
         self._check_same({"the dataset's length": length})
         self._seed = self._resumed.get("seed", self._seed if seeds[0] is None else seeds[0])
+        source, self.stream = loaders.own_sampler(loader), None
         self.sampler = ElasticSampler(
-            length,
+            length if source is None else len(source),
             self.plan.global_batch_size // per_item,
             micro,
             self._rank,
@@ -107,6 +113,7 @@ class ElasticData:
             order.shuffle,
             loaders.drops_last(loader),
             self._seed,
+            source,
         )
         if not self.sampler.steps:
             raise ElasticityConfigError(
@@ -117,6 +124,14 @@ class ElasticData:
         self.seek(self.position)
         self.cursor = Cursor(self, self.sampler)
         return loaders.with_batches(loader, self.sampler, micro)
+
+    def _obstacle_in_sampler(self, loader: DataLoader[Any]) -> str | None:
+        sampler = loaders.own_sampler(loader)
+        mine = 0 if sampler is None else orders.digest(sampler, loader.dataset)
+        if len(digests := set(self._comm.all_gather_object(mine))) == 1 and None not in digests:
+            return None
+        name = type(sampler).__name__
+        return f"it has a sampler of its own, {name}, that depends on more than seed and epoch"
 
     def resize(self, loader: DataLoader[Any], reason: str) -> DataLoader[Any]:
         """Change only the batch size, for a front end that cannot weigh micro-batches."""
@@ -161,24 +176,51 @@ class ElasticData:
 
     def _keep_order(self, loader: Any, reason: str, *, is_sharded: bool = False) -> None:
         """Go on with the user's order of the data, and say what that costs."""
-        plan, self.sampler, self.cursor = self.plan, None, None
+        plan, self.sampler, self.cursor, self.stream = self.plan, None, None, None
         if plan.micro_batch_size * plan.accumulation_steps * self._size != plan.global_batch_size:
             raise ElasticityConfigError(
                 f"{reason} So allow_uneven cannot be used, which needs {plan}. Choose a batch that "
                 "splits evenly."
             )
         self._describe(dataset_length=None if is_sharded else loaders.dataset_length(loader))
+        self._has_state = has_state(loader) or has_state(getattr(loader, "dataset", None))
         if self._rank == 0:
             warnings.warn(
                 f"{reason} The run has {plan}, and keeps that global batch on resume. But a step's "
-                "samples may depend on the world size, a resume in mid-epoch may repeat or miss "
-                "some, and an epoch's last batch may be padded or misweighted.",
+                "samples may depend on the world size, a resume in mid-epoch "
+                + "on another world size "
+                * self._has_state
+                + "may repeat or miss some, and an epoch's last batch may be padded or "
+                "misweighted.",
                 stacklevel=1,
             )
 
+    def follow_stream(self, loader: Any, dataset: Any, per_batch: int = 1) -> Stream | None:
+        """Keep the place in an accepted loader, if it has a state. Iterate through the result.
+
+        `loader` is the one that reads `dataset` in the end, `per_batch` times for a micro-batch.
+        """
+        if self._has_state and self.sampler is None:
+            self.stream = Stream(loader, dataset, self.plan.accumulation_steps * per_batch)
+            self.seek(self.position)
+        return self.stream
+
+    @property
+    def has_stream_place(self) -> bool:
+        """Whether a checkpoint has given the stream its place."""
+        return self.stream is not None and self._place is not None
+
+    def end_step(self) -> None:
+        """Move the position by a step of a loop of the user's own."""
+        if self.cursor and self.cursor.index is not None:
+            self.cursor.end_step()
+        elif self.stream:
+            self.stream.note_training()
+            self.position = self.stream.position
+
     def check_first_batch(self, loader: Any) -> None:
         """Check at setup a loader that does not state its batch size."""
-        if self._is_unchecked:
+        if self._is_unchecked and not self._has_state:  # which a look would move
             self.check_batch(next(iter(loader), None), is_first=True)
 
     def checked(self, start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
@@ -223,10 +265,21 @@ class ElasticData:
         self.position = position
         if self.sampler is not None:
             self.sampler.epoch, self.sampler.start = position[0], position
+        if self.stream is not None:
+            saved_at, saved = self._place or (None, None)
+            self.stream.seek(position, saved if saved_at == position else None)
 
-    def state(self) -> dict[str, Any]:
+    def state(self, *, gathers: bool = True) -> dict[str, Any]:
+        """With `gathers`, all ranks call this together, and rank 0 gets the streams of all."""
         epoch, step = self.position
-        return {
+        streams = {}
+        if self.stream:
+            mine = self.stream.state_at(self.position)
+            ranks = self._comm.gather_object(mine) if gathers else None
+            # Another rank's stream can still be read again up to its place.
+            alone = [mine if r == self._rank else mine | {"state": None} for r in range(self._size)]
+            streams = {"streams": ranks or alone}
+        return streams | {
             "format": FORMAT,
             "global_batch_size": self.plan.global_batch_size,
             "world_size": self._size,
@@ -253,7 +306,15 @@ class ElasticData:
             self._describe(**self._data)
         if self.sampler is not None:
             self.sampler.seed = self._seed
-        self.seek((state["epoch"], state["step"]))
+        position, streams = (state["epoch"], state["step"]), state.get("streams", ())
+        self._place = (position, streams[self._rank]) if len(streams) == self._size else None
+        if streams and not self._place and self._rank == 0:
+            warnings.warn(
+                f"The checkpoint holds the training stream's place for {len(streams)} rank(s), and "
+                f"this run has {self._size}. The stream starts again from its beginning.",
+                stacklevel=1,
+            )
+        self.seek(position)
 
     def _describe(self, **data: Any) -> None:
         saved = self._resumed.pop("data", {})  # a loader that is reloaded later may differ

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Generator
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -34,15 +35,20 @@ def obstacle(loader: object) -> str | None:
         return "it keeps a state of its own"
     if has_own_batch_sampler(loader):
         return f"it has a batch sampler of its own, {type(loader.batch_sampler).__name__}"
+    if not isinstance(sampler := _sampler(loader), Sized):
+        return f"its sampler, {type(sampler).__name__}, has no length"
+    return None
+
+
+def own_sampler(loader: Any) -> Any:
+    """The loader's sampler, unless it only goes through the dataset once, shuffled or not."""
     sampler, length = _sampler(loader), len(loader.dataset)
     if type(sampler) is DistributedSampler and len(sampler.dataset) == length:  # type: ignore[arg-type]
         return None
     is_plain = type(sampler) is SequentialSampler or (
         type(sampler) is RandomSampler and not sampler.replacement
     )
-    if is_plain and len(sampler) == length:
-        return None
-    return f"it has a sampler of its own, {type(sampler).__name__}"
+    return None if is_plain and len(sampler) == length else sampler
 
 
 def has_own_batch_sampler(loader: object) -> bool:
@@ -59,7 +65,8 @@ def order_of(loader: DataLoader[Any]) -> Order:
         return Order(sampler.shuffle, sampler.seed)
     if isinstance(sampler, RandomSampler):
         return Order(True, sampler.generator.initial_seed() if sampler.generator else None)
-    return Order(False, None)
+    generator = getattr(sampler, "generator", None)
+    return Order(False, generator.initial_seed() if isinstance(generator, Generator) else None)
 
 
 def is_shuffled(loader: DataLoader[Any]) -> bool:
@@ -97,6 +104,15 @@ def with_batches(
     vars(made).update(attributes, _iterator=None)
     if not getattr(made, "in_order", True):  # a batch's weight goes by its place
         made.in_order = True
+    return made
+
+
+def with_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
+    """The same batch size in another order."""
+    made = copy.copy(loader)
+    vars(made).update(sampler=sampler)
+    if size := items_per_batch(loader):
+        vars(made).update(batch_sampler=BatchSampler(sampler, size, drops_last(loader)))
     return made
 
 

@@ -1,12 +1,10 @@
 """Look at a loader's first batches, to see that an item is as many samples as the plan counts."""
 
-import contextlib
 import copy
 import dataclasses
 import itertools
-import random
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from lightning_rtx._data import loaders
 from lightning_rtx._errors import ElasticityConfigError
+from lightning_rtx._random import seeded
 
 _ADVICE = (
     "If each item of the dataset is a ready-made batch, set elasticity.samples_per_item to its "
@@ -111,7 +110,7 @@ def batch_sizes(loader: Any) -> set[int]:
         return set()
     try:  # a pass may move the sampler's state
         sampler = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
-        with _own_random_numbers():
+        with seeded(0):
             sizes = list(map(len, itertools.islice(sampler, _MAX_BATCHES)))
     except Exception:  # the user's own code; its batches are still checked as they come
         return set()
@@ -136,20 +135,5 @@ def _collate(loader: DataLoader[Any], sizes: list[int]) -> list[Look]:
         pin_memory=False,
         generator=None,
     )
-    with _own_random_numbers():
+    with seeded(0):
         return [Look.at(batch) for batch in probe]
-
-
-@contextlib.contextmanager
-def _own_random_numbers() -> Iterator[None]:
-    """Draw numbers that are the same on all ranks, and leave the run's streams as they were."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

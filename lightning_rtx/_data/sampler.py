@@ -3,8 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+
+from lightning_rtx._data import orders
 
 
 @dataclass
@@ -23,6 +26,8 @@ class ElasticSampler:
     shuffle: bool
     drop_last: bool
     seed: int
+    source: Any = None
+    """A sampler of the user's own, which then gives each epoch's order."""
     epoch: int = 0
     start: tuple[int, int] = (0, 0)
     """An epoch, and the steps of it that are done already. `len` still counts them."""
@@ -45,7 +50,10 @@ class ElasticSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         order = torch.arange(self.length, device="cpu")
-        if self.shuffle:  # as DistributedSampler does
+        if self.source is not None:
+            order = orders.draw(self.source, self.seed, self.epoch)
+            self.length = len(order)
+        elif self.shuffle:  # as DistributedSampler does
             generator = torch.Generator().manual_seed((self.seed + self.epoch) % 2**64)
             order = torch.randperm(self.length, generator=generator, device="cpu")
         done = self.start[1] if self.start[0] == self.epoch else 0

@@ -35,7 +35,7 @@ class Ring:
                 f"bucket_mb={config.bucket_mb:g} is not allowed here, since you make DDP and its "
                 "buckets. Give DistributedDataParallel bucket_cap_mb."
             )
-        self._start(RingEngine(group, config))
+        self._start(RingEngine(group, config, is_monitored=True))
 
     def _start(self, engine: RingEngine) -> None:
         self._engine = engine
@@ -80,7 +80,10 @@ class Ring:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._engine.close(error)
+        try:
+            self._engine.explain(error)
+        finally:
+            self._engine.close(error)
 
 
 def _watch(session: Session, model: DistributedDataParallel) -> None:
@@ -139,6 +142,14 @@ class LossScaler:
     def last_step_skipped(self) -> bool:
         """Whether the latest optimizer step was skipped. The same on all ranks."""
         return self._session.state.skips.last
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether any rank has got SIGTERM. It turns true on all ranks in the same `update`.
+
+        The signal is caught from the first time that this is read.
+        """
+        return self._loop.should_stop
 
     def scale(self, loss: Any, num_items: Any = None) -> Any:
         """What to call `backward` on, for a tensor or for a list or tuple of them.

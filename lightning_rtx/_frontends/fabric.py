@@ -1,24 +1,36 @@
 """The front end for Fabric: its precision plugin and its strategy."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import lightning.fabric
+import lightning_fabric
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
+from lightning_rtx._comm import SingleRank
+from lightning_rtx._compat import is_called_by
 from lightning_rtx._compat import lightning as private
 from lightning_rtx._config import ConfigSource
+from lightning_rtx._data import loaders
 from lightning_rtx._data.planner import BatchPlan
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._frontends.lightning import PrecisionBase, StrategyBase, unwrapped
+from lightning_rtx._frontends.lightning import (
+    FollowedLoader,
+    PrecisionBase,
+    StrategyBase,
+    following_stream,
+    unwrapped,
+)
 from lightning_rtx._hooks import RunHook
 from lightning_rtx._session import Session
 from lightning_rtx._session.ddp import check_static_graph
+from lightning_rtx._session.receiving import checkpoint_of_rank_zero
 from lightning_rtx._transforms import qat
 
 if TYPE_CHECKING:
@@ -27,6 +39,7 @@ else:
     _Base = object
 
 _KEY = "lightning_rtx"
+_FABRICS = lightning.fabric.Fabric, lightning_fabric.Fabric
 
 
 class FabricPrecision(PrecisionBase):
@@ -112,6 +125,18 @@ class FabricStrategy(StrategyBase, _Base):
         """The latest step's `rtx/` metrics, for `fabric.log_dict`."""
         return dict(self._session.metrics)
 
+    @property
+    def should_stop(self) -> bool:
+        """Whether any rank has got SIGTERM. It turns true on all ranks at the end of one step.
+
+        The signal is caught from the first time that this is read.
+        """
+        return self._plugin._loop.should_stop
+
+    def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
+        with self._explaining():
+            return super().all_reduce(*args, **kwargs)
+
     @private.fabric_setup_distributed.override
     def _setup_our_group(self) -> None:
         self._start_group(private.fabric_setup_distributed(super()))
@@ -156,16 +181,19 @@ class FabricStrategy(StrategyBase, _Base):
         return optimizer
 
     def process_dataloader(self, dataloader: Any) -> Any:
+        dataloader = super().process_dataloader(dataloader)
         if (data := self._session.data) is None or data.has_loader:
             return dataloader
-        is_dealt = isinstance(getattr(dataloader, "sampler", None), DistributedSampler)
-        ours = self._session.prepare_loader(dataloader, may_be_sharded=not is_dealt)
+        sampler, given = getattr(dataloader, "sampler", None), dataloader
+        if type(sampler).__name__ == "DistributedSamplerWrapper":  # round the user's own
+            given = loaders.with_sampler(dataloader, private.wrapped_sampler(sampler.dataset))  # type: ignore[union-attr]
+        is_dealt = isinstance(sampler, DistributedSampler)
+        ours = self._session.prepare_loader(given, may_be_sharded=not is_dealt)
         check_static_graph(private.ddp_kwargs(self).get("static_graph"), self._accumulation())
         if cursor := data.cursor:
-            return _Loader(ours, cursor.follow, cursor.pass_length)
-        return (
-            _Loader(dataloader, data.checked, dataloader.__len__) if data.may_vary else dataloader
-        )
+            return FollowedLoader(ours, cursor.follow, cursor.pass_length)
+        kept = following_stream(dataloader, data)
+        return FollowedLoader(kept, data.checked, partial(len, kept)) if data.may_vary else kept
 
     def clip_gradients_norm(
         self,
@@ -200,13 +228,18 @@ class FabricStrategy(StrategyBase, _Base):
         for name, model in _models_in(state).items():
             if ranges := qat.ranges_of(model):
                 content.setdefault(qat.CHECKPOINT_KEY, {})[name] = ranges
-        if self.is_global_zero:
-            self._write(content, path, storage_options)
+        is_joint = is_called_by(*(fabric.save for fabric in _FABRICS))
+        self._save(content, path, storage_options, is_joint=is_joint)
 
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Our state travels with the optimizer's, so loading only weights starts a new run."""
         self._loaded = None
-        rest = super().load_checkpoint(path, state, *args, **kwargs)
+        is_joint = is_called_by(*(fabric.load for fabric in _FABRICS))
+        comm = self._world().comm() if is_joint else SingleRank()
+        local = Path(path) if isinstance(path, str | Path) else None
+        with checkpoint_of_rank_zero(comm, local) as found:
+            source = path if found in (None, local) else found
+            rest = super().load_checkpoint(source, state, *args, **kwargs)
         ours, ranges = rest.pop(_KEY, None), rest.pop(qat.CHECKPOINT_KEY, {})
         filled = state if isinstance(state, dict) else {}
         for name, model in _models_in(filled).items():
@@ -229,7 +262,7 @@ class FabricStrategy(StrategyBase, _Base):
 
     def teardown(self) -> None:
         if self._plugin:
-            self._session.close()
+            self._plugin._loop.close()
         super().teardown()
 
 
@@ -265,19 +298,3 @@ def _is_optimizer_state(value: object) -> bool:
 
 def _models_in(state: dict[str, Any]) -> dict[str, nn.Module]:
     return {name: unwrapped(each) for name, each in state.items() if isinstance(each, nn.Module)}
-
-
-class _Loader:
-    """The training loader under elasticity. Each pass over it goes through `follow`."""
-
-    def __init__(
-        self, loader: Any, follow: Callable[..., Iterator[Any]], length: Callable[[], int]
-    ) -> None:
-        vars(self).update(vars(loader))  # where Fabric's own wrapper looks for attributes
-        self._loader, self._follow, self._length = loader, follow, length
-
-    def __len__(self) -> int:
-        return self._length()
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._follow(partial(iter, self._loader))

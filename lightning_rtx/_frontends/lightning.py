@@ -18,10 +18,17 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import Self
 
-from lightning_rtx import _registry
-from lightning_rtx._comm import check_link, order_nccl_launches, starting_group, usable_backend
+from lightning_rtx import _registry, _workers
+from lightning_rtx._comm import (
+    SingleRank,
+    check_link,
+    order_nccl_launches,
+    starting_group,
+    usable_backend,
+)
 from lightning_rtx._compat import lightning as private
 from lightning_rtx._config import AmpConfig, ConfigSource, RTXConfig, resolve_config, unknown_name
+from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._durable import replacing
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._frontends.ddp import Faces, Ring
@@ -35,6 +42,7 @@ from lightning_rtx._frontends.precision import (
 )
 from lightning_rtx._session import RunState, Session, World
 from lightning_rtx._session.ddp import check_no_other_hook, warn_of_shared_store
+from lightning_rtx._session.saving import saving_together
 
 if TYPE_CHECKING:
     from lightning.fabric.plugins import Precision as _Base
@@ -249,6 +257,34 @@ class StrategyBase:
     def _world(self: Any) -> World:
         return World(self.world_size, self.num_processes, self.root_device)
 
+    def _explaining(self) -> AbstractContextManager[None]:
+        return self._session.models.explaining() if self._plugin else contextlib.nullcontext()
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        with self._explaining():
+            super().barrier(*args, **kwargs)  # type: ignore[misc]
+
+    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
+        with self._explaining():
+            return super().broadcast(*args, **kwargs)  # type: ignore[misc]
+
+    def all_gather(self, *args: Any, **kwargs: Any) -> Any:
+        with self._explaining():
+            return super().all_gather(*args, **kwargs)  # type: ignore[misc]
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        _workers.shelter_spawned_workers(dataloader)
+        return dataloader
+
+    def _save(
+        self: Any, checkpoint: dict[str, Any], path: Any, options: Any, *, is_joint: bool
+    ) -> None:
+        """`is_joint` says that all ranks make the call, so that all can learn of a failure."""
+        comm = self._world().comm() if is_joint else SingleRank()
+        with self._explaining(), saving_together(comm, path):
+            if self.is_global_zero:
+                self._write(checkpoint, path, options)
+
     def _write(self: Any, checkpoint: dict[str, Any], path: Any, options: Any) -> None:
         """Write so that a kill cannot harm the checkpoint before.
 
@@ -262,6 +298,32 @@ class StrategyBase:
                     torch.save(checkpoint, file)
                 return
         self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=options)
+
+
+class FollowedLoader:
+    """The training loader under elasticity. Each pass over it goes through `follow`."""
+
+    def __init__(
+        self, loader: Any, follow: Callable[..., Iterator[Any]], length: Callable[[], int]
+    ) -> None:
+        vars(self).update(vars(loader))  # where Fabric's own wrapper looks for attributes
+        self._loader, self._follow, self._length = loader, follow, length
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._follow(functools.partial(iter, self._loader))
+
+
+def following_stream(loader: Any, data: ElasticData) -> Any:
+    """Keep the place in a loader that has stayed as it is, if it has a state."""
+    if stream := data.follow_stream(loader, getattr(loader, "dataset", None)):
+        return FollowedLoader(loader, stream.follow, functools.partial(len, loader))
+    return loader
 
 
 def unwrapped(module: Module) -> Module:

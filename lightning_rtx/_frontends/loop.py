@@ -16,13 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_rtx import _notices
+from lightning_rtx import _notices, _workers
 from lightning_rtx._compat import autograd
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._errors import ElasticityConfigError
 from lightning_rtx._session import Session, World, tuning
 from lightning_rtx._session.ddp import LazyDDP
+from lightning_rtx._session.signals import StopSignals
 from lightning_rtx._session.trial import Subject
 from lightning_rtx._step import gradients
 from lightning_rtx._step.counts import MicroBatch, as_num_items
@@ -76,6 +77,8 @@ class Loop:
 
     def __init__(self, session: Session) -> None:
         self.on_batch_end: Callable[[], None] | None = None
+        self._signals: StopSignals | None = None
+        _workers.shelter_forked_workers(self)
         self.begin(session)
 
     def begin(self, session: Session, *, ends_batches: bool = False, greets: bool = False) -> None:
@@ -91,8 +94,30 @@ class Loop:
         return self.session, self._ends_batches
 
     def __setstate__(self, state: tuple[Session, bool]) -> None:
-        self.on_batch_end = None
-        self.begin(state[0], ends_batches=state[1])
+        Loop.__init__(self, state[0])
+        self._ends_batches = state[1]
+
+    def catch_signals(self) -> None:
+        """From now on, a signal asks for a stop at the end of the step."""
+        self._signals = self._signals or StopSignals(self._request_stop)
+
+    def _request_stop(self) -> None:
+        self.session.request_stop()
+
+    def release_signals(self) -> None:
+        signals, self._signals = self._signals, None
+        if signals:
+            signals.close(has_stopped=bool(self.session.stop))
+
+    @property
+    def should_stop(self) -> bool:
+        """A loop that never asks ends on a signal as it would without this package."""
+        self.catch_signals()
+        return bool(self.session.stop)
+
+    def close(self) -> None:
+        self.session.close()
+        self.release_signals()
 
     def start_run(self, config: RTXConfig, amp: Amp, world: World, **seeds: int | None) -> None:
         """Begin a run of Fabric or Accelerate. A world size that does not fit is refused here.
@@ -115,7 +140,7 @@ class Loop:
             if model in old.models:
                 old.models.release(orderly=True)
                 old.models.store.restore_fp32()
-            old.models.barrier.close()
+            old.models.close_monitor()
             self.session = Session(old.config, old.amp, old.world, old.state, ring=old.models.ring)
             self.session.data = old.data
             for optimizer in old.models.optimizers:
@@ -291,8 +316,8 @@ class Loop:
         if closure is None:
             self.agree(optimizer)
         result = self.session.step(optimizer, closure, partial(optimizer.step, **kwargs))
-        if cursor:
-            cursor.end_step()
+        if data and (cursor or not self._stepped):  # a stream counts a batch once
+            data.end_step()
         # One that nobody had named belongs to the batch that was taken to be over.
         is_new = optimizer not in self._seen
         for known in (self._seen, self._expected, self._stepped):

@@ -169,6 +169,10 @@ class ParameterStore:
         """Map a list that the script made before sharding to the parameters that are trained."""
         return [self._replaced.get(parameter, parameter) for parameter in parameters]
 
+    def master_of(self, parameter: Tensor) -> Tensor | None:
+        """This rank's part of a parameter's fp32 master, if it has one."""
+        return self._masters.values.get(parameter)
+
     def upcast(self, parameters: Sequence[Tensor]) -> None:
         """Give low-precision parameters fp32 gradients, so that these can be unscaled in place."""
         self._masters.upcast(parameters)

@@ -45,7 +45,8 @@ def attach(model: DistributedDataParallel) -> None:
         return
     if group not in _rings:
         # A new group needs all ranks, and only those of the model's group are here.
-        _rings[group] = RingEngine(None if group is Communicator.of().group else group, config.ring)
+        given = None if group is Communicator.of().group else group
+        _rings[group] = RingEngine(given, config.ring, is_monitored=True)
         close_at_exit(_rings[group])
     reducer = _rings[group].attach(model, is_provisional=True)
     assert reducer is not None

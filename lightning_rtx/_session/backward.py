@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from lightning_rtx._comm import activity
 from lightning_rtx._compat import autograd
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._errors import ConfigError
@@ -57,7 +58,8 @@ class BackwardPasses:
     ) -> None:
         """Do the work of `Session.backward`."""
         models = self.models
-        models.barrier.advance()
+        if models.monitor:
+            models.monitor.advance()
         if loss is None:
             micro_batch = replace(micro_batch, num_items=0)
             loss = models.sync.complete_forward(self.empty_loss([]))
@@ -145,6 +147,8 @@ class BackwardPasses:
             if models.ring is not None and not models.sync.unfinished():
                 models.ring.before_backward()
             record.is_synced = models.sync.begin_backward(partial(self._end_backward, observer))
+            if record.is_synced and (models.store.sharded or not models.config.ring.enable):
+                activity.begin_exchange()  # which the ring's hook says otherwise
         first = self._first_record
         if (
             bool(record.counts.weight) != bool(first.counts.weight)

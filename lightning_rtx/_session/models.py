@@ -6,7 +6,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,12 +18,15 @@ from torch.optim import Optimizer
 from lightning_rtx._comm import (
     Communicator,
     Hierarchy,
+    Monitor,
     ProcessGroup,
     Residuals,
     RingEngine,
     SingleRank,
     StoreBarrier,
+    activity,
     check_link,
+    close_monitors,
     parameter_facts,
     timeout_for,
 )
@@ -62,7 +65,8 @@ class World:
 
     def comm(self, group: ProcessGroup | None = None, timeout: float | None = None) -> Communicator:
         """A run on one device waits for nobody, also in a process that has a group."""
-        return SingleRank() if self.size == 1 else Communicator.of(group, timeout)
+        device = None if self.device.type == "cpu" else self.device
+        return SingleRank() if self.size == 1 else Communicator.of(group, timeout, device)
 
 
 class Models:
@@ -95,7 +99,9 @@ class Models:
         """It is made when first needed. With `ring.enable` off, only sharding needs it."""
         self.group: ProcessGroup | None = None
         """The ranks that average gradients and agree on steps, if those are not all."""
-        self.barrier = StoreBarrier(SingleRank())
+        self.monitor: Monitor | None = None
+        """It is made with the first model, if there are other ranks."""
+        self.barrier = StoreBarrier()
         """Until `allow_lone_saves`, it takes for granted that all ranks come to each save."""
         self._allows_lone_saves = False
         self._residuals = residuals
@@ -129,6 +135,11 @@ class Models:
             return self.ring.comm
         return self.world.comm(self.group, timeout_for(self.config.ring, self.group))
 
+    @property
+    def local_parameters(self) -> set[int]:
+        """The ids of those that the user has told DDP to leave to each rank."""
+        return self._ddp_sync.local_parameters
+
     def parameters(self) -> Iterator[Tensor]:
         return (parameter for model in self for parameter in model.parameters())
 
@@ -138,11 +149,24 @@ class Models:
 
     def check_same_on_all_ranks(self, model: nn.Module, **facts: object) -> None:
         """Call this before DDP's own comparison, which leaves some ranks waiting."""
-        comm = self.world.comm(timeout=max(timeout_for(self.config.ring), _START_SECONDS))
+        timeout = timeout_for(self.config.ring)
+        comm = self.world.comm(timeout=max(timeout, _START_SECONDS))
         if comm.size > 1:
             check_link(self.world.device)
         facts = flatten(self.config) | {"precision": self.amp.precision} | facts
         comm.require_same(facts | parameter_facts(model), self.world.device)
+        if comm.size > 1 and self.monitor is None:
+            self.monitor = Monitor(self.world.comm(timeout=timeout), self.world.device)
+            weakref.finalize(self, self.monitor.close, lingers=False).atexit = False
+
+    def explaining(self) -> AbstractContextManager[None]:
+        """The context for a framework's own collective, whose failure then names its cause."""
+        return self.monitor.explaining() if self.monitor else nullcontext()
+
+    def close_monitor(self, error: BaseException | None = None) -> None:
+        monitor, self.monitor = self.monitor, None
+        if monitor:
+            monitor.close(error)
 
     def convert(self, model: nn.Module, others: Sequence[nn.Module] = ()) -> None:
         """Apply amp, recompute and qat. `others` are models of the run that are still to come."""
@@ -205,6 +229,7 @@ class Models:
         is_ddp = isinstance(wrapper, DistributedDataParallel) and not isinstance(wrapper, LazyDDP)
 
         def before(module: Any, _: object) -> None:
+            activity.begin_forward(trains=torch.is_grad_enabled())
             if (models := reference()) is not None and torch.is_grad_enabled():
                 if module.training:
                     models.buffers.remember()
@@ -215,13 +240,19 @@ class Models:
             if (models := reference()) is not None:
                 models._ddp_sync.after_call(module)
 
-        if is_ddp or self.buffers:
+        def after_failure(*_: object) -> None:
+            if (models := reference()) is not None and models.monitor:
+                models.monitor.annotate(sys.exc_info()[1])
+
+        if is_ddp or self.buffers or self.layout.stage:
             hook = RunHook(outside_compiled_code(before))
             self._hooks.enter_context(wrapper.register_forward_pre_hook(hook))
         if is_ddp:
             self._ddp_sync.watch(wrapper)
             hook = RunHook(outside_compiled_code(after))
             self._hooks.enter_context(wrapper.register_forward_hook(hook))
+            hook = RunHook(outside_compiled_code(after_failure))
+            self._hooks.enter_context(wrapper.register_forward_hook(hook, always_call=True))
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizers:
@@ -251,11 +282,9 @@ class Models:
             self.ring.close(error)
 
     def allow_lone_saves(self) -> None:
-        """Prepare for a script that saves on some ranks only. All ranks call this together."""
+        """Prepare for a script that saves on some ranks only. Call it after `prepare_model`."""
         if not self._allows_lone_saves:
-            self._allows_lone_saves, self.barrier = True, StoreBarrier(self.world.comm())
-            if self.layout.stage or self.config.ring.error_feedback:
-                self.barrier.watch()
+            self._allows_lone_saves, self.barrier = True, StoreBarrier(self.monitor)
 
     def check_all_ranks_save(self) -> None:
         """Raise within seconds where gathering the shards would wait for ever."""
@@ -296,6 +325,7 @@ def close_at_exit(ring: RingEngine) -> None:
 @atexit.register
 def _close_rings() -> None:
     """A loop of the user's own need not say when it is over, and may end on an exception."""
+    close_monitors()
     error = getattr(sys, "last_value", None)
     for ring, process in list(_open_rings.items()):
         # Destroying an NCCL group in order would wait for ranks that may never come.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from lightning_rtx import _notices
+from lightning_rtx import _notices, _workers
 from lightning_rtx._comm import RingEngine, RingStats
 from lightning_rtx._config import AmpConfig, RTXConfig
 from lightning_rtx._data.elastic import ElasticData
@@ -18,12 +18,13 @@ from lightning_rtx._durable import FORMAT, check_format
 from lightning_rtx._params import full_optimizer_state
 from lightning_rtx._session.backward import BackwardPasses, Observer
 from lightning_rtx._session.models import Models, World, check_device
+from lightning_rtx._session.replicas import ReplicaCheck
 from lightning_rtx._session.start_line import start_line
 from lightning_rtx._session.state import RunState
 from lightning_rtx._step import gradients, optimizers
 from lightning_rtx._step.accumulation import counts_of, loss_of
 from lightning_rtx._step.counts import MicroBatch
-from lightning_rtx._step.decision import Outcome, Report, StepDecision, decide
+from lightning_rtx._step.decision import Outcome, Report, Request, StepDecision, decide
 from lightning_rtx._step.grad_state import GradState, GradStates, Phase
 from lightning_rtx._transforms import Amp, qat
 
@@ -83,8 +84,11 @@ class Session:
         """Those of the steps that were taken or skipped since `end_batch`."""
         self.metrics: dict[str, float] = {}
         """The `rtx/` metrics of the latest batch."""
-        self.wants_stop = self.must_stop = False
-        """Setting the first on any rank sets the second on all, at the next agreement."""
+        self.stop = Request(0)
+        """What any rank has given to `request_stop`. It changes on all at the end of one batch."""
+        self.position: Callable[[], Mapping[str, Any]] = dict
+        """Gives the front end's own counters, which must be the same on all ranks."""
+        self._requests, self._replicas = Request(0), ReplicaCheck()
         self.runs_every_backward = False
         """The front end knows that the user runs no backward past it."""
         self.untuned: list[tuple[nn.Module, Mapping[str, Any], Any]] = []
@@ -160,8 +164,13 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """End the exchange. After an `error` of this rank alone, the others are not waited for."""
-        self.models.barrier.close()
+        self.models.close_monitor(error)
         self.models.close_ring(error)
+
+    def request_stop(self, *, requeues: bool = False) -> None:
+        """Ask all ranks to stop after the step. A signal's handler may call this at any moment."""
+        self._requests |= Request.STOP | (Request.REQUEUE if requeues else 0)
+        _workers.ignore_lost_workers()
 
     # Backward
 
@@ -227,7 +236,7 @@ class Session:
         known = (
             state.multiplier,
             overflowed,
-            self.wants_stop,
+            self._requests | (Request.CHECK_REPLICAS if self._replicas.is_due() else 0),
             scale,
             self.passes.normaliser,
             *counts_of(records),
@@ -237,14 +246,23 @@ class Session:
         state.agree(decision)
         for record in records if decision.outcome in (Outcome.OVERFLOW, Outcome.BAD_LOSS) else ():
             record.overflowed = record.overflowed.union(parameters)
-        self.must_stop |= decision.stop
         if scale != 1 and decision.norm and not (decision.total.passes or is_stale):
             warnings.warn(_NOT_SCALED, stacklevel=1)
         if decision.ranks_differ:
             self._warn_once(_NOT_AVERAGED)
         if decision.total.stated and any(r.counts.weight and not r.counts.stated for r in records):
             self._warn_once(_SOME_UNCOUNTED)
+        if Request.CHECK_REPLICAS in decision.requests and comm.size > 1:
+            self._check_replicas()
         return decision
+
+    def _check_replicas(self) -> None:
+        facts = {**self.position(), "the number of steps": self.state.steps}
+        if self.data and self.data.sampler is not None:
+            facts["the epoch and the step in the data"] = self.data.position
+        # A parameter outside the models may be meant to differ, and that has had its warning.
+        only_models = _NOT_AVERAGED in self._warned
+        self._replicas.run(self.models, self.grads.optimizers, facts, only_models=only_models)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -421,6 +439,8 @@ class Session:
             _notices.note_training()
             self.grads.end_batch()
             self.state.end_batch(decisions)
+            for decision in decisions:
+                self.stop |= decision.requests & (Request.STOP | Request.REQUEUE)
             self._read_metrics()
         if not self.grads.accumulation.records:
             self.models.buffers.clear()
@@ -445,15 +465,16 @@ class Session:
     def state_dict(self) -> dict[str, Any]:
         """Our part of a checkpoint. It has the residuals of all ranks if all ranks call this."""
         world, ranges = self.world.comm(), [qat.ranges_of(model) for model in self.models]
-        gathers = not (self.state.residuals.kept and self.models.barrier.missing_ranks())
-        if not gathers:
+        is_spread = self.state.residuals.kept or (self.data and self.data.stream)
+        gathers = not (is_spread and self.models.barrier.missing_ranks())
+        if self.state.residuals.kept and not gathers:
             warnings.warn(_RESIDUALS_LEFT_OUT, stacklevel=1)
         return ({"ranges": ranges} if any(ranges) else {}) | {
             "format": FORMAT,
             "world_size": self.world.size or world.size,
             "steps": self.state.steps,
             "scaler": self.state.scaler_state(world, gathers=gathers),
-            "elasticity": self.data.state() if self.data else None,
+            "elasticity": self.data.state(gathers=gathers) if self.data else None,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -462,6 +483,7 @@ class Session:
         if self.data and "elasticity" in saved:
             self.data.load(saved["elasticity"])
         self.state.residuals.clear()
+        self._replicas.request()
         if "scaler" in saved:
             self.state.load_scaler_state(saved["scaler"], self.world.comm())
         self.state.steps = saved.get("steps", self.state.steps)

@@ -1,11 +1,13 @@
 """Whether to step. Every rank decides from the same reports, so all decide alike."""
 
+import functools
 import logging
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, IntFlag
 from typing import NamedTuple
 
 from lightning_rtx._errors import AgreedRingError, DivergenceError
@@ -25,6 +27,14 @@ class Outcome(Enum):
     EMPTY = "empty"
 
 
+class Request(IntFlag):
+    """What one rank may ask of all, in the agreement on a step."""
+
+    STOP = 1
+    REQUEUE = 2
+    CHECK_REPLICAS = 4
+
+
 class Report(NamedTuple):
     """What one rank tells the others before a step. The first four are measured on its card."""
 
@@ -39,7 +49,7 @@ class Report(NamedTuple):
     multiplier: float
     """What turns `.grad` into the weighted sum of the passes' gradients."""
     overflowed: float
-    wants_stop: float
+    requests: float
     scale: float
     normaliser: float
     counts: Counts
@@ -65,7 +75,7 @@ class StepDecision:
     non_finite_ranks: tuple[int, ...]
     """The ranks whose loss, or else whose gradient, is not finite."""
     worst: int
-    stop: bool
+    requests: Request
     ranks_differ: bool
     """Ranks that should hold the same gradients do not."""
 
@@ -105,7 +115,7 @@ def decide(
         loss=sum(report.loss for report in reports) * factor / size,
         non_finite_ranks=tuple(ranks[i] for i in bad_losses or overflows),
         worst=int(reports[overflows[0] if overflows else 0].worst),
-        stop=any(report.wants_stop for report in reports),
+        requests=Request(functools.reduce(operator.or_, (int(r.requests) for r in reports))),
         ranks_differ=outcome is Outcome.CLEAN and max(gaps) > _CHECKSUM_TOLERANCE,
     )
 

@@ -125,9 +125,12 @@ class GradStates:
         return [*self._optimizers, self._unclaimed]
 
     @property
+    def optimizers(self) -> list[Optimizer]:
+        return [found for each in self._optimizers.values() if (found := each()) is not None]
+
+    @property
     def may_have_several(self) -> bool:
-        alive = sum(optimizer() is not None for optimizer in self._optimizers.values())
-        return alive > 1 or not self.knows_optimizers
+        return len(self.optimizers) > 1 or not self.knows_optimizers
 
     @property
     def needs_tracing(self) -> bool:

@@ -1,3 +1,4 @@
+import random
 import warnings
 
 import lightning as L
@@ -9,7 +10,6 @@ from torch.utils.data import (
     DataLoader,
     IterableDataset,
     Subset,
-    WeightedRandomSampler,
     default_collate,
 )
 
@@ -157,11 +157,24 @@ class Stream(IterableDataset):
         return iter(Subset(DATA, range(torch.distributed.get_rank(), 36, 2)))
 
 
+class Restless:
+    """Its order depends on how often it has been read."""
+
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def __len__(self):
+        return 36
+
+    def __iter__(self):
+        return iter(self.random.sample(range(LENGTH), 36))
+
+
 @pytest.mark.ranks(2)
 def test_a_loader_that_cannot_be_rebatched_is_validated_and_its_owner_told(rank):
     for make, settings in [
         (lambda size: DataLoader(Stream(), size), {}),
-        (lambda size: DataLoader(DATA, size, sampler=WeightedRandomSampler([1] * LENGTH, 36)), {}),
+        (lambda size: DataLoader(DATA, size, sampler=Restless()), {}),
         (
             lambda size: DataLoader(Subset(DATA, range(rank, 36, 2)), size),
             {"use_distributed_sampler": False},

@@ -72,7 +72,7 @@ class Stateful(Noting):
     [
         ("on_train_batch_end", 2, True),  # a step's end
         ("on_train_batch_end", 10, True),  # a step's middle
-        ("on_train_batch_end", 7, False),  # an epoch's last batch
+        ("on_train_batch_end", 7, True),  # an epoch's last batch
         ("on_train_batch_start", 8, True),
         ("on_before_optimizer_step", 4, True),
         ("on_validation_end", 2, True),

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_rtx._comm import Communicator, SingleRank, StoreBarrier
+from lightning_rtx._comm import Communicator, Monitor, StoreBarrier
 from lightning_rtx._comm import barrier as module
 from lightning_rtx._errors import RingError
 
@@ -15,34 +15,30 @@ from lightning_rtx._errors import RingError
 @pytest.fixture
 def quick():
     """Shorter waits, to enter on each rank."""
-    return {"_ANSWER_SECONDS": 0.02, "_GONE_SECONDS": 0.5}
+    return {"_GONE_SECONDS": 0.5}
 
 
 def watchers():
-    return [thread for thread in threading.enumerate() if thread.name == "rtx-barrier"]
+    return {thread for thread in threading.enumerate() if thread.name in ("rtx-store", "rtx-watch")}
 
 
 @contextlib.contextmanager
-def opened(timeout=60, *, watch=True, **seconds):
-    barrier, before = StoreBarrier(Communicator.of(timeout=timeout)), watchers()
-    with mock.patch.multiple(module, **{"_POLL_SECONDS": 0.01} | seconds):
-        if watch:
-            barrier.watch()
+def opened(timeout=60, **seconds):
+    before, monitor = watchers(), Monitor(Communicator.of(timeout=timeout), torch.device("cpu"))
+    barrier = StoreBarrier(monitor)
+    barrier.advance, barrier.close = monitor.advance, monitor.close
+    with mock.patch.multiple(module, **{"POLL_SECONDS": 0.005} | seconds):
         try:
             yield barrier
         finally:
-            barrier.close()
+            monitor.close()
     dist.barrier()
-    assert watchers() == before
+    assert watchers() <= before
 
 
 def test_a_single_rank_waits_for_nobody():
-    barrier = StoreBarrier(SingleRank())
-    barrier.watch()
-    barrier.advance()
-    with barrier.following_rank_zero():
-        assert barrier.missing_ranks() == []
-    barrier.close()
+    barrier = StoreBarrier()
+    assert (barrier.missing_ranks(), barrier.meet("save").present) == ([], [0])
 
 
 @pytest.mark.ranks(3)
@@ -100,10 +96,11 @@ def test_a_rank_that_has_gone_on_is_found_without_waiting_for_a_slow_one(rank, q
 def test_a_rank_that_has_closed_or_is_silent_is_missing(rank, quick, how):
     group = dist.new_group()
     silence = 0.5 if how == "silent" else 100
-    with opened(watch=how == "closed", _SILENT_SECONDS=silence, **quick) as barrier:
-        if rank:
+    mute = mock.patch.object(Monitor, "_publish") if how == "silent" else contextlib.nullcontext()
+    with mute, opened(_SILENT_SECONDS=silence, **quick) as barrier:
+        if rank and how == "closed":
             barrier.close()
-        else:
+        elif not rank:
             started = time.monotonic()
             assert barrier.missing_ranks(30) == [1]
             assert time.monotonic() - started < 20
@@ -123,39 +120,23 @@ def test_a_rank_that_comes_after_the_patience_gets_the_same_answer(rank):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("between", ["backward", "barrier"])
-def test_others_leave_after_rank_zero_whatever_it_did_alone_before(rank, tmp_path, between):
-    with opened(watch=False) as barrier:
-        for name in "ab":
-            for _ in range(2 * (rank == 0)):
-                with barrier.following_rank_zero():
-                    pass
-            barrier.advance() if between == "backward" else dist.barrier()
-            time.sleep(0.2 * (rank == 0))
-            for repeat in "12":
-                with barrier.following_rank_zero():
-                    if rank == 0:
-                        time.sleep(0.1)
-                        (tmp_path / (name + repeat)).touch()
-                assert (tmp_path / (name + repeat)).exists()
+def test_a_call_of_rank_zero_alone_does_not_pair_up_with_the_others_next(rank, quick):
+    with opened(**quick) as barrier:
+        if rank == 0:
+            assert barrier.meet("best").present == [0]
+        assert barrier.meet("last").present == [0, 1, 2]
 
 
 @pytest.mark.ranks(2)
-def test_a_rank_goes_on_if_rank_zero_stays_out_and_raises_if_it_stays_in(rank):
+def test_a_rank_raises_if_a_value_that_it_waits_for_never_comes(rank):
     group = dist.new_group()
-    with opened(watch=False, _ENTRY_SECONDS=0.2) as barrier:
+    with opened(timeout=0.5) as barrier:
+        barrier.post("first", rank)
+        assert list(barrier.collect("first", [1 - rank])) == [1 - rank]
         if rank:
-            with barrier.following_rank_zero():
-                pass
-        dist.barrier()
-        barrier._comm.timeout = 0.5
-        stays_in = pytest.raises(RingError, match="rank 0 to finish saving")
-        with stays_in if rank else contextlib.nullcontext(), barrier.following_rank_zero():
-            dist.barrier(group)
-            if rank == 0:
-                dist.barrier(group)
-        if rank:
-            dist.barrier(group)
+            with pytest.raises(RingError, match="waited for rank 0 to save"):
+                list(barrier.collect("second", [0]))
+        dist.barrier(group)
     dist.destroy_process_group(group)
 
 
@@ -170,14 +151,15 @@ def test_barriers_do_not_mix_and_keys_do_not_pile_up(rank):
     with opened():  # a file store makes a key of its own when its first connection ends
         pass
     before, counts = keys(), []
-    with opened(_ANSWER_SECONDS=100) as barrier:
+    with opened() as barrier:
         with opened() as other:
             assert rank or other.missing_ranks(0) == [1]
             dist.barrier()
         for _ in range(4):
             barrier.advance()
-            with barrier.following_rank_zero():
-                assert barrier.missing_ranks() == []
+            assert barrier.missing_ranks() == []
+            barrier.post(str(len(counts)), None)
+            time.sleep(0.3)  # in which each rank gives its first answer
             counts.append(keys())
     assert counts == counts[:1] * 4
     assert keys() == before

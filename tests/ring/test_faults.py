@@ -136,8 +136,7 @@ def test_a_killed_or_frozen_peer_is_a_ring_error_on_each_survivor(tmp_path, how,
         spawn(lose_rank_1, 4, how, algorithm, tmp_path, timeout=60)
     errors = [(tmp_path / f"error{rank}").read_text() for rank in (0, 2, 3)]
     assert all(f" on {socket.gethostname()}." in error for error in errors)
-    named = all if algorithm == "direct" else any  # round a ring, each names its neighbour
-    assert named("lost contact with rank 1 " in error for error in errors)
+    assert all("lost contact with rank 1 " in error for error in errors)
 
 
 @pytest.mark.ranks(2, 3)

@@ -54,7 +54,7 @@ def test_the_norm_adds_up_shards_and_not_replicas():
 
 
 def test_a_request_to_stop_a_drift_and_another_scale_are_noticed():
-    assert decided(report(), report(wants_stop=True)).stop
+    assert decided(report(requests=4), report(requests=1)).requests == 5
     assert decided(report(), report(checksum=0.01)).ranks_differ
     assert not decided(report(), report(checksum=0.01), shards=2).ranks_differ
     with pytest.raises(rtx.RingError, match="disagree on the loss scale"):

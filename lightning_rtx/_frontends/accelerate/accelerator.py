@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from lightning_rtx import _workers
 from lightning_rtx._comm import (
     Communicator,
     check_link,
@@ -144,6 +145,7 @@ class RTXAccelerator(Checkpoints):
         self._loop.start_run(self.config, self._amp, world, seed=self._seed, data_seed=data_seed)
         self._scheduler_starts, self._has_loaded = [], False
         self._training_loader: object = None
+        self._stream_loader = None
         self._window = loader.Window()
 
     def _accumulate(self, steps: int) -> None:
@@ -165,6 +167,14 @@ class RTXAccelerator(Checkpoints):
     def plan(self) -> BatchPlan | None:
         """With elasticity, the plan. It is final once the training loader is prepared."""
         return self._session.data.plan if self._session.data else self._copied_plan
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether any rank has got SIGTERM. It turns true on all ranks at the end of one step.
+
+        The signal is caught from the first time that this is read.
+        """
+        return self._loop.should_stop
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         """With elasticity, the training loader is the first. In one call, the first shuffled."""
@@ -236,17 +246,21 @@ class RTXAccelerator(Checkpoints):
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
         if prepared is not scheduler:
-            self._scheduler_starts.append(SchedulerStart(prepared))
+            self._scheduler_starts.append(start := SchedulerStart(prepared))
+            if self._session.data and self.num_processes > 1:
+                start.warn_of_pace(self.num_processes)
         return prepared
 
     def prepare_data_loader(
         self, data_loader: Any, device_placement: Any = None, **kwargs: Any
     ) -> Any:
+        _workers.shelter_spawned_workers(data_loader)
         data, chosen = self._session.data, self._training_loader
         if not data or data.has_loader or not (chosen is None or chosen is data_loader):
             return super().prepare_data_loader(data_loader, device_placement, **kwargs)
         for name in ("split_batches", "use_stateful_dataloader"):
-            if getattr(self, name):
+            is_for_stream = name != "split_batches" and loaders.dataset_length(data_loader) is None
+            if getattr(self, name) and not is_for_stream:
                 raise ElasticityConfigError(
                     f"{name}=True is not allowed with elasticity, which deals out the batches and "
                     "keeps the place in them itself. Turn it off."
@@ -255,7 +269,9 @@ class RTXAccelerator(Checkpoints):
         self._accumulate(data.plan.accumulation_steps)
         if ours is None or data.cursor is None:
             prepared = super().prepare_data_loader(data_loader, device_placement, **kwargs)
-            return loader.with_checks(prepared, data)
+            loader.follow_accepted(prepared, data)
+            self._stream_loader = prepared if data.stream else None
+            return prepared
         is_placed = self.device_placement if device_placement is None else device_placement
         shard = loader.ElasticShard(ours, data.cursor, device=self.device if is_placed else None)
         private.non_blocking.set(shard, self.non_blocking)
@@ -345,6 +361,18 @@ class RTXAccelerator(Checkpoints):
             found = loader.gather_ragged(input_data, cursor, self.device, use_gather_object)
         return super().gather_for_metrics(input_data, use_gather_object) if found is None else found
 
+    def wait_for_everyone(self) -> None:
+        with self._session.models.explaining():
+            super().wait_for_everyone()
+
+    def gather(self, *args: Any, **kwargs: Any) -> Any:
+        with self._session.models.explaining():
+            return super().gather(*args, **kwargs)
+
+    def reduce(self, *args: Any, **kwargs: Any) -> Any:
+        with self._session.models.explaining():
+            return super().reduce(*args, **kwargs)
+
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
         if self.num_processes > 1:
             raise ConfigError(
@@ -358,7 +386,7 @@ class RTXAccelerator(Checkpoints):
         return super().free_memory(*objects)
 
     def end_training(self) -> None:
-        self._session.close()
+        self._loop.close()
         super().end_training()
 
 

@@ -5,8 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate.data_loader import DataLoaderShard, SkipBatchSampler
-from accelerate.state import GradientState
+from accelerate.data_loader import (
+    DataLoaderDispatcher,
+    DataLoaderShard,
+    IterableDatasetShard,
+    SkipBatchSampler,
+)
+from accelerate.state import GradientState, PartialState
 from accelerate.utils import concatenate, gather_object, recursively_apply, send_to_device
 from torch.utils.data import DataLoader
 
@@ -68,11 +73,20 @@ class ElasticShard(DataLoaderShard):  # type: ignore[misc]
             self.end()
 
 
-def with_checks(prepared: Any, data: ElasticData) -> Any:
-    """Have the batches of a loader that has stayed as it is checked against the plan."""
-    if data.may_vary and (base := getattr(prepared, "base_dataloader", None)) is not None:
-        vars(base)["__iter__"] = partial(data.checked, base.__iter__)  # Accelerate calls it by name
-    return prepared
+def follow_accepted(prepared: Any, data: ElasticData) -> None:
+    """For a loader that has stayed as it is, check its batches and keep the place in it."""
+    if (base := getattr(prepared, "base_dataloader", None)) is None:
+        return
+    dataset = (
+        base.dataset.dataset if isinstance(base.dataset, IterableDatasetShard) else base.dataset
+    )
+    # With a dispatcher, rank 0 reads the batches of all ranks.
+    per_batch = PartialState().num_processes if isinstance(prepared, DataLoaderDispatcher) else 1
+    if stream := data.follow_stream(base, dataset, per_batch):
+        vars(base)["__iter__"] = partial(stream.follow, base.__iter__)  # which it calls by name
+        prepared.iteration = data.position[0]
+    if data.may_vary:
+        vars(base)["__iter__"] = partial(data.checked, base.__iter__)
 
 
 class _Unskippable:

@@ -7,6 +7,7 @@ from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
+from accelerate.state import PartialState
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -59,11 +60,30 @@ class SchedulerStart:
             for group in scheduler.optimizer.param_groups
         ]
 
-    def rescale(self, old_size: int, new_size: int) -> None:
+    @property
+    def _is_stretched(self) -> bool:
+        return bool(self._prepared.step_with_optimizer and not self._prepared.split_batches)
+
+    def warn_of_pace(self, size: int) -> None:
+        """Nothing tells whether the script has stretched its schedule."""
+        if self._is_stretched and PartialState().is_main_process:
+            warnings.warn(
+                f"Accelerate steps a prepared scheduler once for each process, here {size} time(s) "
+                "in each step, so the pace of the learning rate's schedule depends on the world "
+                "size unless the script multiplies its lengths by num_processes. For one step of "
+                "the scheduler in each step, give step_scheduler_with_optimizer=False, and step it "
+                "if accelerator.sync_gradients and not accelerator.optimizer_step_was_skipped.",
+                stacklevel=1,
+            )
+
+    def rescale(self, old_size: int, new_size: int, *, warns: bool) -> None:
         """After a load, replay the new schedule, since many compute a rate from the one before."""
-        prepared, scheduler = self._prepared, self._prepared.scheduler
-        is_stretched = prepared.step_with_optimizer and not prepared.split_batches
-        if old_size == new_size or not is_stretched or isinstance(scheduler, ReduceLROnPlateau):
+        scheduler = self._prepared.scheduler
+        if old_size == new_size or not self._is_stretched:
+            return
+        if warns:
+            self.warn_of_pace(new_size)
+        if isinstance(scheduler, ReduceLROnPlateau):
             return
         position = round(scheduler.last_epoch * new_size / old_size)
         scheduler.load_state_dict(copy.deepcopy(self._state))

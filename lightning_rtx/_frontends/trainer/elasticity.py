@@ -10,13 +10,16 @@ import lightning.pytorch as pl
 import pytorch_lightning
 from lightning.fabric.utilities.data import sized_len
 
+from lightning_rtx._compat import Overrides
 from lightning_rtx._compat import lightning_loops as loops
-from lightning_rtx._compat.lightning import Overrides, framework_of
+from lightning_rtx._compat.lightning import framework_of
 from lightning_rtx._config import ElasticityConfig, RTXConfig, merge
 from lightning_rtx._data import loaders
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._data.planner import BatchPlan
 from lightning_rtx._errors import ElasticityConfigError
+from lightning_rtx._frontends.lightning import following_stream
+from lightning_rtx._frontends.trainer import resume
 from lightning_rtx._frontends.trainer.precision import TrainerPrecision
 from lightning_rtx._session import World
 
@@ -60,6 +63,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
         if stage != "fit":
             return
+        self._overrides.close()
         config = getattr(trainer.strategy, "config", None)
         config = copy.copy(config) if isinstance(config, RTXConfig) else RTXConfig()
         config.elasticity = merge(config.elasticity, self._fields, "the ElasticityCallback")
@@ -110,13 +114,14 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
             )
         if isinstance(plugin, TrainerPrecision):
             plugin._session.data = data
-        loader = prepare(loader, shuffle=shuffle, mode=mode) if ours is None else ours
+        if ours is None:
+            ours = following_stream(prepare(loader, shuffle=shuffle, mode=mode), data)
         self._apply_plan(trainer)
-        batches = sized_len(loader)
+        batches = sized_len(ours)
         limit = self._own(trainer, "limit_train_batches")
         limit = loops.limit_in_steps(limit, batches, data.plan.accumulation_steps)
         self._replace(trainer, "limit_train_batches", limit)
-        return loader
+        return ours
 
     def _apply_plan(self, trainer: pl.Trainer) -> None:
         assert self._data is not None
@@ -174,6 +179,8 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         is_last = loops.is_last_batch(trainer.fit_loop.epoch_loop)()
         self._batch = trainer.current_epoch, batch_idx, _progress(trainer), is_last
         self._has_validated = False
+        if self._data.stream:
+            self._data.stream.note_training(steps=0)
 
     def on_train_batch_end(
         self,
@@ -213,7 +220,8 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
             return
         data.load(state := checkpoint["callbacks"].get(_KEY))
         if state:
-            self._plateaus = state["plateaus"]
+            is_strategys = resume.KEY in checkpoint and hasattr(trainer.strategy, "config")
+            self._plateaus = {} if is_strategys else state["plateaus"]
         else:
             data.seek(loops.stock_position(checkpoint))
         loops.rewind_epochs(checkpoint, *data.position)
@@ -222,10 +230,10 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
-        self._overrides.clear()
+        self._overrides.close()
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self._overrides.clear()
+        self._overrides.close()
 
 
 def _progress(trainer: pl.Trainer) -> int:

@@ -1,8 +1,6 @@
-"""Make all ranks leave the Trainer's loop together: at the end of their data, and on SIGTERM."""
+"""Make all ranks leave the Trainer's loop together: at the end of their data, and on a signal."""
 
-import logging
 import math
-import os
 import signal
 import warnings
 from collections.abc import Callable
@@ -10,12 +8,13 @@ from typing import Any
 
 from lightning.fabric.utilities.data import has_iterable_dataset
 
+from lightning_rtx._compat import Overrides
 from lightning_rtx._compat import lightning_loops as loops
-from lightning_rtx._compat.lightning import Overrides, framework_of
+from lightning_rtx._compat.lightning import framework_of
 from lightning_rtx._errors import AgreedRingError
-from lightning_rtx._session import Session
+from lightning_rtx._session import Session, signals
+from lightning_rtx._step.decision import Request
 
-_log = logging.getLogger("lightning_rtx")
 _MORE, _LAST, _ENDED = b"M", b"L", b"E"
 
 
@@ -77,33 +76,33 @@ class Lockstep:
         return self._session.models.comm.gather(payload, self._trainer.strategy.root_device)
 
 
-def stop_together_on_sigterm(trainer: Any, session: Session, overrides: Overrides) -> None:
+def stop_together_on_signals(trainer: Any, session: Session, overrides: Overrides) -> None:
     """End the fit on all ranks, at the end of a step, with a checkpoint.
 
-    Lightning's own handler broadcasts, which deadlocks when only one rank gets the signal. Here the
-    request travels in the step's agreement, so its broadcast before each batch is not needed.
+    Lightning's own handlers broadcast or save at once, in the middle of a step and perhaps on one
+    rank alone. Here the request travels in the step's agreement, so Lightning's broadcast before
+    each batch is not needed.
     """
-    loop, signals = trainer.fit_loop.epoch_loop, loops.signal_connector(trainer)
-
-    def on_signal(*_: Any) -> None:
-        session.wants_stop = True
+    loop, connector = trainer.fit_loop.epoch_loop, loops.signal_connector(trainer)
+    requeue = loops.requeue_handler(connector)
 
     def after_batch(original: Callable[..., None], *args: Any) -> None:
-        if not session.must_stop:
+        # A validation may outlast the launcher's patience, so it waits for the resumed run.
+        if not session.stop or trainer.global_step == trainer.max_steps:
             original(*args)
+        else:
+            loops.logged_step.set(loop, loops.logged_step(loop) + 1)
+        if not session.stop:
             return
-        loops.logged_step.set(loop, loops.logged_step(loop) + 1)
-        signals.received_sigterm = True
+        connector.received_sigterm = True
         path = loops.save_last_checkpoint(trainer)
+        if Request.REQUEUE in session.stop:
+            requeue(signal.SIGUSR1, None)  # it saves where a requeued job looks, and calls scontrol
         if trainer.is_global_zero:
-            _log.warning(
-                "SIGTERM: stopping after step %d. Checkpoint: %s", trainer.global_step, path
-            )
-        # It exits with success, as Lightning does, unless torchrun would take the job for finished.
-        restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
-        status = (128 + signal.SIGTERM,) if restarts else ()
-        raise framework_of(trainer).utilities.exceptions.SIGTERMException(*status)
+            signals.log_stop(trainer.global_step, path)
+        raise framework_of(trainer).utilities.exceptions.SIGTERMException(*signals.exit_status())
 
-    overrides.put(signals, loops.sigterm_handler, on_signal)
+    overrides.put(connector, loops.sigterm_handler, lambda *_: session.request_stop())
+    overrides.put(connector, loops.requeue_handler, lambda *_: session.request_stop(requeues=True))
     overrides.put(loop, loops.broadcast_sigterm, lambda _: None)
     overrides.put(loop, "on_advance_end", after_batch)

@@ -20,6 +20,7 @@ from lightning_rtx._compat.lightning import framework_of
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._frontends.lightning import PrecisionBase, unwrapped
+from lightning_rtx._frontends.trainer.resume import Due
 from lightning_rtx._frontends.trainer.training_step import WeightedStep
 from lightning_rtx._session import Session, World
 from lightning_rtx._step.counts import MicroBatch, as_num_items
@@ -61,6 +62,8 @@ class TrainerPrecision(PrecisionBase, _Base):
         self._fitting: Any = None
         """The module, during a fit."""
         self._step: WeightedStep | None = None
+        self._due: Due | None = None
+        """Our strategy gives it one for each fit. Only this plugin sees a save on every rank."""
         self._window: set[int] = set()
         """The indices of the micro-batches of the step under way."""
         self._is_observed = False
@@ -267,6 +270,8 @@ class TrainerPrecision(PrecisionBase, _Base):
         session = self._session
         # Lightning files a subclass's state under that class's name.
         checkpoint[_KEY] = self.state_dict() | session.state_dict()["scaler"]
+        if self._due:
+            self._due.save(checkpoint)
         if self.scaler.is_enabled():
             checkpoint[_STOCK_KEY] = self.state_dict()
         if not self._has_strategy and (session.amp.level == "o2" or session.data):
@@ -274,6 +279,8 @@ class TrainerPrecision(PrecisionBase, _Base):
                 checkpoint["state_dict"] = session.model_state_dict(model)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._due:
+            self._due.load(checkpoint)
         for key in (_KEY, _STOCK_KEY, "native_amp_scaling_state"):
             if key in checkpoint:
                 self.load_state_dict(checkpoint[key])
@@ -282,7 +289,7 @@ class TrainerPrecision(PrecisionBase, _Base):
     def teardown(self) -> None:
         self._session.models.release(orderly=False)  # a strategy that shards has done so already
         self._release_schedulers()
-        self._fitting = self._step = None
+        self._fitting = self._step = self._due = None
         self._window.clear()
 
 

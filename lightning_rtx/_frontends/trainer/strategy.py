@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,17 +12,20 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_rtx._compat import Overrides, is_called_by
 from lightning_rtx._compat import lightning as private
-from lightning_rtx._compat.lightning import Overrides, framework_of
-from lightning_rtx._compat.lightning_loops import training_step_of, weight_averaging
+from lightning_rtx._compat import lightning_loops as loops
+from lightning_rtx._compat.lightning import framework_of
 from lightning_rtx._config import ConfigSource, accumulation_for
 from lightning_rtx._errors import AGREED_ERRORS, ConfigError
 from lightning_rtx._frontends.lightning import StrategyBase
 from lightning_rtx._frontends.trainer.elasticity import ElasticityCallback
-from lightning_rtx._frontends.trainer.lockstep import Lockstep, stop_together_on_sigterm
+from lightning_rtx._frontends.trainer.lockstep import Lockstep, stop_together_on_signals
+from lightning_rtx._frontends.trainer.resume import Due
 from lightning_rtx._frontends.trainer.training_step import NoBatch
 from lightning_rtx._session import tuning
 from lightning_rtx._session.ddp import check_static_graph
+from lightning_rtx._session.receiving import checkpoint_of_rank_zero
 from lightning_rtx._session.trial import Subject
 from lightning_rtx._transforms import qat
 
@@ -94,11 +98,27 @@ class TrainerStrategy(StrategyBase, _Base):
         self._configure_plugin()
         self._plugin._begin_run(self.config, self._world())
         self._has_failed = self._has_started = False
+        self._overrides.close()
+        connector = loops.checkpoint_connector(self._trainer)
+        self._overrides.put(connector, "resume_start", self._resume_as_rank_zero)
         if self._is_fitting:
             self._check_tuning()
             self._prepare_weight_averaging()
             self._merge_gradients()
             self._add_elasticity_callback()
+
+    def _resume_as_rank_zero(
+        self, original: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """Each rank has looked for `"last"` on its own disk, and may have found nothing."""
+        path = Path(checkpoint_path) if checkpoint_path else None
+        is_latest = path is not None and path.name.startswith(("last", "hpc_ckpt_"))
+        comm = self._world().comm()
+        with checkpoint_of_rank_zero(comm, path, is_latest=is_latest) as found:
+            original(checkpoint_path if found in (None, path) else str(found), *args, **kwargs)
+        first = comm.broadcast_object(checkpoint_path, 0)
+        if found != path:  # a received copy is gone by now
+            loops.loaded_path.set(loops.checkpoint_connector(self._trainer), first)
 
     def _check_tuning(self) -> None:
         module = self._trainer.lightning_module
@@ -115,7 +135,7 @@ class TrainerStrategy(StrategyBase, _Base):
         """Lightning's callbacks that average weights copy the model before any transform."""
         trainer, sharding, models = self._trainer, self.config.sharding, self._session.models
         stock = framework_of(trainer).callbacks
-        kinds = weight_averaging(trainer), stock.StochasticWeightAveraging
+        kinds = loops.weight_averaging(trainer), stock.StochasticWeightAveraging
         if not (found := [each for each in trainer.callbacks if isinstance(each, kinds)]):
             return
         highest = max(sharding.tuning_range or [3]) if sharding.enable_tuning else sharding.stage
@@ -154,9 +174,22 @@ class TrainerStrategy(StrategyBase, _Base):
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
         if self._is_fitting:
-            stop_together_on_sigterm(trainer, self._session, self._overrides)
+            stop_together_on_signals(trainer, self._session, self._overrides)
+            self._plugin._due = Due(trainer, self._overrides)
+            self._session.position = lambda: {
+                "global_step": trainer.global_step,
+                "the epoch": trainer.current_epoch,
+            }
             if self.world_size > 1:
                 Lockstep(trainer, self._session, self._overrides)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._plugin._due.catch_up(is_elastic=self._session.data is not None)
+
+    def reduce(self, *args: Any, **kwargs: Any) -> Any:
+        with self._explaining():
+            return super().reduce(*args, **kwargs)
 
     def model_to_device(self) -> None:
         is_sharded = self._is_fitting and self._session.models.layout.stage > 1
@@ -186,7 +219,7 @@ class TrainerStrategy(StrategyBase, _Base):
             is_static = private.ddp_kwargs(self).get("static_graph")
             check_static_graph(is_static, trainer.accumulate_grad_batches)
             framework_of(trainer).utilities.rank_zero_info(self._session.start_line())
-        return dataloader
+        return super().process_dataloader(dataloader)
 
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         batch = super().batch_to_device(batch, *args, **kwargs)
@@ -203,7 +236,7 @@ class TrainerStrategy(StrategyBase, _Base):
         def call(twin: Any, copied: Any) -> Any:
             if isinstance(batch, NoBatch):
                 return None
-            output = training_step_of(twin, trainer, copied, batch_idx)
+            output = loops.training_step_of(twin, trainer, copied, batch_idx)
             return output.get("loss") if isinstance(output, dict) else output
 
         module, accumulation = trainer.lightning_module, trainer.accumulate_grad_batches
@@ -228,10 +261,12 @@ class TrainerStrategy(StrategyBase, _Base):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        if self.is_global_zero:
-            if self.lightning_module and (ranges := qat.ranges_of(self.lightning_module)):
-                checkpoint = checkpoint | {qat.CHECKPOINT_KEY: ranges}
-            self._write(checkpoint, filepath, storage_options)
+        if self.lightning_module and (ranges := qat.ranges_of(self.lightning_module)):
+            checkpoint = checkpoint | {qat.CHECKPOINT_KEY: ranges}
+        is_joint = is_called_by(
+            pl.Trainer.save_checkpoint, pytorch_lightning.Trainer.save_checkpoint
+        )
+        self._save(checkpoint, filepath, storage_options, is_joint=is_joint)
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
@@ -240,8 +275,9 @@ class TrainerStrategy(StrategyBase, _Base):
         self._session.close(exception)
 
     def teardown(self) -> None:
-        self._overrides.clear()
+        self._overrides.close()
         if self._plugin:
+            self._session.position = dict
             models = self._session.models
             models.release(orderly=not self._has_failed)
             if private.start_method(self) != "popen" and not self._has_failed:

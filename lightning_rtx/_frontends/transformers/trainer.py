@@ -1,32 +1,29 @@
 """The transformers `Trainer`. It accumulates, divides the loss and counts its steps by itself."""
 
 import itertools
-import json
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import GradientAccumulationPlugin
 from torch import Tensor
 from transformers import Trainer
+from transformers.trainer_utils import has_length
 
-from lightning_rtx._compat import require_version
+from lightning_rtx._compat import is_called_by, require_version
 from lightning_rtx._compat import transformers as private
 from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
-from lightning_rtx._durable import replacing
 from lightning_rtx._errors import ConfigError, ElasticityConfigError
-from lightning_rtx._frontends.accelerate import checkpoints
 from lightning_rtx._frontends.accelerate.accelerator import (
     FLAG,
     RTXAccelerator,
     check_no_other_engine,
 )
 from lightning_rtx._frontends.accelerate.loader import ElasticShard
-from lightning_rtx._session import Session
+from lightning_rtx._frontends.transformers.checkpoints import Checkpoints
 from lightning_rtx._session.ddp import check_static_graph
 from lightning_rtx._step.counts import MicroBatch
 
@@ -63,7 +60,7 @@ class _Accelerator(RTXAccelerator):
         return replace(micro_batch, samples=samples, reduction="shares")
 
 
-class RTXTrainer(Trainer):  # type: ignore[misc]
+class RTXTrainer(Checkpoints):
     """A `Trainer` with the ring, guarded steps and elasticity.
 
     It is also a mixin for the Trainer's subclasses: `class Mine(RTXTrainer, Seq2SeqTrainer)`.
@@ -85,7 +82,7 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
         self._rtx_window: deque[int] = deque()
         """Our sampler's micro-batches that the Trainer has drawn and not yet run."""
         self._rtx_has_accumulation = self._rtx_is_drawing = False
-        self._rtx_unstarted: ElasticShard | None = None
+        self._rtx_unstarted: Any = None
         self._rtx_resumed: tuple[object, Iterator[Any]] | None = None
         """An iterator of the Trainer's, and ours that stands in for it."""
 
@@ -94,10 +91,6 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
         self._rtx_set_up(config)
         self._check_settings()
         self._replace_accelerator()
-
-    @property
-    def _rtx_session(self) -> Session:
-        return self.accelerator._session
 
     def create_accelerator_and_postprocess(self) -> None:
         self._check_settings()
@@ -159,12 +152,19 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
             loader = super().get_train_dataloader()
         finally:
             self.accelerator.is_training_loader = False
-        if isinstance(loader, ElasticShard) and not hasattr(Trainer, "get_resumed_dataloader"):
+        is_ours = isinstance(loader, ElasticShard) or loader is self.accelerator._stream_loader
+        if is_ours and not hasattr(Trainer, "get_resumed_dataloader"):
             self._rtx_unstarted = loader
         return loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not ((data := self._rtx_session.data) and isinstance(dataloader, ElasticShard)):
+        data = self._rtx_session.data
+        if data and data.has_stream_place:
+            # Without a length, the Trainer counts its epochs from 0 again.
+            offset = 0 if has_length(dataloader) else data.position[0]
+            vars(dataloader)["set_epoch"] = partial(_set_epoch, dataloader, offset)
+            return dataloader
+        if not (data and isinstance(dataloader, ElasticShard)):
             return super().get_resumed_dataloader(dataloader, num_batches)
         data.seek(divmod(self.state.global_step, dataloader.cursor.sampler.steps))
         return dataloader
@@ -195,7 +195,14 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
     def _resumed(self, iterator: Any) -> Any:
         """A Trainer from before `get_resumed_dataloader` skips batches in a copy of our loader."""
         loader, self._rtx_unstarted = self._rtx_unstarted, None
-        if loader is not None and self.state.global_step % loader.cursor.sampler.steps:
+        data = self._rtx_session.data
+        if loader is not None and data and data.has_stream_place:
+            self.get_resumed_dataloader(loader, 0).set_epoch(loader.iteration * has_length(loader))
+            self._rtx_resumed = iterator, iter(loader)
+        elif (
+            isinstance(loader, ElasticShard)
+            and self.state.global_step % loader.cursor.sampler.steps
+        ):
             left = len(self.get_resumed_dataloader(loader, 0)) - loader.cursor.rewind()
             # It may ask for more than is left, which would end our pass before the last step.
             self._rtx_resumed = iterator, itertools.islice(loader, left)
@@ -219,26 +226,11 @@ class RTXTrainer(Trainer):  # type: ignore[misc]
             logs.update(self._rtx_session.metrics)
         super().log(logs, *args, **kwargs)
 
-    @private.save_model.override
-    def _save_with_masters(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        if state_dict is not None or self._rtx_session.amp.level != "o2":
-            private.save_model(super())(output_dir, state_dict)
-            return
-        private.save_model(super())(output_dir, self.accelerator.get_state_dict(self.model))
-        # It wrote the half weights' dtype, to which `from_pretrained` would round the masters.
-        if (path := Path(output_dir or self.args.output_dir, "config.json")).exists():
-            content = json.loads(path.read_bytes()) | {"dtype": "float32"}
-            with replacing(path) as file:
-                file.write(json.dumps(content, indent=2).encode() + b"\n")
 
-    @private.save_scaler.override
-    def _save_our_state(self, output_dir: str) -> None:
-        checkpoints.save(self._rtx_session, output_dir, writes=self.args.should_save)
-
-    @private.load_scaler.override
-    def _load_our_state(self, checkpoint: str | None) -> None:
-        if checkpoint is not None:
-            checkpoints.load(self._rtx_session, checkpoint)
+def _set_epoch(loader: Any, offset: int, epoch: int) -> None:
+    """Add to the Trainer's epochs. The loader also calls this itself, with the sum."""
+    is_own = is_called_by(type(loader).__iter__, depth=1)
+    type(loader).set_epoch(loader, epoch if is_own else epoch + offset)
 
 
 def _without_labels(batch: Any) -> dict[str, Any]:

@@ -1,0 +1,64 @@
+"""Tell from a thread's stack what it is waiting in. That costs a training step nothing."""
+
+import os
+import sys
+import sysconfig
+import traceback
+from typing import NamedTuple
+
+FORWARD = "the broadcast at the start of DDP's forward"
+BARRIER, COLLECTIVE, MESSAGE = "a barrier", "a collective", "a message between ranks"
+
+_OURS, _C10D, _DDP = "lightning_rtx._comm.", "torch.distributed.", "torch.nn.parallel.distributed"
+_PURPOSES = {
+    ("lightning_rtx._comm.barrier", "collect"): "a save",
+    ("lightning_rtx._session.saving", "saving_together"): "a save",
+    ("lightning_rtx._session.session", "agree"): "the agreement on a step",
+    ("lightning_rtx._session.backward", "make_gradients_true"): "the agreement on a step",
+    ("lightning_rtx._comm.hook", "reduce"): "the exchange of gradients",
+    ("lightning_rtx._comm.engine", "all_reduce"): "the ring's all-reduce",
+    ("lightning_rtx._comm.barrier", "meet"): "a save or a load",
+}
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<frozen",
+)
+
+
+class Sample(NamedTuple):
+    """Where a thread is. It holds no frame, which would keep that frame's tensors alive."""
+
+    key: tuple[int, int]
+    """It stays the same for as long as the thread stays in one call."""
+    wait: str | None
+    """What it waits in for other ranks, if it does."""
+    place: str
+    """The innermost line that is not in an installed library, if there is one."""
+
+
+def sample(thread: int) -> Sample | None:
+    """Look at a thread of this process. Give None if it has ended."""
+    if (top := sys._current_frames().get(thread)) is None:
+        return None
+    frames = [frame for frame, _ in traceback.walk_stack(top)]
+    calls = [(frame.f_globals.get("__name__") or "", frame.f_code.co_name) for frame in frames]
+    blocked = next((i for i, call in enumerate(calls) if call[0] not in ("threading", "queue")), 0)
+    # A wait of ours may poll, so the frame that has called it stands for it.
+    ours = [i for i, call in enumerate(calls) if call[0].startswith(_OURS)]
+    anchor = frames[min(ours[-1] + 1, len(frames) - 1) if blocked in ours else blocked]
+    own = next((f for f in frames if not f.f_code.co_filename.startswith(_LIBRARIES)), top)
+    place = f"{os.path.basename(own.f_code.co_filename)}:{own.f_lineno}"
+    return Sample((id(anchor), anchor.f_lasti), _name(calls[blocked:]), place)
+
+
+def _name(calls: list[tuple[str, str]]) -> str | None:
+    """`calls` are modules and functions, from the innermost outwards."""
+    module, function = calls[0]
+    if module.startswith(_DDP) and ("broadcast" in function or "pre_forward" in function):
+        return FORWARD
+    if module.startswith(_C10D) and "send" not in function and "recv" not in function:
+        return BARRIER if "barrier" in function else COLLECTIVE
+    if module.startswith(_OURS) and ".codecs" not in module:
+        return next(filter(None, map(_PURPOSES.get, reversed(calls))), MESSAGE)
+    return None

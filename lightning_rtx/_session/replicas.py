@@ -1,0 +1,195 @@
+"""Check that the ranks still hold the same step, optimizer state and weights.
+
+They may have resumed from different checkpoints, and GeForce memory has no error correction.
+"""
+
+import hashlib
+import math
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_rtx._comm import as_real
+from lightning_rtx._compat.autograd import has_own_dispatch, local_shard
+from lightning_rtx._errors import AgreedRingError
+from lightning_rtx._session.models import Models
+from lightning_rtx._step.gradients import parameters_of
+
+EVERY_STEPS, _EVERY_SECONDS = 100, 600.0
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ROUNDING = 1e-3
+_Key = tuple[str, int]
+"""A name, and the number of ranks between which the value is sharded."""
+_Values = dict[_Key, Any]
+_FROZEN = "the frozen weights"
+
+
+class ReplicaCheck:
+    """Compares checksums at a run's first step, and then now and then."""
+
+    def __init__(self) -> None:
+        self._steps_left, self._deadline = 0, 0.0
+        self._last: _Values = {}
+        """This rank's checksums at the last check."""
+        self._written: set[_Key] = set()
+        """The frozen weights that the script writes by itself, such as a codebook or an average."""
+
+    def request(self) -> None:
+        self._steps_left = 0
+
+    def is_due(self) -> bool:
+        """Count a step. The ranks may differ in this, so it travels in their agreement."""
+        self._steps_left -= 1
+        return self._steps_left < 0 or time.monotonic() > self._deadline
+
+    def run(
+        self,
+        models: Models,
+        optimizers: Sequence[Optimizer],
+        facts: Mapping[str, Any],
+        *,
+        only_models: bool,
+    ) -> None:
+        """Raise on all ranks if they differ. All call this together.
+
+        With `only_models`, the optimizers' other parameters are left out.
+        """
+        self._steps_left, self._deadline = EVERY_STEPS - 1, time.monotonic() + _EVERY_SECONDS
+        comm = models.comm
+        values: _Values = {(name, 1): value for name, value in facts.items()}
+        values |= _replicated(models, optimizers, only_models=only_models)
+        values = {key: value for key, value in values.items() if key not in self._written}
+        tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
+        mine = values | dict(zip(tensors, _numbers(map(_checksum, tensors.values())), strict=True))
+        degree = models.layout.degree if models.layout.stage else 1
+        parts = ([item for item in mine.items() if (item[0][1] > 1) == s] for s in (False, True))
+        digest = b"".join(hashlib.sha256(repr(part).encode()).digest() for part in parts)
+        found, last, self._last = comm.gather(digest, models.world.device), self._last, mine
+        if all(d[:32] == found[0][:32] and d == found[i % degree] for i, d in enumerate(found)):
+            return
+        norms = dict(zip(tensors, _numbers(map(_norm, tensors.values())), strict=True))
+        kept = {key for key, value in mine.items() if last.get(key) == value}
+        rows = comm.all_gather_object(_Row(mine, norms, kept, _card(models.world.device)))
+        differences = dict(_differences(rows))
+        # A fault in memory changes one frozen tensor, on some ranks. A script changes more.
+        frozen = [key for key in differences if key[0].startswith(_FROZEN)]
+        if len(frozen) > 1 or not any(row.kept.issuperset(frozen) for row in rows):
+            self._written.update(frozen)
+        for key, pair in differences.items():
+            if key not in self._written:
+                _report(key, *((comm.members[rank], rows[rank]) for rank in pair), rows=rows)
+
+
+class _Row(NamedTuple):
+    """What a rank tells the others when their checksums differ."""
+
+    sums: _Values
+    norms: _Values
+    kept: set[_Key]
+    """What has not changed since the last check."""
+    card: str
+
+
+def _differences(rows: Sequence[_Row]) -> Iterator[tuple[_Key, tuple[int, int]]]:
+    for key in dict.fromkeys(key for row in rows for key in row.sums):
+        for rank, row in enumerate(rows):
+            if repr(row.sums.get(key)) != repr(rows[first := rank % key[1]].sums.get(key)):
+                yield key, (first, rank)
+
+
+def _report(key: _Key, *sides: tuple[int, _Row], rows: Sequence[_Row]) -> None:
+    norms = [row.norms[key] for _, row in sides if key in row.norms]
+    may_round = len(norms) == 2 and len({row.card for row in rows}) > 1
+    if may_round and math.isclose(*norms, rel_tol=_ROUNDING):
+        warnings.warn(
+            "The ranks' weights have come apart by rounding, since unlike cards compute some of "
+            "the step differently. Only a larger difference will end the run.",
+            stacklevel=1,
+        )
+        return
+    values = ": " + " and ".join(str(row.sums.get(key, "absent")) for _, row in sides)
+    raise AgreedRingError(
+        f"Ranks {sides[0][0]} and {sides[1][0]} differ in {key[0]}{'' if norms else values}. "
+        "They have loaded different checkpoints, the script treats them differently, or a card's "
+        "memory has failed. Resume all ranks from one checkpoint."
+    )
+
+
+def _replicated(models: Models, optimizers: Sequence[Optimizer], *, only_models: bool) -> _Values:
+    degree = models.layout.degree if models.layout.stage else 1
+    names = dict(_named_parameters(models))
+    own = {id(p) for model in models for p in model.parameters()}
+    values: _Values = {}
+    for number, optimizer in enumerate(optimizers):
+        for index, parameter in enumerate(parameters_of(optimizer)):
+            if not (only_models or id(parameter) in own):
+                names.setdefault(parameter, f"{index} of optimizer {number}")
+        for index, group in enumerate(optimizer.param_groups):
+            if isinstance(rate := group.get("lr"), float | Tensor):
+                values[f"the learning rate of group {index} of optimizer {number}", 1] = float(rate)
+        for parameter in filter(names.__contains__, parameters_of(optimizer)):
+            state = optimizer.state.get(parameter, {})
+            for kind in sorted(state, key=str) if isinstance(state, dict) else ():
+                name = f"optimizer {number}'s '{kind}' for parameter {names[parameter]}"
+                values[name, degree] = state[kind]
+    # Lightning freezes trained parameters too, while another optimizer has its turn.
+    stepped = {parameter for optimizer in optimizers for parameter in optimizer.state}
+    for parameter, name in names.items():
+        shards = 1 if local_shard(parameter) is parameter else degree
+        is_frozen = not parameter.requires_grad and parameter not in stepped
+        values[f"{_FROZEN if is_frozen else 'the weights'} of parameter {name}", shards] = parameter
+        if not is_frozen:
+            values[f"the fp32 master of {name}", degree] = models.store.master_of(parameter)
+    plain = {key: _plain(value) for key, value in values.items()}
+    return {key: value for key, value in plain.items() if value is not None}
+
+
+def _named_parameters(models: Models) -> Iterator[tuple[Tensor, str]]:
+    """Those that DDP keeps the same on all ranks."""
+    for number, model in enumerate(models):
+        if any(parameter.requires_grad for parameter in model.parameters()):
+            # With `max_norm`, a rank's forward rescales the rows that its own batch uses.
+            rescaled = {
+                id(each.weight)
+                for each in model.modules()
+                if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm
+            }
+            for name, parameter in model.named_parameters():
+                if id(parameter) not in rescaled and id(parameter) not in models.local_parameters:
+                    yield parameter, f"'{name}'" + f" of model {number}" * (number > 0)
+
+
+def _plain(value: object) -> Tensor | float | None:
+    """A number, or a dense tensor without a subclass. Other values are not compared."""
+    if not isinstance(value, Tensor):
+        return value if isinstance(value, int | float) else None
+    if nn.parameter.is_lazy(value) or has_own_dispatch(value := local_shard(value)):
+        return None
+    if value.layout != torch.strided or value.is_meta or value.is_quantized:
+        return None
+    with torch.no_grad():
+        return as_real(Tensor.as_subclass(value, Tensor).detach())
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """The sum of the values' bits, which wraps round. It copies nothing, and any one bit shows."""
+    kind = _INTEGERS[tensor.itemsize]
+    return tensor.view(kind).sum(dtype=kind)
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor.float())
+
+
+def _numbers(scalars: Iterator[Tensor]) -> list[Any]:
+    found = list(scalars)  # all are queued before the host waits for the first
+    return [each.item() for each in found]
+
+
+def _card(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

@@ -1,0 +1,125 @@
+"""Break runs at random moments, restart them, and compare each with a run that was never broken.
+
+`make soak` runs this. A run's seed decides all of it: `--seed N --faults 1` repeats that run.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import random
+import shutil
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from tests.durability import scripts
+from tests.durability.faults import KINDS, Fault
+from tests.durability.launcher import launch, partial_files, weights_of
+
+EPOCHS, TIMEOUT = 6, 6
+
+
+def draw_config(draw, script, *, is_exact):
+    ring = {"compression": "none" if is_exact else draw.choice(["none", "int8", "int4"])}
+    stage = 0 if script is scripts.transformers else draw.choice([0, 0, 1, 2, 3])
+    ring["error_feedback"] = ring["compression"] != "none" and stage < 2 and draw.random() < 0.5
+    config = {"ring": ring, "sharding": {"enable": True, "stage": stage} if stage else {}}
+    if not is_exact and draw.random() < 0.5:
+        level = "o1" if ring["error_feedback"] else draw.choice(["o1", "o2"])
+        config["amp"] = {"enable": True, "level": level, "incr_every_n_steps": 4}
+    return config
+
+
+def soak(seed, folder, faults=6):
+    """One run with up to so many restarts. Gives the count of each kind of fault that struck."""
+    draw, script = random.Random(seed), scripts.SCRIPTS[seed % len(scripts.SCRIPTS)]
+    is_resized, size = draw.random() < 0.5, draw.randint(1, 4)
+    nan, overflow = draw.sample(range(EPOCHS * scripts.STEPS_PER_EPOCH), 2)
+    run = scripts.Run(
+        folder / "broken",
+        draw_config(draw, script, is_exact=is_resized),
+        EPOCHS,
+        workers=draw.choice([0, 0, 1]),
+        layout=draw.choice(["one folder", "by step", "automatic"]),
+        nan_steps=(nan,),
+        overflow_steps=(overflow,),
+    )
+    expected = weights_of(launch(size, script, replace(run, folder=folder / "unbroken")))
+    struck, mark = Counter({"NaN batch": 1, "overflow": 1}), folder / "struck"
+    for attempt in range(faults + 1):
+        if is_resized:
+            size, run.config = draw.randint(1, 4), draw_config(draw, script, is_exact=True)
+        kind, calls = draw.choice(KINDS), int(2 ** draw.uniform(4, 14))
+        victim = 0 if kind == "failed write" or draw.random() < 0.3 else draw.randrange(size)
+        fault = Fault(kind, victim, draw.randrange(4), calls, draw.random() < 0.5, mark)
+        config = run.config | {"ring": run.config["ring"] | {"timeout": TIMEOUT}}
+        faulty = run if attempt == faults else replace(run, config=config, events=fault)
+        endings = launch(size, script, faulty, thaws=draw.random() < 0.5)
+        story = f"seed {seed}, start {attempt}: {script.__name__}, {faulty}, {endings}"
+        assert None not in [each.code for each in endings], f"A rank hung. {story}"
+        struck[kind] += mark.exists()
+        if all(each.result is not None for each in endings):
+            break
+        assert mark.exists(), f"It failed without a fault. {story}"
+        mark.unlink()
+        check_survivors(endings, victim, story)
+    tolerance = {"atol": 1e-5 * is_resized, "rtol": 0}
+    torch.testing.assert_close(
+        endings[0].result and list(endings[0].result.values()),
+        expected,
+        **tolerance,
+        msg=lambda text: f"{text} {story}",
+    )
+    assert not any(each.threads for each in endings), story
+    assert not partial_files(run.folder), story
+    return struck
+
+
+def check_survivors(endings, victim, story):
+    """Each one that fails names the rank that the fault struck."""
+    for rank, ending in enumerate(endings):
+        if (
+            rank != victim
+            and ending.error
+            and not ending.error.startswith(("SystemExit", "SIGTERM"))
+        ):
+            said = (ending.error + ending.log).replace(f"waited for rank {victim}", "")
+            assert f"with rank {victim} " in said or f"on rank {victim}," in said, story
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0, help="That of the first run")
+    parser.add_argument("--jobs", type=int, default=2, help="Runs at a time")
+    arguments, started = parser.parse_args(), time.monotonic()
+    multiprocessing.set_forkserver_preload(["tests.preload"])
+    seeds, total, failures = itertools.count(arguments.seed), Counter(), []
+
+    def work():
+        while sum(total[kind] for kind in KINDS) < arguments.faults and len(failures) < 10:
+            seed, folder = next(seeds), Path(tempfile.mkdtemp(prefix="rtx-soak-"))
+            try:
+                total.update(soak(seed, folder), runs=1)
+                shutil.rmtree(folder)
+                print(f"Seed {seed} passed. So far: {dict(total)}", flush=True)
+            except AssertionError as error:
+                failures.append(seed)
+                print(f"Seed {seed} FAILED, in {folder}. {error}", flush=True)
+                if arguments.faults == 1:
+                    return
+
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        for job in [pool.submit(work) for _ in range(min(arguments.jobs, arguments.faults))]:
+            job.result()
+    print(f"{dict(total)} in {(time.monotonic() - started) / 60:.0f} minutes. Failed: {failures}")
+    raise SystemExit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Waits and lost ranks: what each rank says."""
+
+import os
+import re
+import signal
+import time
+from dataclasses import dataclass, replace
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+
+import lightning_rtx as rtx
+from lightning_rtx._comm import monitor
+from lightning_rtx._comm.diagnosis import Status, deadlock
+from lightning_rtx._comm.waits import BARRIER, COLLECTIVE, FORWARD
+from tests.durability import scripts
+from tests.durability.faults import Fault
+from tests.durability.launcher import launch, weights_of
+
+RING = {"ring": {"algorithm": "ring", "timeout": 30}}
+
+
+@pytest.mark.parametrize("script", scripts.SCRIPTS)
+@pytest.mark.parametrize(("kind", "victim"), [("SIGKILL", 2), ("exception", 0)])
+def test_every_survivor_names_the_first_cause(script, kind, victim, tmp_path):
+    endings = launch(4, script, scripts.Run(tmp_path, RING, events=Fault(kind, victim, 1)))
+    for ending in endings[:victim] + endings[victim + 1 :]:
+        assert f"lost contact with rank {victim} on" in ending.error, ending
+        assert ("has died" if kind == "SIGKILL" else "Injected('from nowhere')") in ending.error
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_freezes_in_a_save_is_named_within_the_timeout(victim, tmp_path):
+    fault = Fault("SIGSTOP", victim, 1, 300, in_save=True)
+    run = scripts.Run(tmp_path, {"ring": {"timeout": 2}}, events=fault)
+    survivor = launch(2, scripts.transformers, run, limit=30)[1 - victim]
+    assert (survivor.code, f"lost contact with rank {victim} " in survivor.error) == (1, True)
+
+
+def test_ranks_in_a_frameworks_own_collective_name_it_too():
+    for rank, ending in enumerate(launch(3, die_before_a_forward)):
+        assert rank == 1 or "lost contact with rank 1 on" in ending.error, ending
+
+
+def die_before_a_forward():
+    accelerator = rtx.accelerate.RTXAccelerator(cpu=True)
+    model = accelerator.prepare(nn.BatchNorm1d(2))
+    if accelerator.process_index == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    model(torch.ones(2, 2))
+    accelerator.wait_for_everyone()
+
+
+@dataclass
+class Dawdling(scripts.Events):
+    def step(self, step, net):
+        monitor.NOTICE_SECONDS = 1
+        if (step, os.environ["RANK"]) == (2, "1"):
+            time.sleep(5)
+
+
+def test_a_long_wait_is_reported_once_with_its_rank_and_the_run_goes_on(tmp_path):
+    run = scripts.Run(tmp_path, epochs=1, events=Dawdling())
+    weights_of(endings := launch(4, scripts.accelerate, replace(run, layout="by step")))
+    said = [re.findall("lightning-rtx: rank . has waited.*", each.log) for each in endings]
+    assert list(map(len, said)) == [1, 0, 1, 1]
+    pattern = r"in the exchange of gradients at scripts.py:\d+, for rank 1, which is at test_waits"
+    assert all(re.search(pattern, line) for lines in said for line in lines), said
+
+
+def unequal(front_end, has_buffers, config, ends_with):
+    net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2) if has_buffers else nn.Tanh())
+    optimizer = torch.optim.SGD(net.parameters())
+    if front_end == "fabric":
+        front = L.Fabric(strategy=rtx.fabric.RTXStrategy(config), **scripts.shape())
+        front.launch()
+        (model, optimizer), barrier = front.setup(net, optimizer), front.barrier
+    else:
+        front = rtx.accelerate.RTXAccelerator(config, cpu=True)
+        (model, optimizer), barrier = front.prepare(net, optimizer), front.wait_for_everyone
+    for _ in range(3 + int(os.environ["RANK"])):
+        front.backward(model(torch.randn(4, 2)).sum())
+        optimizer.step()
+    if ends_with == "a barrier":
+        barrier()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("fabric", False, {}, "a barrier"),
+        ("accelerate", True, {}, "a barrier"),
+        ("accelerate", False, {"ring": {"enable": False}}, "a barrier"),
+        ("fabric", False, {"sharding": {"enable": True, "stage": 2}}, "a barrier"),
+        ("accelerate", False, {}, "its exit"),
+    ],
+    ids=str,
+)
+def test_unequal_batch_counts_are_named_long_before_the_timeout(case):
+    short, long = launch(2, unequal, *case, limit=30)
+    assert "unequal numbers of training batches" in long.error + long.log, long
+    assert case[-1] == "its exit" or "unequal numbers of training batches" in short.error, short
+
+
+def test_only_ranks_that_can_never_go_on_get_a_verdict():
+    ahead = Status(exchanges=5, collectives=8, collectives_before=8, seconds=9)
+    behind = Status(exchanges=4, collectives=9, wait=BARRIER, seconds=9)
+    assert deadlock({0: ahead, 1: behind}).ranks == [1]
+    for mine, theirs in [
+        ({}, {"wait": None}),  # it works alone
+        ({}, {"collectives": 8, "wait": COLLECTIVE}),  # it still receives an earlier broadcast
+        ({}, {"exchanges": 5}),  # its share of the exchange has ended sooner
+        ({}, {"seconds": 0.5}),
+        ({"exchanges": 4, "wait": FORWARD}, {}),  # it has had the buffers sooner
+    ]:
+        assert deadlock({0: ahead._replace(**mine), 1: behind._replace(**theirs)}) is None
