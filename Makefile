@@ -10,9 +10,10 @@ PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 QUICK := not gpu and not triton and not slow
 OLDEST ?= .venv-oldest
 OLDEST_TESTS := tests/step tests/front_ends tests/run tests/trainer tests/elastic tests/drop_in \
+	tests/durability/test_resume.py tests/durability/test_signals.py \
 	tests/ring/test_hook.py tests/ring/test_error_feedback.py tests/package/test_private_names.py
 
-.PHONY: demo test test-all test-quick test-slow test-triton test-triton-quick test-gpu test-oldest test-projects lint bench docs
+.PHONY: demo test test-all test-quick test-slow test-triton test-triton-quick test-gpu test-oldest test-projects soak lint bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
@@ -45,6 +46,9 @@ test-oldest: $(OLDEST)/.dev
 
 test-projects: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/projects/compare.py -s -rfEs $(ARGS)
+
+soak: $(VENV)/.compiled
+	$(BIN)/python -m tests.durability.soak $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

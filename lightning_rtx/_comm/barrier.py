@@ -25,7 +25,7 @@ _GONE_SECONDS = 1.0
 """Once one rank seems to have gone on, the others have this long to show what they do."""
 _SILENT_SECONDS = 10.0
 """Long, since a rank that holds the GIL or is swapping does not answer either."""
-_LEAVING_SECONDS = 3.0
+_DOUBT_SECONDS, _LEAVING_SECONDS = 2.0, 3.0
 _KEPT_POSTS, _GIVEN_UP = 6, -1
 
 
@@ -36,6 +36,8 @@ class Meeting:
     number: int
     present: list[int]
     missing: list[int] = field(default_factory=list)
+    lost: list[int] = field(default_factory=list)
+    """Those of the missing that have failed or fallen silent."""
 
 
 class _BoundedStore:
@@ -81,6 +83,8 @@ class StoreBarrier:
         """It is the same on all ranks, and different in each run."""
         self._round = 0
         """The number of the last outcome that `meet` has returned."""
+        self.was_joint = False
+        """Whether all ranks came to the last save. Its caller keeps this."""
         self._posted: dict[str, Any] = {}
         if monitor:
             self._store: Any = _BoundedStore(monitor.store, monitor.comm.timeout)
@@ -90,31 +94,50 @@ class StoreBarrier:
     def missing_ranks(self, patience: float | None = None) -> list[int]:
         return self.meet("", patience).missing
 
-    def meet(self, purpose: str, patience: float | None = None) -> Meeting:
+    def meet(
+        self, purpose: str, patience: float | None = None, *, expects_all: bool = False
+    ) -> Meeting:
         """Wait for all ranks to call this with the same purpose. All get the same answer.
 
         A rank is missing if it has gone on past this point, has closed its monitor or has fallen
-        silent, or if it has not come after `patience` seconds. The default is the timeout.
+        silent, or if it has not come after `patience` seconds. The default is the timeout. With
+        `expects_all`, a silent rank is waited for until the timeout.
         """
         if (monitor := self._monitor) is None or monitor.is_closed:
             self._round += 1
             return Meeting(self._round, [self.rank])
         limit = monitor.comm.timeout if patience is None else patience
+        silence = (
+            monitor.comm.timeout if expects_all else min(_SILENT_SECONDS, monitor.comm.timeout)
+        )
         try:
-            while (outcome := self._decide(monitor, purpose, limit))["purpose"] != purpose:
+            while (outcome := self._decide(monitor, purpose, limit, silence))["purpose"] != purpose:
                 self._round = outcome["round"]
         except dist.DistError:  # rank 0 serves the store, and has ended
             if self.rank == 0:
                 raise
             self._check_alive(0, monitor.statuses.get(0))
             return Meeting(self._round, [self.rank], [0])
-        self._round, missing = outcome["round"], outcome["missing"]
-        if 0 in missing and self.rank:
-            status = None if outcome["has_timed_out"] else monitor.statuses.get(0, Status())
-            self._check_alive(0, status, may_run=True)
-        return Meeting(self._round, outcome["present"], missing)
+        self._round = outcome["round"]
+        if (
+            0 in outcome["missing"]
+            and self.rank
+            and (outcome["has_timed_out"] or 0 in outcome["lost"])
+        ):
+            self._check_alive(0, None)
+        return Meeting(self._round, outcome["present"], outcome["missing"], outcome["lost"])
 
-    def _decide(self, monitor: Monitor, purpose: str, limit: float) -> dict[str, Any]:
+    def check_none_lost(self, meeting: Meeting) -> None:
+        for rank in meeting.lost:
+            self._check_alive(rank, None)
+
+    @property
+    def has_lost_a_rank(self) -> bool:
+        return bool(self._monitor and self._monitor.cause)
+
+    def _decide(
+        self, monitor: Monitor, purpose: str, limit: float, silence: float
+    ) -> dict[str, Any]:
         """Join the next round, and give its outcome. Of two purposes, the lower rank's is first."""
         store, progress = self._store, monitor.progress()
         last = read(store, "outcome")
@@ -126,7 +149,7 @@ class StoreBarrier:
         heard: dict[int, tuple[Status, float]] = {}
         while (outcome := read(store, "outcome")) == last:
             store.add("asked", 1)
-            now, gone = time.monotonic(), []
+            now, gone, lost, is_in_doubt = time.monotonic(), [], [], False
             rounds = {rank: read(store, f"round/{rank}") or [0] for rank in monitor.comm.members}
             absent = [rank for rank, theirs in rounds.items() if theirs != mine]
             elsewhere = [rank for rank in absent if rounds[rank][0] == mine[0]]
@@ -134,13 +157,15 @@ class StoreBarrier:
                 status = read_status(store, rank)
                 if rank not in heard or heard[rank][0] != status:
                     heard[rank] = status, now
-                is_silent = rank != 0 and now - heard[rank][1] > _SILENT_SECONDS
+                quiet = 0.0 if status.is_closed else now - heard[rank][1]
+                lost += [rank] * bool(status.error or (rank != 0 and quiet > silence))
                 is_past = status.is_closed or status.progress > progress
-                if is_silent or is_past or rank in elsewhere or rounds[rank] == [_GIVEN_UP]:
+                if is_past or rank in (*lost, *elsewhere) or rounds[rank] == [_GIVEN_UP]:
                     gone.append(rank)
+                is_in_doubt |= rank != 0 and _DOUBT_SECONDS < quiet <= silence
             # Others leave it to rank 0, which writes, to go on without a rank.
             all_on_course = all_on_course if gone and (0 in gone or 0 not in absent) else now
-            has_timed_out = now - started > limit
+            has_timed_out = now - started > limit and not is_in_doubt
             is_over = not absent or has_timed_out or now - all_on_course > _GONE_SECONDS
             if is_over and (has_timed_out or self.rank < min(elsewhere, default=self.rank + 1)):
                 ours = {
@@ -149,6 +174,7 @@ class StoreBarrier:
                     "progress": progress,
                     "present": [rank for rank in rounds if rank not in absent],
                     "missing": absent if has_timed_out else gone,
+                    "lost": lost,
                     "has_timed_out": has_timed_out,
                 }
                 # The first proposal of a round stands, and the loop then reads it.

@@ -70,6 +70,8 @@ class Monitor:
         self._surveys = 0
         """How many are under way. The store is then read without a pause."""
         self._said: set[str] = set()
+        self._silent: dict[int, float] = {}
+        """Since when each rank has not answered, during the wait that is under way."""
         self._wake, self._over, self._lock = threading.Event(), threading.Event(), threading.Lock()
         self._explaining = threading.Lock()
         self._pid, watched = os.getpid(), threading.get_ident()
@@ -192,6 +194,7 @@ class Monitor:
             now, key = time.monotonic(), (seen.key, activity.exchanges, self._collectives())
             if key != last:
                 last, since, next_survey = key, now, now + diagnosis.STUCK_SECONDS
+                self._silent = {}
             self._update(wait=seen.wait, place=seen.place, seconds=now - since)
             if now < next_survey or self._open[-1:] != [self] or self._mine.has_lost_contact:
                 continue
@@ -203,7 +206,11 @@ class Monitor:
 
     def _look_into(self, seen: waits.Sample, seconds: float) -> None:
         statuses, silent = self._survey()
-        if cause := diagnosis.deadlock(statuses):
+        now = time.monotonic()
+        self._silent = {rank: self._silent.get(rank, now) for rank in silent if seen.wait}
+        # A framework's own group may have a far longer timeout.
+        dead = [rank for rank, since in self._silent.items() if now - since > self.comm.timeout]
+        if cause := diagnosis.first_cause(statuses, dead) if dead else diagnosis.deadlock(statuses):
             self._propose(cause)
             return
         # Over NCCL the host waits wherever it next needs a value from the card.

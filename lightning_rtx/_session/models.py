@@ -288,10 +288,11 @@ class Models:
 
     def check_all_ranks_save(self) -> None:
         """Raise within seconds where gathering the shards would wait for ever."""
-        if self.layout.stage and (missing := self.barrier.missing_ranks()):
+        if self.layout.stage and (meeting := self.barrier.meet("")).missing:
+            self.barrier.check_none_lost(meeting)
             raise RTXError(
                 f"With sharding, each rank holds a part of the state, so all must save together. "
-                f"Rank {missing[0]} has not made the same call. Move the call out of `if "
+                f"Rank {meeting.missing[0]} has not made the same call. Move the call out of `if "
                 "accelerator.is_main_process`: only the main process writes the shared files."
             )
 

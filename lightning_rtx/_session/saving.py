@@ -35,7 +35,14 @@ class FolderSave:
         self.folder, self._writes = folder.resolve(), writes
         # Ranks may give folders of their own, but not one "best" and the others "last".
         purpose = "save " + re.sub(r"\d", "", folder.name) * (not models.layout.stage)
-        meeting = barrier.meet(purpose, None if barrier.rank else PATIENCE_SECONDS)
+        # After a known failure, a script may want to rescue what rank 0 has.
+        is_rescue, patience = barrier.has_lost_a_rank, None if barrier.rank else PATIENCE_SECONDS
+        meeting = barrier.meet(purpose, patience, expects_all=barrier.was_joint and not is_rescue)
+        if (barrier.was_joint or len(meeting.present) > 1) and not is_rescue:
+            barrier.check_none_lost(
+                meeting
+            )  # or a save without its files would replace a whole one
+        barrier.was_joint = not meeting.missing
         is_late = barrier.rank not in meeting.present
         self._party = [barrier.rank] if is_late else meeting.present
         self._follows = is_late and 0 in meeting.present

@@ -19,6 +19,7 @@ from torch import nn
 import lightning_rtx as rtx
 from lightning_rtx._comm import Communicator
 from lightning_rtx._session import receiving, saving
+from lightning_rtx.testing import spawn
 from tests.compare import bits
 from tests.durability import scripts
 from tests.durability.faults import Fault
@@ -83,9 +84,14 @@ def test_if_only_another_rank_has_a_checkpoint_all_raise(script, tmp_path):
     assert all("but rank 0 has none" in ending.error for ending in launch(2, script, run))
 
 
-@pytest.mark.ranks(3)
-def test_a_file_travels_in_bounded_pieces_and_a_stale_copy_is_not_used(rank, tmp_path):
-    (path := tmp_path / f"box{rank}" / "last.ckpt").parent.mkdir()
+def test_a_file_travels_in_bounded_pieces_and_a_stale_copy_is_not_used(tmp_path):
+    spawn(receive_a_file, 3, tmp_path)
+
+
+def receive_a_file(rank, tmp_path):
+    (tmp_path / f"box{rank}").mkdir()
+    os.chdir(tmp_path / f"box{rank}")
+    path = Path("last.ckpt")
     if rank < 2:
         torch.save(torch.arange(5000) + rank, path)
     comm = Communicator.of()
@@ -117,7 +123,7 @@ def with_rank_files(accelerator, net, before=lambda: None):
     accelerator.register_save_state_pre_hook(save)
 
 
-def kill_rank_1_in_its_second_save(folder):
+def kill_rank_1_in_its_second_save(folder, is_before):
     accelerator = rtx.accelerate.RTXAccelerator({"ring": {"timeout": 2}}, cpu=True)
     net = prepared(accelerator, 1)
 
@@ -129,11 +135,14 @@ def kill_rank_1_in_its_second_save(folder):
     with_rank_files(accelerator, net, before)
     accelerator.save_state(folder)
     nn.init.constant_(net.weight, 2)
+    if is_before:
+        before()
     accelerator.save_state(folder)
 
 
-def test_a_save_waits_for_each_ranks_own_files(tmp_path):
-    first, _ = launch(2, kill_rank_1_in_its_second_save, tmp_path / "run")
+@pytest.mark.parametrize("is_before", [False, True])
+def test_a_save_waits_for_each_ranks_own_files(tmp_path, is_before):
+    first, _ = launch(2, kill_rank_1_in_its_second_save, tmp_path / "run", is_before)
     assert "lost contact with rank 1 " in first.error
     assert [torch.load(tmp_path / f"run/mine{rank}.pt")[0, 0] for rank in (0, 1)] == [1, 1]
     assert not partial_files(tmp_path)

@@ -31,9 +31,9 @@ def test_every_survivor_names_the_first_cause(script, kind, victim, tmp_path):
         assert ("has died" if kind == "SIGKILL" else "Injected('from nowhere')") in ending.error
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_that_freezes_in_a_save_is_named_within_the_timeout(victim, tmp_path):
-    fault = Fault("SIGSTOP", victim, 1, 300, in_save=True)
+@pytest.mark.parametrize(("victim", "calls"), [(0, 300), (1, 300), (1, 0)])
+def test_a_rank_that_freezes_in_a_save_is_named_soon_after_the_timeout(victim, calls, tmp_path):
+    fault = Fault("SIGSTOP", victim, 1, calls, in_save=True)
     run = scripts.Run(tmp_path, {"ring": {"timeout": 2}}, events=fault)
     survivor = launch(2, scripts.transformers, run, limit=30)[1 - victim]
     assert (survivor.code, f"lost contact with rank {victim} " in survivor.error) == (1, True)

@@ -134,8 +134,11 @@ def test_a_rank_raises_if_a_value_that_it_waits_for_never_comes(rank):
         barrier.post("first", rank)
         assert list(barrier.collect("first", [1 - rank])) == [1 - rank]
         if rank:
-            with pytest.raises(RingError, match="waited for rank 0 to save"):
+            with pytest.raises(RingError, match=r"waited for rank 0 to save.*has ended its run"):
                 list(barrier.collect("second", [0]))
+        else:
+            time.sleep(1)  # which is longer than the timeout, and no fault while it answers
+            barrier.close()
         dist.barrier(group)
     dist.destroy_process_group(group)
 

@@ -52,7 +52,11 @@ class Checkpoints(Trainer):  # type: ignore[misc]
             overrides.put(self.callback_handler, "on_train_begin", self._begin_training)
             overrides.put(self.callback_handler, "on_epoch_end", self._end_epoch)
             stack.callback(lambda: self.accelerator._loop.release_signals())
-            return super().train(str(found) if found else given, *args, **kwargs)
+            try:
+                return super().train(str(found) if found else given, *args, **kwargs)
+            except RuntimeError:
+                with self._rtx_session.models.explaining():  # which it has only by now
+                    raise
 
     def _begin_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Do what was due when the checkpoint was saved, which the stock Trainer leaves out."""
