@@ -35,7 +35,7 @@ class Draft:
     """
 
     def __init__(
-        self, parent: Path, name: str, run: str, number: str = "0", *, sole_writer: bool = True
+        self, parent: Path, name: str, run: str, number: str = "0", *, sole_writer: bool = False
     ) -> None:
         parent.mkdir(parents=True, exist_ok=True)
         for other in parent.glob(f".*{DRAFT_SUFFIX}"):

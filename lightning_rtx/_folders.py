@@ -56,7 +56,12 @@ def commit(draft: Path, folder: Path, save: str) -> None:
         if not path.is_symlink():
             sync(path)
     finish(folder)
-    draft.rename(target := folder / _COMMIT if folder.exists() else folder)
+    try:
+        draft.rename(target := folder / _COMMIT if folder.exists() else folder)
+    except OSError as error:  # a rank that saves by itself may have made the folder just now
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        draft.rename(target := folder / _COMMIT)
     sync(target.parent)
     finish(folder)
 

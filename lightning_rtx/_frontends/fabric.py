@@ -1,5 +1,6 @@
 """The front end for Fabric: its precision plugin and its strategy."""
 
+import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -11,6 +12,7 @@ import lightning_fabric
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DistributedSampler
 
 from lightning_rtx._comm import SingleRank
@@ -27,6 +29,7 @@ from lightning_rtx._frontends.lightning import (
     following_stream,
     unwrapped,
 )
+from lightning_rtx._frontends.loop import Loop
 from lightning_rtx._hooks import RunHook
 from lightning_rtx._session import Session
 from lightning_rtx._session.ddp import check_static_graph
@@ -170,6 +173,12 @@ class FabricStrategy(StrategyBase, _Base):
         self._session.prepare_model(module, given, wrap)
         return made[0]
 
+    def setup_module_and_optimizers(self, *args: Any, **kwargs: Any) -> Any:
+        made = super().setup_module_and_optimizers(*args, **kwargs)
+        for scheduler in filter(None, made[2:]):  # which older versions do not take
+            _hold_on_skips(scheduler, self._plugin._loop)
+        return made
+
     def _accumulation(self) -> int:
         return self.plan.accumulation_steps if self.plan else 1
 
@@ -264,6 +273,27 @@ class FabricStrategy(StrategyBase, _Base):
         if self._plugin:
             self._plugin._loop.close()
         super().teardown()
+
+
+def _hold_on_skips(scheduler: Any, loop: Loop) -> None:
+    """Let a scheduler that has moved with every step so far stand still after a skipped one.
+
+    It gets a subclass, since an attribute of its own would be part of its `state_dict`.
+    """
+    stock, reference = type(scheduler), weakref.ref(loop)
+
+    def step(self: Any, *args: Any, **kwargs: Any) -> None:
+        state = (found := reference()) and found.session.state
+        if not (state and state.skips.last and self.last_epoch >= state.steps - state.skips.total):
+            stock.step(self, *args, **kwargs)
+
+    def reduce(self: Any, _: int) -> tuple[Any, ...]:
+        return object.__new__, (stock,), vars(self)
+
+    if isinstance(scheduler, LRScheduler):
+        scheduler.__class__ = type(
+            stock.__name__, (stock,), {"step": step, "__reduce_ex__": reduce}
+        )
 
 
 class _Loaded:

@@ -164,7 +164,7 @@ class Models:
         return self.monitor.explaining() if self.monitor else nullcontext()
 
     def close_monitor(self, error: BaseException | None = None) -> None:
-        monitor, self.monitor = self.monitor, None
+        monitor, self.monitor, self._allows_lone_saves = self.monitor, None, False
         if monitor:
             monitor.close(error)
 

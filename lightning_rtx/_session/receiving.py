@@ -95,7 +95,7 @@ def checkpoint_of_rank_zero(
             if wanted:  # the ranks of one machine share one copy
                 number = str(zlib.crc32(f"{path and path.absolute()}".encode()))
                 parent = Path(tempfile.gettempdir())
-                draft = Draft(parent, first.path.name, run, number, sole_writer=False)
+                draft = Draft(parent, first.path.name, run, number)
                 stack.callback(draft.close)
                 target = draft.path if draft.claim() else None
         for name in sorted({name for wish in wishes for name in wish}):

@@ -54,7 +54,7 @@ class FolderSave:
         self.path = self.folder
         with self.writing():
             parent = _folders.draft_parent(self.folder, outside or self.folder.parent)
-            number = f"{meeting.number}-{barrier.rank}" if is_late else str(meeting.number)
+            number = f"{meeting.number}-{self._party[0]}"
             self._draft = Draft(parent, self.folder.name, barrier.token, number)
             self.path = self._draft.path
             self.path.mkdir(exist_ok=True)
@@ -80,7 +80,11 @@ class FolderSave:
             self._has_written = True
             with self.writing():
                 self._commits = bool(may_commit and self._draft and self._draft.claim())
-            post = {"failure": self._failure, "committer": [self._barrier.rank] * self._commits}
+            post: dict[str, Any] = {
+                "failure": self._failure,
+                "committer": [self._barrier.rank] * self._commits,
+            }
+            post["writes"] = self._writes
             self._barrier.post(f"{self._name} written", post)
 
     def finish(self) -> None:
@@ -95,7 +99,7 @@ class FolderSave:
             if self._commits:
                 assert self._draft is not None
                 with self.writing():
-                    self._put_in_place(self._draft)
+                    self._put_in_place(self._draft, any(post["writes"] for post in posts))
             committers = [rank for post in posts for rank in post["committer"]]
             if self._commits:
                 barrier.post(f"{self._name} done", {"failure": self._failure})
@@ -113,8 +117,8 @@ class FolderSave:
         if self._draft:
             self._draft.close(removes=not self._has_written)
 
-    def _put_in_place(self, draft: Draft) -> None:
-        if 0 in self._party or self._writes:
+    def _put_in_place(self, draft: Draft, has_other_writer: bool) -> None:
+        if self._writes or has_other_writer:
             _folders.commit(draft.path, self.folder, self._name)
         else:
             _folders.add(draft.path, self.folder)

@@ -183,6 +183,18 @@ def test_lone_and_joint_saves_and_loads_follow_each_other(rank, tmp_path):
         accelerator.wait_for_everyone()
 
 
+@pytest.mark.ranks(3)
+def test_ranks_that_have_prepared_no_model_do_not_remove_each_others_files(rank, tmp_path):
+    with accelerator_for({}) as accelerator:
+        accelerator.register_for_checkpointing(progress := scripts.Progress())
+        for progress.step in range(3):
+            time.sleep(0.05 * rank)
+            accelerator.save_state(tmp_path / "run")
+            accelerator.wait_for_everyone()
+        assert torch.load(tmp_path / "run/custom_checkpoint_0.pkl") == {"step": 2}
+        accelerator.load_state(tmp_path / "run")
+
+
 @pytest.mark.ranks(2)
 def test_a_rank_that_comes_very_late_still_adds_its_files(rank, tmp_path):
     with accelerator_for({}) as accelerator, mock.patch.object(saving, "PATIENCE_SECONDS", 0.1):

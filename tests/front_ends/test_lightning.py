@@ -1,6 +1,8 @@
 """What is special to the two imports of Lightning, and to Fabric."""
 
+import inspect
 import math
+import pickle
 
 import lightning as L
 import lightning_fabric
@@ -78,3 +80,22 @@ def test_fabrics_plugin_guards_statistics_and_moves_the_scale_once_a_batch(rank,
     assert [after / scales[0] for after in scales] == [1, 2, 2, 4]
     assert inner[1].num_batches_tracked == 3
     assert all(value.isfinite().all() for value in inner.state_dict().values())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("every", "expected"), [(1, 4), (3, 2)])
+def test_a_skip_holds_a_scheduler_that_fabric_has_set_up_unless_it_goes_by_epochs(every, expected):
+    if "scheduler" not in inspect.signature(L.Fabric.setup).parameters:
+        pytest.skip("this Fabric takes no scheduler")
+    with fabric_for(rtx.fabric.RTXStrategy()) as fabric:
+        optimizer = torch.optim.SGD((net := torch.nn.Linear(2, 1)).parameters())
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        model, optimizer, _ = fabric.setup(net, optimizer, scheduler=scheduler)
+        for step in range(1, 7):
+            fabric.backward(model(torch.ones(2)).sum() * (torch.nan if step in (1, 3) else 1))
+            optimizer.step()
+            optimizer.zero_grad()
+            if step % every == 0:
+                scheduler.step()
+    assert pickle.loads(pickle.dumps(scheduler)).last_epoch == expected
+    assert not any(map(callable, scheduler.state_dict().values()))

@@ -5,14 +5,13 @@ scheduler that follows. On resume it leaves those out.
 """
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_rtx._compat import Overrides
 from lightning_rtx._compat import lightning_loops as loops
 from lightning_rtx._compat.lightning import framework_of
-from lightning_rtx._errors import RTXError
+from lightning_rtx._frontends.due import tolerating_empty_epoch
 
 KEY = "lightning_rtx_due"
 _VALIDATION, _STEP_END, _EPOCH_END = "validation", "step_end", "epoch_end"
@@ -119,19 +118,9 @@ class Due:
 
     @contextlib.contextmanager
     def _tolerating_empty_epoch(self) -> Iterator[None]:
-        """A hook may need what it has kept from the epoch's batches, which no checkpoint holds."""
-
         def call(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            try:
+            with tolerating_empty_epoch("on_train_epoch_end"):
                 original(*args, **kwargs)
-            except RTXError:
-                raise
-            except Exception as error:
-                warnings.warn(
-                    "on_train_epoch_end was due when the checkpoint was saved, and has failed on "
-                    f"resume, where the epoch has no batches left: {error!r}. Training goes on.",
-                    stacklevel=1,
-                )
 
         trainer, overrides = self._trainer, Overrides()
         savers = framework_of(trainer).callbacks.Checkpoint

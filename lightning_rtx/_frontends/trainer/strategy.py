@@ -111,12 +111,12 @@ class TrainerStrategy(StrategyBase, _Base):
         self, original: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         """Each rank has looked for `"last"` on its own disk, and may have found nothing."""
-        path = Path(checkpoint_path) if checkpoint_path else None
+        path = Path(checkpoint_path) if isinstance(checkpoint_path, str | Path) else None
         is_latest = path is not None and path.name.startswith(("last", "hpc_ckpt_"))
         comm = self._world().comm()
         with checkpoint_of_rank_zero(comm, path, is_latest=is_latest) as found:
             original(checkpoint_path if found in (None, path) else str(found), *args, **kwargs)
-        first = comm.broadcast_object(checkpoint_path, 0)
+        first = comm.broadcast_object(path and checkpoint_path, 0)
         if found != path:  # a received copy is gone by now
             loops.loaded_path.set(loops.checkpoint_connector(self._trainer), first)
 

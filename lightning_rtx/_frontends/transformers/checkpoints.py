@@ -14,10 +14,12 @@ from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from lightning_rtx import _folders
+from lightning_rtx._comm import check_link
 from lightning_rtx._compat import Overrides, is_called_by
 from lightning_rtx._compat import transformers as private
 from lightning_rtx._durable import replacing
 from lightning_rtx._frontends.accelerate import checkpoints
+from lightning_rtx._frontends.due import tolerating_empty_epoch
 from lightning_rtx._session import Session, signals
 from lightning_rtx._session.receiving import checkpoint_of_rank_zero
 from lightning_rtx._session.saving import FolderSave
@@ -42,6 +44,7 @@ class Checkpoints(Trainer):  # type: ignore[misc]
         given, folder = resume_from_checkpoint, self.args.output_dir
         path = os.path.isdir(folder) and get_last_checkpoint(folder) if given is True else given
         comm, self._rtx_due = self._rtx_session.world.comm(), {}
+        check_link(self._rtx_session.world.device)
         with contextlib.ExitStack() as stack:
             found = stack.enter_context(
                 checkpoint_of_rank_zero(comm, Path(path) if path else None, is_latest=True)
@@ -67,7 +70,9 @@ class Checkpoints(Trainer):  # type: ignore[misc]
             self.control.should_evaluate = True
             self._run_due()
         if due.get("ends_epoch"):
-            self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+            for event in (self.callback_handler.on_epoch_begin, self.callback_handler.on_epoch_end):
+                with tolerating_empty_epoch("on_epoch_end"):
+                    self.control = event(self.args, self.state, self.control)
             self._run_due()
         return self.control
 
