@@ -12,6 +12,7 @@ SUITES = [
     "all_reduce",
     "step",
     "transaction",
+    "checks",
     "front_ends",
     "memory",
     "options",

@@ -35,6 +35,9 @@ def main(folder):
                     accelerator.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
+            if accelerator.should_stop:  # some rank has got SIGTERM
+                accelerator.save_state(folder)
+                return
         accelerator.save_state(folder)
 
     if accelerator.is_main_process:

@@ -50,7 +50,9 @@ class Activity:
     def __init__(self) -> None:
         self.collectives: Counter[tuple[int, ...]] = Counter()
         """For each list of members, over all their groups."""
-        self.exchanges = self.before_batch = 0
+        self.exchanges: Counter[tuple[int, ...]] = Counter()
+        """The backward passes in which those members have exchanged gradients."""
+        self.before_batch = 0
         self.is_in_batch = False
 
     def on_default_group(self) -> int:
@@ -62,9 +64,9 @@ class Activity:
         self.before_batch = self.on_default_group()
         self.is_in_batch |= trains
 
-    def begin_exchange(self) -> None:
+    def begin_exchange(self, members: Sequence[int]) -> None:
         self.before_batch, self.is_in_batch = self.on_default_group(), False
-        self.exchanges += 1
+        self.exchanges[tuple(members)] += 1
 
 
 activity = Activity()

@@ -24,6 +24,7 @@ class Status(NamedTuple):
     is_in_batch: bool = False
     """It has begun a training forward since its last exchange."""
     wait: str | None = None
+    is_in_step: bool = False
     seconds: float = 0.0
     """How long it has been in the call that it is in."""
     place: str = ""
@@ -58,7 +59,7 @@ def deadlock(statuses: Mapping[int, Status]) -> Cause | None:
 
 def _is_in_next_batch(mine: Status, theirs: Status) -> bool:
     if mine.exchanges != theirs.exchanges:
-        return mine.exchanges > theirs.exchanges
+        return mine.exchanges > theirs.exchanges and mine.is_in_step
     if mine.wait == FORWARD:
         return theirs.collectives <= mine.collectives
     # With sharding, a forward waits for the other ranks' parameters.

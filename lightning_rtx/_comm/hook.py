@@ -147,7 +147,7 @@ class BucketReducer:
         is_provisional: bool,
     ) -> None:
         self._engine, self._device, self._model = engine, model.device, weakref.ref(model)
-        self.is_provisional = is_provisional
+        self.is_provisional, self._members = is_provisional, engine.comm.members
         self.successor: Hook | None = None
         self.on_first_use: Callable[[], None] | None = _notices.note_training
         parameters = c10d.reduced_parameters(model)
@@ -201,7 +201,7 @@ class BucketReducer:
 
     def _begin_backward(self) -> None:
         self._held = []  # left by a backward that raised
-        activity.begin_exchange()
+        activity.begin_exchange(self._members)
         if self.on_first_use:
             self.on_first_use()
             self.on_first_use = None

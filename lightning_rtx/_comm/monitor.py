@@ -64,7 +64,7 @@ class Monitor:
         """The first rank deletes these from the store, if it is the last to close."""
         self._mine = Status()
         self._proposal: Cause | None = None
-        self._mark, self._start = (0, self._collectives()), activity.exchanges
+        self._mark, self._start = (0, self._collectives()), self._exchanges()
         self._wanted = self._asked = self._question = 0
         """Questions wanted and asked by this rank, and the store's number of the last one."""
         self._surveys = 0
@@ -95,10 +95,13 @@ class Monitor:
         """A count that grows alike on all ranks, as long as they run the same code."""
         return activity.collectives[tuple(self.comm.members)] + activity.on_default_group()
 
+    def _exchanges(self) -> int:
+        return activity.exchanges[tuple(self.comm.members)]
+
     def _status(self) -> Status:
         return self._mine._replace(
             progress=self.progress(),
-            exchanges=activity.exchanges - self._start,
+            exchanges=self._exchanges() - self._start,
             collectives=activity.on_default_group(),
             collectives_before=activity.before_batch,
             is_in_batch=activity.is_in_batch,
@@ -129,9 +132,8 @@ class Monitor:
 
     @property
     def _alive(self) -> set[int]:
-        return {*self.comm.members} - {
-            *(self.cause.ranks if self.cause and self.cause.is_dead else ())
-        }
+        dead = self.cause.ranks if self.cause and self.cause.is_dead else []
+        return set(self.comm.members).difference(dead)
 
     def _exchange_news(self, store: dist.Store) -> bool:
         """Return false once rank 0 has closed, since its store may go at any moment."""
@@ -191,11 +193,13 @@ class Monitor:
     def _watch(self, thread: int) -> None:
         last, since, next_survey = None, 0.0, 0.0
         while not self._over.wait(_WATCH_SECONDS) and (seen := waits.sample(thread)):
-            now, key = time.monotonic(), (seen.key, activity.exchanges, self._collectives())
+            now, key = time.monotonic(), (seen.key, self._exchanges(), self._collectives())
             if key != last:
                 last, since, next_survey = key, now, now + diagnosis.STUCK_SECONDS
                 self._silent = {}
-            self._update(wait=seen.wait, place=seen.place, seconds=now - since)
+            self._update(
+                wait=seen.wait, place=seen.place, is_in_step=seen.is_in_step, seconds=now - since
+            )
             if now < next_survey or self._open[-1:] != [self] or self._mine.has_lost_contact:
                 continue
             if not self.cause:

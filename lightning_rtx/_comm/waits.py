@@ -10,14 +10,15 @@ FORWARD = "the broadcast at the start of DDP's forward"
 BARRIER, COLLECTIVE, MESSAGE = "a barrier", "a collective", "a message between ranks"
 
 _OURS, _C10D, _DDP = "lightning_rtx._comm.", "torch.distributed.", "torch.nn.parallel.distributed"
+_SAVE = "a save or a load"
 _PURPOSES = {
-    ("lightning_rtx._comm.barrier", "collect"): "a save",
-    ("lightning_rtx._session.saving", "saving_together"): "a save",
+    ("lightning_rtx._comm.barrier", "collect"): _SAVE,
+    ("lightning_rtx._session.saving", "saving_together"): _SAVE,
     ("lightning_rtx._session.session", "agree"): "the agreement on a step",
     ("lightning_rtx._session.backward", "make_gradients_true"): "the agreement on a step",
     ("lightning_rtx._comm.hook", "reduce"): "the exchange of gradients",
     ("lightning_rtx._comm.engine", "all_reduce"): "the ring's all-reduce",
-    ("lightning_rtx._comm.barrier", "meet"): "a save or a load",
+    ("lightning_rtx._comm.barrier", "meet"): _SAVE,
 }
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
@@ -33,6 +34,8 @@ class Sample(NamedTuple):
     """It stays the same for as long as the thread stays in one call."""
     wait: str | None
     """What it waits in for other ranks, if it does."""
+    is_in_step: bool
+    """Whether it is in a call that the other ranks' gradients or parameters can hold up."""
     place: str
     """The innermost line that is not in an installed library, if there is one."""
 
@@ -49,7 +52,9 @@ def sample(thread: int) -> Sample | None:
     anchor = frames[min(ours[-1] + 1, len(frames) - 1) if blocked in ours else blocked]
     own = next((f for f in frames if not f.f_code.co_filename.startswith(_LIBRARIES)), top)
     place = f"{os.path.basename(own.f_code.co_filename)}:{own.f_lineno}"
-    return Sample((id(anchor), anchor.f_lasti), _name(calls[blocked:]), place)
+    wait, is_in_backward = _name(calls[blocked:]), calls[blocked][0].startswith("torch.autograd")
+    is_in_step = is_in_backward or wait not in (None, BARRIER, COLLECTIVE, _SAVE)
+    return Sample((id(anchor), anchor.f_lasti), wait, is_in_step, place)
 
 
 def _name(calls: list[tuple[str, str]]) -> str | None:

@@ -148,7 +148,7 @@ class BackwardPasses:
                 models.ring.before_backward()
             record.is_synced = models.sync.begin_backward(partial(self._end_backward, observer))
             if record.is_synced and (models.store.sharded or not models.config.ring.enable):
-                activity.begin_exchange()  # which the ring's hook says otherwise
+                activity.begin_exchange(models.comm.members)  # as the ring's hook does otherwise
         first = self._first_record
         if (
             bool(record.counts.weight) != bool(first.counts.weight)

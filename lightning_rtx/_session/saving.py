@@ -39,9 +39,8 @@ class FolderSave:
         is_rescue, patience = barrier.has_lost_a_rank, None if barrier.rank else PATIENCE_SECONDS
         meeting = barrier.meet(purpose, patience, expects_all=barrier.was_joint and not is_rescue)
         if (barrier.was_joint or len(meeting.present) > 1) and not is_rescue:
-            barrier.check_none_lost(
-                meeting
-            )  # or a save without its files would replace a whole one
+            # A save without a lost rank's files must not replace a whole one.
+            barrier.check_none_lost(meeting)
         barrier.was_joint = not meeting.missing
         is_late = barrier.rank not in meeting.present
         self._party = [barrier.rank] if is_late else meeting.present
@@ -58,6 +57,7 @@ class FolderSave:
             self._draft = Draft(parent, self.folder.name, barrier.token, number)
             self.path = self._draft.path
             self.path.mkdir(exist_ok=True)
+            self._commits = writes and self._draft.claim()  # it sees its own files soonest
         if self._error:
             self.finish()
 
@@ -69,7 +69,7 @@ class FolderSave:
         except Exception as error:
             if self._error is None:
                 reason = self._draft and _is_write_error(error) and self._draft.probe()
-                self._error, self._failure = error, describe(self._barrier.rank, error, reason)
+                self._error, self._failure = error, _describe(self._barrier.rank, error, reason)
 
     def written(self, *, may_commit: bool = True) -> None:
         """Tell the other ranks that this one will write no more.
@@ -79,12 +79,9 @@ class FolderSave:
         if not self._has_written:
             self._has_written = True
             with self.writing():
-                self._commits = bool(may_commit and self._draft and self._draft.claim())
-            post: dict[str, Any] = {
-                "failure": self._failure,
-                "committer": [self._barrier.rank] * self._commits,
-            }
-            post["writes"] = self._writes
+                self._commits |= bool(may_commit and self._draft and self._draft.claim())
+            committer = [self._barrier.rank] * self._commits
+            post = {"failure": self._failure, "committer": committer, "writes": self._writes}
             self._barrier.post(f"{self._name} written", post)
 
     def finish(self) -> None:
@@ -100,9 +97,8 @@ class FolderSave:
                 assert self._draft is not None
                 with self.writing():
                     self._put_in_place(self._draft, any(post["writes"] for post in posts))
-            committers = [rank for post in posts for rank in post["committer"]]
-            if self._commits:
                 barrier.post(f"{self._name} done", {"failure": self._failure})
+            committers = [rank for post in posts for rank in post["committer"]]
             self._collect(f"{self._name} done", committers)
             barrier.post(f"{self._name} done", {"failure": None})  # for a rank that comes late
             is_done = True
@@ -137,12 +133,12 @@ class FolderSave:
         for post in filter(None, self._barrier.collect(name, others, waits=not self._error)):
             if post["failure"]:  # it comes first, since that rank has then removed the draft
                 self._failure = post["failure"]
-                raise failed(self.folder, post["failure"]) from self._error
+                raise _failed(self.folder, post["failure"]) from self._error
             posts.append(post)
         if self._error and not _is_write_error(self._error):
             raise self._error
         if self._failure:
-            raise failed(self.folder, self._failure) from self._error
+            raise _failed(self.folder, self._failure) from self._error
         return posts
 
 
@@ -169,12 +165,12 @@ def saving_together(comm: Communicator, path: object) -> Iterator[None]:
         yield
     except Exception as caught:
         error = caught
-    mine = error and describe(comm.members[comm.rank], error)
+    mine = error and _describe(comm.members[comm.rank], error)
     failure = next(filter(None, comm.all_gather_object(mine)), None)
     if error and not _is_write_error(error):
         raise error
     if failure:
-        raise failed(path, failure) from error
+        raise _failed(path, failure) from error
 
 
 def _is_write_error(error: BaseException) -> bool:
@@ -183,7 +179,7 @@ def _is_write_error(error: BaseException) -> bool:
     return (is_writers or isinstance(error, OSError)) and not isinstance(error, RTXError)
 
 
-def describe(rank: int, error: BaseException, reason: object = None) -> str:
+def _describe(rank: int, error: BaseException, reason: object = None) -> str:
     if isinstance(error, OSError):
         return f"on rank {rank}, {error}"
     if isinstance(error.__context__, OSError):
@@ -191,5 +187,5 @@ def describe(rank: int, error: BaseException, reason: object = None) -> str:
     return f"on rank {rank}, " + (f"{reason} ({error!r})" if reason else f"{error!r}")
 
 
-def failed(path: object, failure: str) -> SaveError:
+def _failed(path: object, failure: str) -> SaveError:
     return SaveError(f"The checkpoint {path} was not saved: {failure}. Earlier ones are unharmed.")

@@ -105,7 +105,7 @@ def test_unequal_batch_counts_are_named_long_before_the_timeout(case):
 
 
 def test_only_ranks_that_can_never_go_on_get_a_verdict():
-    ahead = Status(exchanges=5, collectives=8, collectives_before=8, seconds=9)
+    ahead = Status(exchanges=5, collectives=8, collectives_before=8, is_in_step=True, seconds=9)
     behind = Status(exchanges=4, collectives=9, wait=BARRIER, seconds=9)
     assert deadlock({0: ahead, 1: behind}).ranks == [1]
     for mine, theirs in [
@@ -113,6 +113,7 @@ def test_only_ranks_that_can_never_go_on_get_a_verdict():
         ({}, {"collectives": 8, "wait": COLLECTIVE}),  # it still receives an earlier broadcast
         ({}, {"exchanges": 5}),  # its share of the exchange has ended sooner
         ({}, {"seconds": 0.5}),
+        ({"is_in_step": False}, {}),  # the other has run a backward by itself
         ({"exchanges": 4, "wait": FORWARD}, {}),  # it has had the buffers sooner
     ]:
         assert deadlock({0: ahead._replace(**mine), 1: behind._replace(**theirs)}) is None
