@@ -41,6 +41,15 @@ def _forked_ranks():
     pools.end_all()
 
 
+@pytest.fixture(autouse=True)
+def _no_group_left():
+    """A group in pytest's own process would break later tests, far from the one that made it."""
+    import torch.distributed as dist
+
+    yield
+    assert not dist.is_initialized()
+
+
 def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("ranks")
     if marker:

@@ -77,6 +77,7 @@ def test_mps_is_refused_by_name():
         World(device=torch.device("mps"))
 
 
+@pytest.mark.ranks(1)
 def test_a_feature_that_needs_a_later_version_is_refused_with_that_version():
     config = {"amp": {"enable": True, "level": "o2"}}
     with (

@@ -13,7 +13,8 @@ import lightning_rtx as rtx
 from lightning_rtx import _compat
 from tests.package.scripts import ROOT
 
-STANDARD = {"_make", "_replace", "_fields", "_asdict", "_exit"}  # public in the standard library
+STANDARD = {"_make", "_replace", "_fields", "_asdict", "_exit", "_current_frames"}
+"""These are public in the standard library."""
 
 
 def test_every_declared_name_exists():

@@ -151,14 +151,14 @@ def test_the_transfers_of_two_communicators_take_turns(rank):
 
 
 @pytest.mark.ranks(2)
-def test_steady_state_needs_no_thread_buffer_or_timer():
+def test_steady_state_needs_no_worker_thread_buffer_or_timer():
     others = set(threading.enumerate())
     with as_on_a_card() as cuda, rtx.Ring() as ring:
         seen = []
         for _ in range(5):
             ring.all_reduce(torch.ones(500, 500))
             seen.append((cuda.events_made, len(cuda.nccl.addresses)))
-        assert others >= set(threading.enumerate())
+        assert {t.name for t in set(threading.enumerate()) - others} == {"rtx-store", "rtx-watch"}
     assert seen[0] == seen[-1]
 
 

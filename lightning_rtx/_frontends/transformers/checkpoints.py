@@ -126,7 +126,8 @@ class Checkpoints(Trainer):  # type: ignore[misc]
             return
         private.save_model(super())(output_dir, self.accelerator.get_state_dict(self.model))
         # It wrote the half weights' dtype, to which `from_pretrained` would round the masters.
-        if (path := Path(output_dir or self.args.output_dir, "config.json")).exists():
+        path = Path(output_dir or self.args.output_dir, "config.json")
+        if self.args.should_save and path.exists():
             content = json.loads(path.read_bytes()) | {"dtype": "float32"}
             with replacing(path) as file:
                 file.write(json.dumps(content, indent=2).encode() + b"\n")
