@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -108,8 +109,12 @@ class FolderSave:
             barrier.leave(f"{self._name} left", self._party, has_failed=not is_done)
 
     def abandon(self) -> None:
-        """End without a checkpoint, after an interrupt."""
-        self.is_over = True
+        """End without a checkpoint. Call it while the exception that ends the save is in hand."""
+        self.is_over, error = True, sys.exc_info()[1]
+        if error and not self._has_written:  # or the others would only find the draft gone
+            self._barrier.post(
+                f"{self._name} written", {"failure": _describe(self._barrier.rank, error)}
+            )
         if self._draft:
             self._draft.close(removes=not self._has_written)
 

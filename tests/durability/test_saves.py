@@ -162,6 +162,21 @@ def test_a_hook_that_fails_on_one_rank_fails_all_and_the_next_save_works(rank, t
         assert {"mine0.pt", "mine1.pt"} < {*os.listdir(tmp_path / "run")}
 
 
+@pytest.mark.ranks(2)
+def test_an_interrupt_on_one_rank_is_the_cause_that_the_others_give(rank, tmp_path):
+    def before():
+        if rank:
+            raise KeyboardInterrupt
+        time.sleep(0.3)
+
+    with accelerator_for({}) as accelerator:
+        with_rank_files(accelerator, prepared(accelerator, 1), before)
+        with pytest.raises(KeyboardInterrupt if rank else OSError) as caught:
+            accelerator.save_state(tmp_path / "run")
+        assert rank or "on rank 1, KeyboardInterrupt()" in str(caught.value)
+        accelerator.wait_for_everyone()
+
+
 @pytest.mark.ranks(3)
 def test_lone_and_joint_saves_and_loads_follow_each_other(rank, tmp_path):
     with accelerator_for({}) as accelerator:
