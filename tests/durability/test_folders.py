@@ -98,3 +98,27 @@ def test_the_draft_of_a_living_job_stays_and_an_abandoned_one_goes(tmp_path):
     with replacing(tmp_path / "c") as file:
         file.write(b"new")
     assert {*tmp_path.iterdir()} == {living.path.parent, tmp_path / "c"}
+
+
+def test_what_is_renamed_into_place_is_on_the_disk_first_and_its_name_after(tmp_path):
+    """A power cut, unlike a kill, loses whatever was not synced."""
+    synced, renamed, rename = [], [], os.rename
+
+    def checked(source, target):
+        held = [source, *source.rglob("*")] if source.is_dir() else [source]
+        assert {each.stat().st_ino for each in held} <= set(synced)
+        rename(source, target)
+        renamed.append(target.name)
+        synced.clear()
+
+    with (
+        mock.patch("os.fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino)),
+        mock.patch.multiple(type(tmp_path), rename=checked, replace=checked),
+    ):
+        with replacing(tmp_path / "file") as file:
+            file.write(b"new")
+        assert synced == [tmp_path.stat().st_ino]
+        write(tmp_path / "draft", 1)
+        _folders.commit(tmp_path / "draft", tmp_path / "folder", "1")
+        assert synced == [tmp_path.stat().st_ino]
+    assert renamed == ["file", "folder"]
