@@ -84,7 +84,7 @@ class StoreBarrier:
         self._round = 0
         """The number of the last outcome that `meet` has returned."""
         self.was_joint = False
-        """Whether all ranks came to the last save. Its caller keeps this."""
+        """Whether all ranks came to the last save, or are known to save. Its callers keep this."""
         self._posted: dict[str, Any] = {}
         if monitor:
             self._store: Any = _BoundedStore(monitor.store, monitor.comm.timeout)

@@ -33,7 +33,7 @@ class FolderSave:
         self, models: Models, folder: Path, *, writes: bool, outside: Path | None = None
     ) -> None:
         barrier = self._barrier = models.barrier
-        self.folder, self._writes = folder.resolve(), writes
+        self.folder, self._writes, self._explaining = folder.resolve(), writes, models.explaining
         # Ranks may give folders of their own, but not one "best" and the others "last".
         purpose = "save " + re.sub(r"\d", "", folder.name) * (not models.layout.stage)
         # After a known failure, a script may want to rescue what rank 0 has.
@@ -66,7 +66,8 @@ class FolderSave:
     def writing(self) -> Iterator[None]:
         """Hold back an error of the block until `finish`, which raises it on every rank."""
         try:
-            yield
+            with self._explaining():  # a save may gather shards
+                yield
         except Exception as error:
             if self._error is None:
                 reason = self._draft and _is_write_error(error) and self._draft.probe()

@@ -289,3 +289,27 @@ def test_the_best_checkpoint_and_a_subclasss_own_files_are_in_their_place(
         assert state.best_model_checkpoint == str(tmp_path / "checkpoint-4")
         assert (folder / str(rank)).exists()
     assert fitter.state.best_model_checkpoint == str(tmp_path / "checkpoint-4")
+
+
+class LostBeforeASave(scripts.Events):
+    def saving(self, step):
+        if os.environ["RANK"] == "1":
+            raise OSError("just before the save")
+        return contextlib.nullcontext()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "earlier_epochs"), [(scripts.transformers, 0), (scripts.accelerate, 1)]
+)
+def test_a_starts_first_save_is_not_made_without_a_lost_rank(script, earlier_epochs, tmp_path):
+    """It would lack that rank's residuals, and replace a checkpoint that has them."""
+    run = scripts.Run(
+        tmp_path / "broken", {"ring": {"compression": "int4", "error_feedback": True}}
+    )
+    expected = weights_of(launch(2, script, replace(run, folder=tmp_path / "unbroken")))
+    if earlier_epochs:
+        weights_of(launch(2, script, replace(run, epochs=earlier_epochs)))
+    survivor, _ = launch(2, script, replace(run, events=LostBeforeASave()))
+    assert "just before the save" in survivor.error
+    assert bits(weights_of(launch(2, script, run))) == bits(expected)

@@ -1,10 +1,12 @@
 """Waits and lost ranks: what each rank says."""
 
+import contextlib
 import os
 import re
 import signal
 import time
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -117,3 +119,21 @@ def test_only_ranks_that_can_never_go_on_get_a_verdict():
         ({"exchanges": 4, "wait": FORWARD}, {}),  # it has had the buffers sooner
     ]:
         assert deadlock({0: ahead._replace(**mine), 1: behind._replace(**theirs)}) is None
+
+
+class FreezesInAGather(scripts.Events):
+    def saving(self, step):
+        def freeze(*_):
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+        if os.environ["RANK"] != "0":
+            return contextlib.nullcontext()
+        return mock.patch("lightning_rtx._params.masters.gather_shards", freeze)
+
+
+@pytest.mark.slow
+def test_a_rank_that_freezes_while_a_save_gathers_shards_is_named(tmp_path):
+    config = {"ring": {"timeout": 4}, "sharding": {"enable": True, "stage": 1}}
+    run = scripts.Run(tmp_path, config, events=FreezesInAGather())
+    _, *survivors = launch(3, scripts.accelerate, run)
+    assert all("lost contact with rank 0 " in each.error for each in survivors), survivors

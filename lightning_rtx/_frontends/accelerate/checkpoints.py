@@ -1,6 +1,7 @@
 """Save a run into Accelerate's checkpoint folder, and resume it from there."""
 
 import contextlib
+import os
 import pickle
 import re
 import shutil
@@ -127,6 +128,9 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
 
         def read_ours(models: list[Any], folder: str) -> None:
             saved.update(load(session, folder, is_ours=is_ours))
+            # Each rank that took part in the save has left its random state.
+            savers = list(filter(_folders.RANDOM_STATES.fullmatch, os.listdir(folder)))
+            session.models.barrier.was_joint |= len(savers) > 1
             if session.models.store.shards > 1:
                 models[:] = map(_ShardedModel, models)
 

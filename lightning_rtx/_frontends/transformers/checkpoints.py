@@ -161,6 +161,7 @@ class _Redirected:
             original(*args, **kwargs)
             return
         models, writes = trainer._rtx_session.models, trainer.args.should_save
+        models.barrier.was_joint = True  # the Trainer saves on all ranks
         self._save = FolderSave(models, self._folder, writes=writes)
         for writer in (private.save_optimizer, private.save_scaler, private.save_rng):
             self._overrides.put(trainer, writer, partial(self._write, writer is private.save_rng))
