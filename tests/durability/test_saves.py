@@ -18,6 +18,7 @@ from torch import nn
 
 import lightning_rtx as rtx
 from lightning_rtx._comm import Communicator
+from lightning_rtx._comm.barrier import StoreBarrier
 from lightning_rtx._session import receiving, saving
 from lightning_rtx.testing import spawn
 from tests.compare import bits
@@ -293,9 +294,10 @@ def test_the_best_checkpoint_and_a_subclasss_own_files_are_in_their_place(
 
 class LostBeforeASave(scripts.Events):
     def saving(self, step):
-        if os.environ["RANK"] == "1":
-            raise OSError("just before the save")
-        return contextlib.nullcontext()
+        """Rank 1 fails after the framework's own collectives, which would tell rank 0."""
+        if os.environ["RANK"] != "1":
+            return contextlib.nullcontext()
+        return mock.patch.object(StoreBarrier, "meet", side_effect=OSError("just before the save"))
 
 
 @pytest.mark.slow
@@ -304,9 +306,7 @@ class LostBeforeASave(scripts.Events):
 )
 def test_a_starts_first_save_is_not_made_without_a_lost_rank(script, earlier_epochs, tmp_path):
     """It would lack that rank's residuals, and replace a checkpoint that has them."""
-    run = scripts.Run(
-        tmp_path / "broken", {"ring": {"compression": "int4", "error_feedback": True}}
-    )
+    run = scripts.Run(tmp_path / "broken", FEEDBACK)
     expected = weights_of(launch(2, script, replace(run, folder=tmp_path / "unbroken")))
     if earlier_epochs:
         weights_of(launch(2, script, replace(run, epochs=earlier_epochs)))
