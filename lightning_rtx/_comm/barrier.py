@@ -147,7 +147,9 @@ class StoreBarrier:
         store.set(f"round/{self.rank}", json.dumps(mine))
         started = all_on_course = time.monotonic()
         heard: dict[int, tuple[Status, float]] = {}
-        while (outcome := read(store, "outcome")) == last:
+        while (outcome := read(store, "outcome")) in (last, None):
+            if self.rank and monitor.statuses.get(0, Status()).is_closed:
+                raise dist.DistStoreError("Rank 0 has closed, and deletes the keys.")
             store.add("asked", 1)
             now, gone, lost, is_in_doubt = time.monotonic(), [], [], False
             rounds = {rank: read(store, f"round/{rank}") or [0] for rank in monitor.comm.members}

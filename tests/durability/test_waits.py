@@ -1,6 +1,7 @@
 """Waits and lost ranks: what each rank says."""
 
 import contextlib
+import multiprocessing.util
 import os
 import re
 import signal
@@ -137,3 +138,20 @@ def test_a_rank_that_freezes_while_a_save_gathers_shards_is_named(tmp_path):
     run = scripts.Run(tmp_path, config, events=FreezesInAGather())
     _, *survivors = launch(3, scripts.accelerate, run)
     assert all("lost contact with rank 0 " in each.error for each in survivors), survivors
+
+
+class RankZeroFailsBeforeItsSecondSave(scripts.Events):
+    def saving(self, step):
+        if os.environ["RANK"] == "0" and step > scripts.SAVE_EVERY:
+            # Its store outlives its monitor, as when a loader's workers are slow to end.
+            multiprocessing.util.Finalize(None, time.sleep, (3,), exitpriority=-1)
+            raise OSError("on the way to a save")
+        return mock.patch("lightning_rtx._comm.barrier._GONE_SECONDS", 5)
+
+
+@pytest.mark.slow
+def test_ranks_that_wait_to_save_name_rank_zero_after_it_has_cleared_the_store(tmp_path):
+    run = scripts.Run(tmp_path, {}, events=RankZeroFailsBeforeItsSecondSave())
+    _, *survivors = launch(3, scripts.accelerate, run)
+    for each in survivors:
+        assert re.search("lost contact with rank 0 .*on the way to a save", each.error), survivors
