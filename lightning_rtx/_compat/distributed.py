@@ -37,8 +37,13 @@ def high_priority_nccl(timeout: timedelta) -> Any:
     return options
 
 
-@uses(_C10D, "_set_pg_timeout")
 def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """Where torch has the public function, the private one warns that it is deprecated."""
+    getattr(dist, "set_timeout", _set_timeout_privately)(timeout, group)
+
+
+@uses(_C10D, "_set_pg_timeout")
+def _set_timeout_privately(timeout: timedelta, group: dist.ProcessGroup) -> None:
     dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 

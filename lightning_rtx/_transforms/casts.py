@@ -159,7 +159,11 @@ def _without_dispatch(function: Callable[..., Any]) -> Callable[..., Any]:
     """Copy a function so that a mode sees its inner ops, as torch's newer redispatch does."""
     checks = ("has_torch_function", "has_torch_function_unary")
     namespace = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
-    return types.FunctionType(function.__code__, namespace, argdefs=function.__defaults__)
+    copy = types.FunctionType(
+        function.__code__, namespace, argdefs=function.__defaults__, closure=function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from torch.optim.adam import adam
 from torch.utils.checkpoint import checkpoint
 
 import lightning_rtx as rtx
+from lightning_rtx._transforms.casts import _without_dispatch
 from tests.compare import error, noise
 from tests.harness import (
     Job,
@@ -243,3 +244,13 @@ def test_only_what_casts_takes_a_level():
         rtx.RTXPrecision("bf16-true", level="o2")
     with rtx.amp_guard():
         assert (torch.eye(2) @ torch.eye(2)).dtype == FULL
+
+
+def test_the_copy_of_a_composite_function_keeps_its_defaults_and_its_closure():
+    """In torch 2.16, `Tensor.backward` has a keyword-only argument."""
+    enclosed = 1
+
+    def composite(positional=2, *, keyword=3):
+        return enclosed, positional, keyword
+
+    assert _without_dispatch(composite)() == (1, 2, 3)
