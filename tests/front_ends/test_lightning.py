@@ -82,11 +82,13 @@ def test_fabrics_plugin_guards_statistics_and_moves_the_scale_once_a_batch(rank,
     assert all(value.isfinite().all() for value in inner.state_dict().values())
 
 
+@pytest.mark.skipif(
+    "scheduler" not in inspect.signature(L.Fabric.setup).parameters,
+    reason="this Fabric takes no scheduler",
+)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("every", "expected"), [(1, 4), (3, 2)])
 def test_a_skip_holds_a_scheduler_that_fabric_has_set_up_unless_it_goes_by_epochs(every, expected):
-    if "scheduler" not in inspect.signature(L.Fabric.setup).parameters:
-        pytest.skip("this Fabric takes no scheduler")
     with fabric_for(rtx.fabric.RTXStrategy()) as fabric:
         optimizer = torch.optim.SGD((net := torch.nn.Linear(2, 1)).parameters())
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
