@@ -90,3 +90,36 @@ def test_between_unlike_cards_rounding_only_warns(rank):
         assert any("come apart by rounding" in str(each.message) for each in caught)
         with pytest.raises(rtx.RingError, match="differ in the weights"):
             train(lambda net, *_: net[0].bias.data.add_(rank))
+
+
+@pytest.mark.ranks(2)
+def test_the_first_step_after_a_load_is_checked(rank, tmp_path):
+    with accelerator_for({}) as accelerator:
+        net = nn.Linear(8, 8)
+        model, optimizer = accelerator.prepare(net, torch.optim.Adam(net.parameters()))
+
+        def step():
+            accelerator.backward(model(torch.ones(8)).mean())
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step()  # the next regular check is now far away
+        accelerator.save_state(tmp_path / "saved")
+        accelerator.load_state(tmp_path / "saved")
+        if rank:
+            flip(net.bias)
+        with pytest.raises(rtx.RingError, match="differ in the weights of parameter 'bias'"):
+            step()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("bypasses_ddp", [False, True])
+def test_gradients_that_were_not_averaged_get_a_warning(bypasses_ddp, rank):
+    with accelerator_for({}) as accelerator, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        net = nn.Linear(8, 8)
+        model, optimizer = accelerator.prepare(net, torch.optim.Adam(net.parameters()))
+        called = net if bypasses_ddp else model
+        accelerator.backward(called(torch.full((8,), rank + 1.0)).mean())
+        optimizer.step()
+    assert sum("gradients differ" in str(each.message) for each in caught) == bypasses_ddp
