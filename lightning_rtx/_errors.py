@@ -37,5 +37,9 @@ class ElasticityIncompatibleWorldSize(ElasticityError):
     """The global batch cannot be split over this number of ranks."""
 
 
-AGREED_ERRORS = AgreedRingError | DivergenceError | SaveError
+class AgreedError(Exception):
+    """Marks an error of torch's own kind that every rank raises at the same point."""
+
+
+AGREED_ERRORS = AgreedRingError | DivergenceError | SaveError | AgreedError
 """Every rank raises these, at the same point."""

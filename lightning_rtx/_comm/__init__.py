@@ -25,6 +25,7 @@ from lightning_rtx._comm.monitor import Monitor, close_monitors
 from lightning_rtx._comm.plan import PlanCache
 from lightning_rtx._comm.residuals import Residuals
 from lightning_rtx._comm.self_check import check_link
+from lightning_rtx._comm.stopwatch import Stopwatch
 from lightning_rtx._comm.tensors import as_real
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "RingEngine",
     "RingStats",
     "SingleRank",
+    "Stopwatch",
     "StoreBarrier",
     "activity",
     "as_real",

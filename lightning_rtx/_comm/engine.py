@@ -3,7 +3,7 @@
 import os
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -108,6 +108,8 @@ class RingEngine:
         self._warned_of_sparse = False
         self.residuals: Residuals | None = None
         """The state of error feedback. The object that knows which steps are taken assigns it."""
+        self.on_last_bucket: Callable[[], None] = lambda: None
+        """It is called when backward has no more to compute, and before it waits for the ranks."""
         self.all_reduce_calls = 0
         self._tensors = TensorReducer()
         self._bucket_views: weakref.WeakSet[BucketViews] = weakref.WeakSet()

@@ -173,6 +173,8 @@ class BucketReducer:
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         """Start to average a bucket. At the last bucket of a backward, wait for all of them."""
         started, engine, buffer = time.perf_counter(), self._engine, bucket.buffer()
+        if bucket.is_last():
+            engine.on_last_bucket()
         if self.views:
             self.views.on_bucket(bucket)
         if self.successor:

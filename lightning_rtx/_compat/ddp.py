@@ -51,6 +51,33 @@ def replay_forward(
         model.require_backward_grad_sync = before
 
 
+@uses(_DDP, "_check_sync_bufs_pre_fwd")
+def will_broadcast_buffers(model: DistributedDataParallel) -> bool:
+    return bool(model._check_sync_bufs_pre_fwd())
+
+
+@uses(_DDP, "_sync_buffers")
+def broadcast_buffers(model: DistributedDataParallel) -> None:
+    """Do now what the next forward would do first, if it is due. This is a collective."""
+    if will_broadcast_buffers(model):
+        model._sync_buffers()
+        model.require_forward_param_sync = False
+
+
+@uses("torch.distributed.Reducer", "_autograd_hook")
+def mark_ready(model: DistributedDataParallel, index: int) -> None:
+    """Tell the reducer, from inside a backward, that a parameter's gradient is as it will stay."""
+    model.reducer._autograd_hook(index)  # type: ignore[attr-defined]
+
+
+@uses(_DDP, "_has_rebuilt_buckets")
+@uses("torch.distributed.Reducer", "_reset_state")
+def reset_reducer(model: DistributedDataParallel) -> None:
+    """Forget a backward that was cut short. All ranks must, since the buckets are then rebuilt."""
+    model.reducer._reset_state()
+    model._has_rebuilt_buckets = False
+
+
 @uses(_DDP, "_check_reducer_finalized")
 def unfinished_reduction(model: DistributedDataParallel) -> RuntimeError | None:
     """If the reducer still waits for gradients, the error that the next forward would raise."""

@@ -34,6 +34,14 @@ loaded_path = Private(
     "_ckpt_path", *in_trainer(f"{_CONNECTORS}.checkpoint_connector._CheckpointConnector")
 )
 end_validation = Private("_on_evaluation_end", *in_trainer("loops._EvaluationLoop"))
+_AUTOMATIC = in_trainer("loops.optimization._AutomaticOptimization")
+_CLOSURE = in_trainer("loops.optimization.automatic.Closure")
+make_closure = Private("_make_closure", *_AUTOMATIC)
+training_step = Private("_training_step", *_AUTOMATIC)
+zero_grad_fn = Private("_zero_grad_fn", *_CLOSURE)
+backward_fn = Private("_backward_fn", *_CLOSURE)
+current_hook = Private("_current_fx_name", *in_trainer("LightningModule"))
+_before_transfer = Private("_on_before_batch_transfer", *in_trainer("LightningModule"))
 _should_validate = Private("_should_check_val_fx", *_EPOCH_LOOP)
 _training_results = Private("_results", *_EPOCH_LOOP)
 _data_fetcher = Private("_data_fetcher", *_FIT_LOOP)
@@ -66,6 +74,13 @@ def training_step_of(module: Any, trainer: Any, batch: Any, batch_idx: int) -> A
     vars(module).update(dict.fromkeys(("log", "log_dict", "manual_backward"), _ignore))
     arguments = _build_kwargs(trainer.fit_loop.epoch_loop)({}, batch, batch_idx)
     return module.training_step(*arguments.values())
+
+
+def place_batch(trainer: Any, batch: Any) -> Any:
+    """Do to a training batch what the loop does before its first hook."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = _before_transfer(trainer.lightning_module)(batch, dataloader_idx=0)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
 
 def _ignore(*_: Any, **__: Any) -> None:

@@ -1,10 +1,16 @@
 """The `elasticity` section."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import (
+    AfterValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
-from lightning_rtx._config.model import Count, NonNegative, Positive, Settings
+from lightning_rtx._config.model import Count, NonNegative, Positive, Settings, lower_case
 from lightning_rtx._errors import ElasticityConfigError
 
 MAX_BATCH = 20_000_000
@@ -21,6 +27,19 @@ def _no_model_parallelism(size: int) -> int:
     if size > 1:
         raise ValueError("Input should be 1, since only data parallelism is supported")
     return size
+
+
+def _shares(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(lower_case(value))
+    except ValidationError:
+        raise ValueError(
+            "Input should be null, 'auto', or a list with a positive number for each rank, such as "
+            "[3, 1]"
+        ) from None
+
+
+_Shares = Annotated[list[Positive], Field(min_length=1)] | Literal["auto"] | None
 
 
 class ElasticityConfig(Settings):
@@ -45,6 +64,10 @@ class ElasticityConfig(Settings):
     """For a dataset of ready-made batches: the samples in each. The loader's batch size is kept."""
     allow_uneven: bool = False
     """Accept a world size that does not divide `global_batch_size`. Ranks take unequal shares."""
+    shares: Annotated[_Shares, WrapValidator(_shares)] = None
+    """Each rank's relative share of a step's samples. `auto` follows their speeds. Null is even."""
+    recover_oom: bool = False
+    """On running out of memory, run the step again in smaller micro-batches."""
     version: Annotated[Positive, AfterValidator(_known_version)] | None = None
     """Null searches all batches up to the cap. 0.1 and 0.2 give DeepSpeed's answers."""
     prefer_larger_batch: bool = True

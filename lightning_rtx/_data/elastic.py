@@ -1,11 +1,14 @@
 """The data of an elastic run: its plan, its loader, and its position."""
 
+import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_rtx._comm import Communicator, SingleRank
 from lightning_rtx._config import RTXConfig, flatten
@@ -13,7 +16,8 @@ from lightning_rtx._data import loaders, orders, probe
 from lightning_rtx._data.deepspeed import check_scheduler
 from lightning_rtx._data.planner import Planner
 from lightning_rtx._data.position import Cursor
-from lightning_rtx._data.sampler import ElasticSampler
+from lightning_rtx._data.sampler import ElasticSampler, UnevenSampler
+from lightning_rtx._data.shares import Limits
 from lightning_rtx._data.streams import Stream, has_state
 from lightning_rtx._durable import FORMAT, check_format
 from lightning_rtx._errors import ElasticityConfigError, ElasticityError
@@ -47,7 +51,13 @@ class ElasticData:
         self._check_same(flatten(self.config))
         check_scheduler(self.config)
         self._planner = Planner.of(self.config)
+        self._check_shares()
         self.plan = self._planner.plan(comm.size)
+        self.runs_micro_batches = False
+        """Whether the front end can run several as one batch. It says so before `adopt`."""
+        self.on_batch: Callable[[], None] = _nothing
+        """It is called as a loop of the user's own gets a batch."""
+        self._loader: DataLoader[Any] | None = None
         self.sampler: ElasticSampler | None = None
         """None while the order of the data is the user's."""
         self.cursor: Cursor | None = None
@@ -68,7 +78,41 @@ class ElasticData:
         """A checkpoint's position, and this rank's state of the stream there."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_comm": SingleRank(), "stream": None}  # a copy is outside the run
+        outside_the_run = {"_comm": SingleRank(), "on_batch": _nothing}
+        return vars(self) | outside_the_run | {"stream": None, "_loader": None}
+
+    def __str__(self) -> str:
+        if not isinstance(self.sampler, UnevenSampler):
+            return str(self.plan)
+        items, per_item = self.sampler.initial.items, self.config.samples_per_item
+        shares = " + ".join(str(count * per_item) for count in items)
+        return f"{self.plan}, shares {shares}" + " at first" * (self.config.shares == "auto")
+
+    def _check_shares(self) -> None:
+        if isinstance(shares := self.config.shares, list) and len(shares) != self._size:
+            raise ElasticityConfigError(
+                f"elasticity.shares={shares} is not allowed on {self._size} rank(s): give one "
+                "number for each rank, or 'auto'."
+            )
+
+    def check_stage(self, stage: int) -> None:
+        settings = {
+            "shares='auto'": (self.config.shares == "auto", "no rank's own speed can be timed"),
+            "recover_oom": (self.config.recover_oom, "one that is out of memory stops them all"),
+        }
+        for name, (is_set, reason) in settings.items():
+            if is_set and stage > 1:
+                raise ElasticityConfigError(
+                    f"elasticity.{name} cannot be used with sharding.stage {stage}, in which the "
+                    f"ranks wait for each other at every block, so that {reason}. Use stage 1."
+                    + " Or give the shares as a list."
+                    * ("auto" in name)
+                )
+
+    def follow_changes(self) -> None:
+        """The user's loop asks when to step, so a step's number of micro-batches may change."""
+        if isinstance(self.sampler, UnevenSampler) and not self.sampler.limits.can_grow:
+            self.sampler.limits = replace(self.sampler.limits, can_grow=True)
 
     def check_not_hand_set(self, name: str, value: int) -> None:
         if value != 1 and not self.config.ignore_non_elastic_batch_info:
@@ -86,12 +130,16 @@ class ElasticData:
             self.accept(loader, obstacle)
             return None
         per_item, length = self.config.samples_per_item, len(loader.dataset)
-        self._plan_for(loader)
-        micro, order = self.plan.micro_batch_size // per_item, loaders.order_of(loader)
+        limits = self._limits_for(loader)
+        if limits is None:
+            self._plan_for(loader)
+        micro = limits.sizes[self._rank] if limits else self.plan.micro_batch_size // per_item
+        order = loaders.order_of(loader)
         digest, fault = 0, None
         seed = order.seed if self._data_seed is None else self._data_seed
         try:
-            digest = probe.check_collation(loader, micro, per_item) if length else 0
+            of_item, of_batch = probe.check_collation(loader, micro, per_item) if length else (0, 0)
+            digest = of_item if limits else of_batch  # whose size may differ between the ranks
         except ElasticityConfigError as error:
             fault = error
         found = self._comm.all_gather_object((length, digest, seed, fault and str(fault)))
@@ -104,17 +152,26 @@ class ElasticData:
         self._check_same({"the dataset's length": length})
         self._seed = self._resumed.get("seed", self._seed if seeds[0] is None else seeds[0])
         source, self.stream = loaders.own_sampler(loader), None
-        self.sampler = ElasticSampler(
-            length if source is None else len(source),
-            self.plan.global_batch_size // per_item,
-            micro,
-            self._rank,
-            self._size,
-            order.shuffle,
-            loaders.drops_last(loader),
-            self._seed,
-            source,
+        make: Callable[..., ElasticSampler] = ElasticSampler
+        if limits:
+            given = None if self.config.shares == "auto" else self.config.shares
+            make = partial(UnevenSampler, limits=limits, given=given, ahead=loaders.ahead(loader))
+        self.sampler, self._loader = (
+            make(
+                length if source is None else len(source),
+                self.plan.global_batch_size // per_item,
+                micro,
+                self._rank,
+                self._size,
+                order.shuffle,
+                loaders.drops_last(loader),
+                self._seed,
+                source,
+            ),
+            loader,
         )
+        if isinstance(self.sampler, UnevenSampler):
+            self._plan_shares(self.sampler)
         if not self.sampler.steps:
             raise ElasticityConfigError(
                 f"The dataset's {length} item(s) make no step of {self.plan.global_batch_size} "
@@ -124,6 +181,64 @@ class ElasticData:
         self.seek(self.position)
         self.cursor = Cursor(self, self.sampler)
         return loaders.with_batches(loader, self.sampler, micro)
+
+    def _limits_for(self, loader: DataLoader[Any]) -> Limits | None:
+        """With shares, each rank's loader says how large its micro-batches may be."""
+        if not self.config.shares:
+            return None
+        per_item, own = self.config.samples_per_item, loaders.items_per_batch(loader)
+        sizes = self._comm.all_gather_object(own or 1)
+        if (listed := self.config.micro_batch_sizes) and own and per_item == 1:
+            sizes = [max(listed) if len(set(sizes)) == 1 else min(n, max(listed)) for n in sizes]
+        most = self.plan.global_batch_size // per_item
+        is_free = self.runs_micro_batches
+        return Limits(tuple(min(size, most) for size in sizes), is_free, is_free)
+
+    def _plan_shares(self, sampler: UnevenSampler) -> None:
+        first = sampler.initial
+        counts = list(zip(first.items, first.micro_batches, strict=True))
+        used = [math.ceil(items / count) for items, count in counts]
+        largest = max(used if sampler.given else sampler.limits.sizes)
+        self.plan = replace(
+            self.plan,
+            micro_batch_size=largest * self.config.samples_per_item,
+            accumulation_steps=sampler.accumulation,
+        )
+        if any(items < count for items, count in counts) and self._rank == 0:
+            warnings.warn(
+                f"The shares {list(first.items)} need {sampler.accumulation} micro-batches on each "
+                "rank, and a rank with fewer items spends the rest on repeated ones at weight 0. "
+                "Give the ranks with large shares a larger batch size in their loaders.",
+                stacklevel=1,
+            )
+
+    @property
+    def is_run_in_parts(self) -> bool:
+        """Whether a batch that the framework counts may be several micro-batches, on any rank."""
+        sampler = self.sampler
+        if self.config.recover_oom or not isinstance(sampler, UnevenSampler):
+            return self.config.recover_oom
+        may_differ = not sampler.given or len(set(sampler.initial.micro_batches)) > 1
+        return self.runs_micro_batches and may_differ
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether to take a batch's first dimension for its samples where another would fit too."""
+        return self._loader is None or self._loader.collate_fn is default_collate
+
+    def read_again(self, index: int, parts: Sequence[range]) -> list[Any] | None:
+        """Collate these parts of a micro-batch's samples anew, if it is known which they are."""
+        sampler = self.sampler
+        if (
+            not sampler
+            or sampler.order is None
+            or not self._loader
+            or self.config.samples_per_item > 1
+        ):
+            return None
+        span = sampler.span(index)
+        items = sampler.order[span.start : span.stop].tolist()
+        return list(loaders.read(self._loader, [items[p.start : p.stop] for p in parts]))
 
     def _obstacle_in_sampler(self, loader: DataLoader[Any]) -> str | None:
         sampler = loaders.own_sampler(loader)
@@ -135,6 +250,7 @@ class ElasticData:
 
     def resize(self, loader: DataLoader[Any], reason: str) -> DataLoader[Any]:
         """Change only the batch size, for a front end that cannot weigh micro-batches."""
+        self._refuse_shares(reason)
         self._plan_for(loader, equal=True)
         self._keep_order(loader, reason)
         micro = self.plan.micro_batch_size // self.config.samples_per_item
@@ -152,6 +268,8 @@ class ElasticData:
 
     def accept(self, loader: Any, obstacle: str) -> None:
         """Hold the global batch with a loader that stays as it is."""
+        reason = f"The training loader cannot be re-batched, since {obstacle}."
+        self._refuse_shares(reason)
         per_item, own = self.config.samples_per_item, loaders.items_per_batch(loader)
         sizes = {
             size
@@ -171,12 +289,19 @@ class ElasticData:
         fixed = (own or 1) * per_item if own or per_item > 1 else None
         self.plan = self._planner.plan(self._size, fixed=fixed)
         self._is_unchecked = own is None
-        reason = f"The training loader cannot be re-batched, since {obstacle}."
         self._keep_order(loader, reason, is_sharded=obstacle == _SHARDED)
+
+    def _refuse_shares(self, reason: str) -> None:
+        if self.config.shares:
+            raise ElasticityConfigError(
+                f"{reason} So elasticity.shares cannot be used, which gives each rank batches of "
+                "its own size. Set it to null."
+            )
 
     def _keep_order(self, loader: Any, reason: str, *, is_sharded: bool = False) -> None:
         """Go on with the user's order of the data, and say what that costs."""
         plan, self.sampler, self.cursor, self.stream = self.plan, None, None, None
+        self._loader = None
         if plan.micro_batch_size * plan.accumulation_steps * self._size != plan.global_batch_size:
             raise ElasticityConfigError(
                 f"{reason} So allow_uneven cannot be used, which needs {plan}. Choose a batch that "
@@ -326,6 +451,10 @@ class ElasticData:
 
     def _check_same(self, facts: Mapping[str, Any]) -> None:
         self._comm.require_same(facts, error=ElasticityConfigError)
+
+
+def _nothing() -> None:
+    pass
 
 
 def _check_kept(name: str, saved: object, now: object) -> None:

@@ -107,6 +107,25 @@ def with_batches(
     return made
 
 
+def read(loader: DataLoader[Any], batches: list[list[int]]) -> DataLoader[Any]:
+    """A loader of just these batches, beside the one that trains."""
+    # In a worker if the user has any: a dataset that opens files must not do so before the fork.
+    return with_batches(
+        loader,
+        batches,
+        len(batches[-1]),
+        num_workers=min(loader.num_workers, 1),
+        persistent_workers=False,
+        pin_memory=False,
+        generator=None,
+    )
+
+
+def ahead(loader: DataLoader[Any]) -> int:
+    """How many batches the workers, and a framework's wrapper, may ask for ahead of the loop."""
+    return loader.num_workers * (loader.prefetch_factor or 0) + 1
+
+
 def with_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
     """The same batch size in another order."""
     made = copy.copy(loader)

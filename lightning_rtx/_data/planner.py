@@ -88,7 +88,7 @@ class Planner:
         return cls(config, batch, range(nodes.start * node, nodes.stop * node, node))
 
     def valid_sizes(self, micros: Sequence[int] | None = None) -> list[int]:
-        if self.config.allow_uneven:
+        if self.config.allow_uneven or self.config.shares:
             items = self.batch // self.config.samples_per_item
             return list(range(self.sizes.start, min(self.sizes.stop, items + 1), self.sizes.step))
         return search.fitting_sizes(self.batch, micros or self._micros(), self.sizes)

@@ -40,7 +40,7 @@ class Cursor:
         """Aim the sampler at the position, and return the index of the next micro-batch."""
         epoch, step = self.sampler.start = self.epoch, 0 if to_start else self._data.position[1]
         self.sampler.epoch, self.index = epoch, None
-        return min(step * self.sampler.accumulation, len(self.sampler))
+        return self.sampler.first_index(step)
 
     def follow(self, start: Callable[[], Iterable[T]]) -> Iterator[T]:
         is_nested = any(uses < self.uses for uses in self._open.values())
@@ -49,16 +49,19 @@ class Cursor:
         first = self.rewind(to_start=is_nested)
         self._open[key := object()] = uses
         try:
-            for self.index, batch in enumerate(start(), first):
+            index, begun = first, self.sampler.step_of(first)
+            for batch in start():
+                self.index, index = index, self.sampler.after(index)
+                self._data.on_batch()
                 yield batch
-            is_empty, has_trained = first == len(self.sampler), self.uses > uses
+            is_empty, has_trained = begun >= self.sampler.steps, self.uses > uses
             self._data.position = (position[0] + 1, 0) if has_trained or is_empty else position
             self.index = None
             if first and not (has_trained or is_empty):
                 warnings.warn(
                     f"A pass over the training loader trained on nothing, and began at batch "
-                    f"{first} of its epoch, where training goes on. To read all the data, use "
-                    "another loader.",
+                    f"{begun * self.sampler.accumulation} of its epoch, where training goes on. To "
+                    "read all the data, use another loader.",
                     stacklevel=1,
                 )
         finally:
@@ -75,8 +78,7 @@ class Cursor:
     def window(self) -> range:
         """The micro-batches of the step under way."""
         assert self.index is not None
-        first = self.index - self.index % self.sampler.accumulation
-        return range(first, min(first + self.sampler.accumulation, len(self.sampler)))
+        return self.sampler.window(self.sampler.step_of(self.index))
 
     @property
     def closes_step(self) -> bool:
@@ -84,4 +86,4 @@ class Cursor:
 
     def end_step(self) -> None:
         self.uses += 1
-        self._data.position = self.epoch, self.window.start // self.sampler.accumulation + 1
+        self._data.position = self.epoch, self.sampler.step_of(self.window.start) + 1

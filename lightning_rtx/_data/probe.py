@@ -78,8 +78,10 @@ def _parts(whole: object) -> list[Any]:
     return list(getattr(whole, "__dict__", {}).values())
 
 
-def check_collation(loader: DataLoader[Any], micro_items: int, samples_per_item: int) -> int:
-    """Raise if batches of `micro_items` would not be whole. Gives a digest of the data.
+def check_collation(
+    loader: DataLoader[Any], micro_items: int, samples_per_item: int
+) -> tuple[int, int]:
+    """Raise if batches of `micro_items` would not be whole. Gives digests of an item and a batch.
 
     The collate function gets more items than its owner gave it only once it has used them all.
     """
@@ -101,7 +103,7 @@ def check_collation(loader: DataLoader[Any], micro_items: int, samples_per_item:
             raise _drops(more) from error
         if full.values and full.values <= fewer.values:
             raise _drops(more)
-    return usual.digest
+    return one.digest, usual.digest
 
 
 def batch_sizes(loader: Any) -> set[int]:
@@ -125,15 +127,5 @@ def _drops(items: int) -> ElasticityConfigError:
 
 
 def _collate(loader: DataLoader[Any], sizes: list[int]) -> list[Look]:
-    # In a worker if the user has any: a dataset that opens files must not do so before the fork.
-    probe = loaders.with_batches(
-        loader,
-        [list(range(size)) for size in sizes],
-        sizes[-1],
-        num_workers=min(loader.num_workers, 1),
-        persistent_workers=False,
-        pin_memory=False,
-        generator=None,
-    )
     with seeded(0):
-        return [Look.at(batch) for batch in probe]
+        return list(map(Look.at, loaders.read(loader, [list(range(size)) for size in sizes])))

@@ -1,7 +1,7 @@
 """The front end for Fabric: its precision plugin and its strategy."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import lightning.fabric
 import lightning_fabric
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -121,7 +122,18 @@ class FabricStrategy(StrategyBase, _Base):
         data = self._plugin and self._session.data
         if not (data and data.cursor) or data.cursor.index is None:
             raise ConfigError("is_accumulating is known only inside an elastic training loader.")
+        data.follow_changes()
         return not data.cursor.closes_step
+
+    def retry_on_oom(self, train: Callable[[Any], Any], batch: Any) -> Any:
+        """Call `train(batch)`, which runs forward and backward, and return its result detached.
+
+        With `elasticity.recover_oom`, a rank that runs out of memory calls it on smaller parts of
+        the batch, and the step's earlier calls are made again. So it must do nothing else.
+        """
+        place = partial(move_data_to_device, device=self.root_device)
+        syncs = self._session.models.ddp_sync.would_sync
+        return self._plugin._loop.retry_on_oom(train, batch, place, syncs=syncs)
 
     @property
     def metrics(self) -> dict[str, float]:

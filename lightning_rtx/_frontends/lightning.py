@@ -268,9 +268,12 @@ class StrategyBase:
         with self._explaining():
             return super().broadcast(*args, **kwargs)  # type: ignore[misc]
 
-    def all_gather(self, *args: Any, **kwargs: Any) -> Any:
+    def all_gather(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         with self._explaining():
-            return super().all_gather(*args, **kwargs)  # type: ignore[misc]
+            if self._plugin and (data := self._session.data) and data.config.shares:
+                name = "the shape of all_gather's tensor, which elasticity.shares may change"
+                self._world().comm().require_same({name: list(tensor.shape)}, tensor.device)
+            return super().all_gather(tensor, *args, **kwargs)  # type: ignore[misc]
 
     def process_dataloader(self, dataloader: Any) -> Any:
         _workers.shelter_spawned_workers(dataloader)

@@ -23,13 +23,19 @@ from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._errors import ElasticityConfigError
 from lightning_rtx._session import Session, World, tuning
 from lightning_rtx._session.ddp import LazyDDP
+from lightning_rtx._session.runner import Batch, merged
 from lightning_rtx._session.signals import StopSignals
 from lightning_rtx._session.trial import Subject
-from lightning_rtx._step import gradients
+from lightning_rtx._step import gradients, merging
 from lightning_rtx._step.counts import MicroBatch, as_num_items
 from lightning_rtx._transforms import Amp
 
 _SAMPLED_GRADIENTS, _SAMPLED_VALUES = 4, 4096
+_NOT_RETRIED = (
+    "elasticity.recover_oom does not act on this backward, since a loop of your own cannot be run "
+    "again from outside. Put forward and backward into a function, and call "
+    "accelerator.retry_on_oom(function, batch) or fabric.strategy.retry_on_oom(function, batch)."
+)
 
 
 class _Sample(NamedTuple):
@@ -203,12 +209,33 @@ class Loop:
             samples = data.samples_in(cursor.index or 0)
             known |= {"index": cursor.index, "samples": samples, "closes_step": cursor.closes_step}
             cursor.uses += 1
-        return MicroBatch(num_items=as_num_items(num_items), **known)
+        return MicroBatch(num_items=as_num_items(num_items), **known).narrowed(
+            self.session.passes.part
+        )
+
+    def retry_on_oom(
+        self, train: Callable[[Any], Any], batch: Any, place: Callable[[Any], Any], *, syncs: bool
+    ) -> Any:
+        """`syncs` says whether the batch is its step's last, where the data do not say so."""
+        session, data = self.session, self.session.data
+        if not (data and data.config.recover_oom) or session.passes.part:
+            return train(batch)
+        micro_batch = self.micro_batch(closes_step=syncs)
+        self.before_backward(micro_batch)
+        results = session.runner.run(
+            [Batch(batch, micro_batch.index, lambda part: merging.detached(train(part)), place)],
+            closes_step=micro_batch.closes_step,
+        )
+        self.after_backward()
+        return merged(results)
 
     def backward(
         self, loss: Tensor | None, micro_batch: MicroBatch, *args: Any, **kwargs: Any
     ) -> None:
         self._greet()
+        data = self.session.data
+        if data and data.config.recover_oom and self.session.passes.part is None:
+            warnings.warn(_NOT_RETRIED, stacklevel=1)
         self.session.backward(loss, micro_batch, lambda x: x.backward(*args, **kwargs), self)
 
     def _greet(self) -> None:
@@ -305,6 +332,11 @@ class Loop:
         """A batch is over once the last batch's optimizers have all stepped, or one steps again."""
         self._greet()
         data = self.session.data
+        if self.session.passes.part:
+            raise ElasticityConfigError(
+                "The optimizer was stepped inside retry_on_oom, which may call its function "
+                "several times. Keep forward and backward there, and step afterwards."
+            )
         cursor = data.cursor if data and data.cursor and data.cursor.index is not None else None
         if data and cursor and not cursor.closes_step:
             raise ElasticityConfigError(

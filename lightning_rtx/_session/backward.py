@@ -17,7 +17,7 @@ from lightning_rtx._session.models import Models
 from lightning_rtx._session.state import RunState
 from lightning_rtx._step import optimizers
 from lightning_rtx._step.accumulation import BackwardRecord, counts_of
-from lightning_rtx._step.counts import Counts, MicroBatch, is_fp16_safe, snapped
+from lightning_rtx._step.counts import Counts, MicroBatch, Part, is_fp16_safe, snapped
 from lightning_rtx._step.grad_state import GradStates, Phase
 from lightning_rtx._step.graph import EmptyLosses, reach_of
 
@@ -28,6 +28,10 @@ class Observer(Protocol):
     def before_backward(self, micro_batch: MicroBatch) -> None: ...
 
     def after_backward(self) -> None: ...
+
+
+class InVainError(Exception):
+    """Leaves the user's code after a backward in which another rank has run out of memory."""
 
 
 class BackwardPasses:
@@ -47,6 +51,13 @@ class BackwardPasses:
         self._empty_losses = EmptyLosses()
         self._backward_id, self._first_record = -1, BackwardRecord(Counts())
         self._has_normaliser = False
+        self.part: Part | None = None
+        """While the runner calls a front end, what it knows better of the micro-batch."""
+        self.vote: Callable[[], bool] | None = None
+        """It is called at the end of a backward that exchanges. False says that it was in vain."""
+        self.reached: set[Tensor] = set()
+        """The leaves behind the loss of a backward that has run out of memory."""
+        self._is_in_vain = False
 
     def run(
         self,
@@ -57,7 +68,7 @@ class BackwardPasses:
         is_replaced: bool,
     ) -> None:
         """Do the work of `Session.backward`."""
-        models = self.models
+        models, self._is_in_vain = self.models, False
         if models.monitor:
             models.monitor.advance()
         if loss is None:
@@ -79,7 +90,13 @@ class BackwardPasses:
             stack.enter_context(optimizers.forbidding_steps())
             stack.enter_context(models.sync.backward(is_empty=not weight))
             stack.enter_context(models.transforms.backward())
-            backward(scaled)
+            try:
+                backward(scaled)
+            except torch.OutOfMemoryError:
+                self.reached = reach_of([scaled]).leaves
+                raise
+        if self._is_in_vain:
+            raise InVainError
 
     def empty_loss(self, roots: list[Tensor], *, touch_all: bool = False) -> Tensor:
         """The loss of a micro-batch that weighs nothing. Its forward is taken back."""
@@ -105,15 +122,15 @@ class BackwardPasses:
         self.models.sync.end_forward()
         counts = micro_batch.counts
         if late is None:
-            self._share_normaliser(counts, losses[0].device)
+            self.share_normaliser(counts, losses[0].device)
             if counts.weight > self.normaliser and self._is_out_of_range(counts.weight):
                 counts = counts._replace(out_of_range=1)
         multiplier = self.normaliser * micro_batch.accumulation / self.state.scale.value
         weight = counts.weight * micro_batch.divided_by
         factor = snapped(weight / multiplier / (late or 1)) if weight else 1.0
         record = BackwardRecord(counts, reached=self._trace(losses))
-        if micro_batch.samples is not None and not counts.stated:
-            record.index = micro_batch.index
+        if micro_batch.samples is not None and micro_batch.index is not None and not counts.stated:
+            record.index = micro_batch.index, micro_batch.offset
         with autograd.without_autocast():  # or amp's white list could make these products half
             scaled = [(x.float() if x.itemsize < 4 and not x.dim() else x) * factor for x in losses]
             if weight:
@@ -146,6 +163,7 @@ class BackwardPasses:
                 observer.before_backward(micro_batch)
             if models.ring is not None and not models.sync.unfinished():
                 models.ring.before_backward()
+            autograd.at_end_of_backward(self._end_compute)  # before DDP waits for its exchange
             record.is_synced = models.sync.begin_backward(partial(self._end_backward, observer))
             if record.is_synced and (models.store.sharded or not models.config.ring.enable):
                 activity.begin_exchange(models.comm.members)  # as the ring's hook does otherwise
@@ -164,11 +182,18 @@ class BackwardPasses:
             # The step's total is not known yet, so each rank goes by its own share of it.
             mine = counts_of(self.grads.accumulation.sharing(record))
             unit = 1 / (multiplier * micro_batch.factor(mine, 1)) if mine.weight else 0.0
+            if self.data and (sampler := self.data.sampler) and micro_batch.index is not None:
+                unit /= sampler.relative_share(sampler.step_of(micro_batch.index)) or 1
             self.state.residuals.begin_backward(unit, multiplier)
+
+    def _end_compute(self) -> None:
+        self.models.stopwatch.stop()
+        self._is_in_vain = bool(self.vote and self._first_record.is_synced and not self.vote())
 
     def _end_backward(self, observer: Observer | None) -> None:
         is_synced = self._first_record.is_synced or self.models.comm.size == 1
-        if is_synced and not self.models.sync.unfinished():  # or buckets are still in flight
+        is_in_flight = is_synced and self.models.sync.unfinished()
+        if is_synced and not (is_in_flight or self._is_in_vain):
             self.make_gradients_true()
         if observer:
             observer.after_backward()
@@ -183,7 +208,7 @@ class BackwardPasses:
         comm, states, width = self.models.comm, self.grads.states, len(Counts._fields)
         self.models.sync.average_unfrozen(comm)
         mine = [number for state in states for number in self.grads.counts(state)]
-        rows = comm.all_gather_numbers(self._nothing(), mine)
+        rows = self.all_gather(mine)
         for index, state in enumerate(states):
             total = Counts.total(Counts._make(row[index * width :][:width]) for row in rows)
             if total.weight and state.phase is Phase.ACCUMULATING:
@@ -195,8 +220,13 @@ class BackwardPasses:
         if records and not records[-1].is_synced:
             held = {id(parameter.grad) for parameter in self.grads.parameters()}
             if not held.isdisjoint(map(id, tensors)):
-                records[-1].is_synced = True
-                self.make_gradients_true()
+                self.note_exchange()
+
+    def note_exchange(self) -> None:
+        """The gradients have been averaged, after a backward that did not do so itself."""
+        for record in self.grads.accumulation.records[-1:]:
+            record.is_synced = True
+        self.make_gradients_true()
 
     def _end_micro_batch(self, *, keep: bool) -> None:
         self.models.buffers.end_micro_batch(keep=keep)
@@ -217,7 +247,7 @@ class BackwardPasses:
     def _is_out_of_range(self, weight: float) -> bool:
         return self.state.scale.is_active and not is_fp16_safe(weight / self.normaliser)
 
-    def _share_normaliser(self, counts: Counts, device: torch.device) -> None:
+    def share_normaliser(self, counts: Counts, device: torch.device) -> None:
         """On the first fp16 backward, all-gather `num_items` to choose a loss normaliser.
 
         A large token count would otherwise overflow.
@@ -230,7 +260,8 @@ class BackwardPasses:
             if total.weight and self._is_out_of_range(total.heaviest):
                 self.state.normaliser = total.normaliser
 
-    def _nothing(self) -> Tensor:
+    def all_gather(self, numbers: Sequence[float]) -> list[list[float]]:
         parameter = next(self.models.parameters(), None)
         device = self.models.world.device if parameter is None else parameter.device
-        return torch.zeros(0, dtype=torch.float64, device=device)
+        nothing = torch.zeros(0, dtype=torch.float64, device=device)
+        return self.models.comm.all_gather_numbers(nothing, numbers)

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_rtx._comm import Communicator
+from lightning_rtx._comm import Communicator, Stopwatch
 from lightning_rtx._compat import ddp as private
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._session.ddp import check_static_graph
+from lightning_rtx._session.reducer import Reducer
 from lightning_rtx._step import gradients
 
 _Model = weakref.ref[DistributedDataParallel]
@@ -60,6 +61,13 @@ class GradSync:
         """The context for a method of the model other than its `forward`."""
         return contextlib.nullcontext()
 
+    def share_buffers(self) -> None:
+        """Take the first rank's buffers now, if the next forward would."""
+
+    def accumulating(self, *, syncs: bool) -> AbstractContextManager[None]:
+        """The context of a forward and its backward. Unless it `syncs`, nothing is exchanged."""
+        return contextlib.nullcontext()
+
 
 @dataclass
 class _Forward:
@@ -73,8 +81,12 @@ class _Forward:
 class DDPSync(GradSync):
     """DDP averages the gradients, through the ring or by its own all-reduce."""
 
-    def __init__(self) -> None:
+    def __init__(self, stopwatch: Stopwatch) -> None:
         super().__init__()
+        self.shares_buffers_first = False
+        """Whether to broadcast buffers ahead of DDP, so that the stopwatch can leave that out."""
+        self.reducers: list[Reducer] = []
+        self._stopwatch = stopwatch
         self._models: list[_Model] = []
         self._frozen: list[gradients.Reference] = []
         self._forwards: deque[_Forward] = deque(maxlen=_MOST_FORWARDS)
@@ -84,6 +96,7 @@ class DDPSync(GradSync):
 
     def watch(self, model: DistributedDataParallel) -> None:
         self._models.append(weakref.ref(model))
+        self.reducers.append(Reducer(model))
         for name, parameter in model.module.named_parameters():
             if name in model.parameters_to_ignore:
                 self.local_parameters.add(id(parameter))
@@ -94,8 +107,39 @@ class DDPSync(GradSync):
         if not model.require_backward_grad_sync and private.is_recording_static_graph(model):
             check_static_graph(True, "more than 1")
         self._forwards.append(_Forward(weakref.ref(model), model.require_backward_grad_sync))
+        if self.shares_buffers_first:
+            self._share_buffers_of(model)
+        (self._stopwatch.stop if private.will_broadcast_buffers(model) else self._stopwatch.start)()
+
+    def share_buffers(self) -> None:
+        for model in self._living():
+            self._share_buffers_of(model)
+
+    def _share_buffers_of(self, model: DistributedDataParallel) -> None:
+        if private.will_broadcast_buffers(model):
+            with self._stopwatch.paused():
+                private.broadcast_buffers(model)
+
+    def _living(self) -> list[DistributedDataParallel]:
+        return [model for each in self._models if (model := each()) is not None]
+
+    @contextlib.contextmanager
+    def accumulating(self, *, syncs: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for model in () if syncs else self._living():
+                stack.enter_context(model.no_sync())
+            yield
+
+    @property
+    def would_sync(self) -> bool:
+        return all(model.require_backward_grad_sync for model in self._living())
+
+    def forget_forwards(self) -> None:
+        self._forwards.clear()
 
     def after_call(self, model: DistributedDataParallel) -> None:
+        if torch.is_grad_enabled():
+            self._stopwatch.start()
         for forward in self._forwards:
             forward.is_finished |= forward.model() is model
 
@@ -143,8 +187,7 @@ class DDPSync(GradSync):
         return self._syncs
 
     def unfinished(self) -> RuntimeError | None:
-        models = (model for each in self._models if (model := each()) is not None)
-        return next(filter(None, map(private.unfinished_reduction, models)), None)
+        return next(filter(None, map(private.unfinished_reduction, self._living())), None)
 
     @torch.no_grad()
     def average_unfrozen(self, comm: Communicator) -> None:

@@ -6,7 +6,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ from lightning_rtx._comm import (
     Residuals,
     RingEngine,
     SingleRank,
+    Stopwatch,
     StoreBarrier,
     activity,
     check_link,
@@ -93,8 +94,10 @@ class Models:
             config, self.layout, world.comm(), level=amp.level, steps_in_fp32=amp.steps_in_fp32
         )
         self.buffers = BufferSnapshot()
-        self._ddp_sync = DDPSync()
-        self.sync: GradSync = self._ddp_sync
+        self.stopwatch = Stopwatch(world.device)
+        """It times this rank's forward and backward passes, where ranks do not wait in them."""
+        self.ddp_sync = DDPSync(self.stopwatch)
+        self.sync: GradSync = self.ddp_sync
         self.ring = ring
         """It is made when first needed. With `ring.enable` off, only sharding needs it."""
         self.group: ProcessGroup | None = None
@@ -138,7 +141,7 @@ class Models:
     @property
     def local_parameters(self) -> set[int]:
         """The ids of those that the user has told DDP to leave to each rank."""
-        return self._ddp_sync.local_parameters
+        return self.ddp_sync.local_parameters
 
     def parameters(self) -> Iterator[Tensor]:
         return (parameter for model in self for parameter in model.parameters())
@@ -159,9 +162,11 @@ class Models:
             self.monitor = Monitor(self.world.comm(timeout=timeout), self.world.device)
             weakref.finalize(self, self.monitor.close, lingers=False).atexit = False
 
-    def explaining(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
         """The context for a framework's own collective, whose failure then names its cause."""
-        return self.monitor.explaining() if self.monitor else nullcontext()
+        with self.stopwatch.paused(), self.monitor.explaining() if self.monitor else nullcontext():
+            yield
 
     def close_monitor(self, error: BaseException | None = None) -> None:
         monitor, self.monitor, self._allows_lone_saves = self.monitor, None, False
@@ -204,10 +209,12 @@ class Models:
             if wrapper.process_group is not Communicator.of().group:
                 self.group = wrapper.process_group
             self.watch(wrapper)
+            self.stopwatch.is_on = True
             if config.ring.enable:
                 streams = config.sharding.grad_comm_stream_num
                 hierarchy = Hierarchy(layout.local_size, streams) if is_hierarchical else None
                 self.open_ring().attach(wrapper, hierarchy, self._attached)
+                self.open_ring().on_last_bucket = self.stopwatch.stop
                 self._attached += 1
         engine = self.open_ring() if layout.stage else None
         self.store.layout = layout  # which tuning may have changed
@@ -234,11 +241,11 @@ class Models:
                 if module.training:
                     models.buffers.remember()
                 if is_ddp:
-                    models._ddp_sync.before_call(module)
+                    models.ddp_sync.before_call(module)
 
         def after(module: Any, *_: object) -> None:
             if (models := reference()) is not None:
-                models._ddp_sync.after_call(module)
+                models.ddp_sync.after_call(module)
 
         def after_failure(*_: object) -> None:
             if (models := reference()) is not None and models.monitor:
@@ -248,7 +255,7 @@ class Models:
             hook = RunHook(outside_compiled_code(before))
             self._hooks.enter_context(wrapper.register_forward_pre_hook(hook))
         if is_ddp:
-            self._ddp_sync.watch(wrapper)
+            self.ddp_sync.watch(wrapper)
             hook = RunHook(outside_compiled_code(after))
             self._hooks.enter_context(wrapper.register_forward_hook(hook))
             hook = RunHook(outside_compiled_code(after_failure))
@@ -309,8 +316,10 @@ class Models:
 
         The masters stay, for a checkpoint.
         """
-        self.sync = self._ddp_sync
+        self.sync = self.ddp_sync
         self.buffers.clear()
+        for reducer in self.ddp_sync.reducers:
+            reducer.unfollow()
         self.store.close(orderly=orderly)
         self.transforms.close()
         self._hooks.close()

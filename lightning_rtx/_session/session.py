@@ -14,11 +14,14 @@ from lightning_rtx import _notices, _workers
 from lightning_rtx._comm import RingEngine, RingStats
 from lightning_rtx._config import AmpConfig, RTXConfig
 from lightning_rtx._data.elastic import ElasticData
+from lightning_rtx._data.sampler import UnevenSampler
 from lightning_rtx._durable import FORMAT, check_format
 from lightning_rtx._params import full_optimizer_state
 from lightning_rtx._session.backward import BackwardPasses, Observer
 from lightning_rtx._session.models import Models, World, check_device
+from lightning_rtx._session.pace import Pace, Row
 from lightning_rtx._session.replicas import ReplicaCheck
+from lightning_rtx._session.runner import Runner
 from lightning_rtx._session.start_line import start_line
 from lightning_rtx._session.state import RunState
 from lightning_rtx._step import gradients, optimizers
@@ -80,6 +83,7 @@ class Session:
         self.models = models or Models(config, amp, world, state.residuals, ring)
         self.grads = GradStates(self.models.parameters)
         self.passes = BackwardPasses(self.models, self.grads, state)
+        self.runner, self._pace = Runner(self), Pace(self.models)
         self.decisions: list[StepDecision] = []
         """Those of the steps that were taken or skipped since `end_batch`."""
         self.metrics: dict[str, float] = {}
@@ -123,6 +127,10 @@ class Session:
     @data.setter
     def data(self, data: ElasticData | None) -> None:
         self.passes.data = data
+        self.models.ddp_sync.shares_buffers_first = bool(data and data.config.shares == "auto")
+        if data:
+            data.check_stage(self.models.layout.stage)
+            data.on_batch = self.models.stopwatch.start
 
     # Setup
 
@@ -159,7 +167,7 @@ class Session:
     def start_line(self) -> str:
         parts = [f"precision {self.amp.precision}"]
         parts += [f"sharding stage {stage}"] if (stage := self.models.layout.stage) else []
-        parts += [str(self.data.plan)] if self.data else []
+        parts += [str(self.data)] if self.data else []
         return start_line(self.config.ring, self.world, self.models.ring, *parts)
 
     def close(self, error: BaseException | None = None) -> None:
@@ -187,6 +195,7 @@ class Session:
 
         `is_replaced` says that the front end has called `passes.empty_loss`, if that was needed.
         """
+        self.runner.end_forward()
         self.passes.run(loss, micro_batch, run, observer, is_replaced)
 
     def zero_grad(self, parameters: set[Tensor], *, is_all: bool) -> None:
@@ -240,8 +249,11 @@ class Session:
             scale,
             self.passes.normaliser,
             *counts_of(records),
+            *(pace := self._pace.row(self.data, self.passes.last.index)),
         )
-        reports = list(map(Report.from_row, comm.all_gather_numbers(torch.stack(measured), known)))
+        rows = comm.all_gather_numbers(torch.stack(measured), known)
+        reports = [Report.from_row(row[: -len(pace)]) for row in rows]
+        self._pace.follow(self.data, [Row._make(row[-len(pace) :]) for row in rows])
         decision = decide(reports, comm.members, self.passes.last, models.store.shards)
         state.agree(decision)
         for record in records if decision.outcome in (Outcome.OVERFLOW, Outcome.BAD_LOSS) else ():
@@ -444,6 +456,7 @@ class Session:
             self._read_metrics()
         if not self.grads.accumulation.records:
             self.models.buffers.clear()
+        self.runner.end_step()
         return decisions
 
     def _read_metrics(self) -> None:
@@ -451,6 +464,11 @@ class Session:
             "rtx/loss_scale": self.state.scale.value,
             "rtx/skipped_steps": self.state.skips.total,
         }
+        if self.data and isinstance(sampler := self.data.sampler, UnevenSampler):
+            fractions = sampler.shares(sampler.step_of(self.passes.last.index or 0)).fractions
+            self.metrics |= {f"rtx/share_rank{rank}": each for rank, each in enumerate(fractions)}
+        if self.data and self.data.config.recover_oom:
+            self.metrics["rtx/oom_recoveries"] = self.runner.recoveries
         if self.config.ring.enable and self.models.ring is not None:
             before, self._stats = self._stats, self.models.ring.stats
             batch = self._stats - before

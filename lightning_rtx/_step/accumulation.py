@@ -23,7 +23,7 @@ class BackwardRecord:
     """The loss times its weight, on its own device."""
     reached: set[Tensor] | None = None
     """The parameters whose gradients hold this pass. It is None if the pass was not traced."""
-    index: int | None = None
+    index: tuple[int | None, int] | None = None
     """Passes with one index are terms of one micro-batch's loss, whose samples count once."""
     is_synced: bool = False
     """Whether the ranks averaged their gradients in this pass."""

@@ -7,7 +7,7 @@ total weight, one factor turns what was summed into the mean.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from lightning_rtx._errors import ConfigError
@@ -40,6 +40,18 @@ class Counts(NamedTuple):
         return 2.0 ** math.ceil(math.log2(self.heaviest))
 
 
+class Part(NamedTuple):
+    """One of several micro-batches that a front end counts as one batch. See `MicroBatch`."""
+
+    index: int | None  # type: ignore[assignment]
+    offset: int
+    samples: int | None
+    fraction: float
+    closes_step: bool
+    size: int
+    """Its samples as they are seen in the batch, also where the sampler is the user's."""
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     """What a front end knows of one backward pass. The defaults add losses up, as torch does."""
@@ -60,13 +72,31 @@ class MicroBatch:
     """How the window's losses combine. `shares` are parts of one loss, normalised already."""
     closes_step: bool = True
     """Whether this may be the step's last backward, after which the user can read `.grad`."""
+    offset: int = 0
+    """Where it starts in the loader's batch, if that was cut into smaller ones."""
+    fraction: float = 1
+    """How much it is of one of the `window`'s micro-batches."""
+
+    def narrowed(self, part: Part | None) -> "MicroBatch":
+        if part is None:
+            return self
+        return replace(
+            self,
+            index=part.index,
+            offset=part.offset,
+            samples=part.samples,
+            fraction=part.fraction,
+            closes_step=self.closes_step and part.closes_step,
+        )
 
     @property
     def counts(self) -> Counts:
         is_stated = self.num_items is not None and self.samples != 0
         given = self.num_items if is_stated else self.samples
-        weight = 1 if given is None else given
-        return Counts(1, weight, is_stated and weight > 0, 0, weight, weight or math.inf)
+        weight = self.fraction if given is None else given
+        return Counts(
+            self.fraction, weight, is_stated and weight > 0, 0, weight, weight or math.inf
+        )
 
     def factor(self, total: Counts, world_size: int) -> float:
         """What turns the ranks' mean of their weighted sums into the step's gradient.

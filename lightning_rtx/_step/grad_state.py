@@ -205,6 +205,12 @@ class GradStates:
         if not self._has_leftovers:
             self._unclaimed.finish()
 
+    def forget_passes(self) -> None:
+        """After a step was given up, clear the gradients that belong to no known optimizer too."""
+        gradients.zero(self._unclaimed.parameters())
+        self._unclaimed.finish()
+        self.accumulation.records = []
+
     def _unclaimed_parameters(self) -> list[Tensor]:
         return list(self.parameters().difference(self.others(self._unclaimed)))
 

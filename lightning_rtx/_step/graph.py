@@ -52,7 +52,7 @@ class _Touch(torch.autograd.Function):
         ctx: Any, begin: Callable[[], None], sparse: set[Tensor], *inputs: Tensor
     ) -> Tensor:
         ctx.begin = begin
-        ctx.gradients = [_empty_sparse(tensor) if tensor in sparse else None for tensor in inputs]
+        ctx.gradients = [empty_sparse(tensor) if tensor in sparse else None for tensor in inputs]
         return torch.zeros((), dtype=torch.float32, device=inputs[0].device)
 
     @staticmethod
@@ -61,11 +61,21 @@ class _Touch(torch.autograd.Function):
         return None, None, *ctx.gradients
 
 
-def _empty_sparse(like: Tensor) -> Tensor:
+def empty_sparse(like: Tensor) -> Tensor:
     """DDP insists on a gradient for a sparse embedding."""
     indices = like.new_zeros((1, 0), dtype=torch.int64)
     values = like.new_zeros((0, *like.shape[1:]))
     return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False)
+
+
+def sparse_weights(modules: Iterable[nn.Module]) -> set[Tensor]:
+    return {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+
+
+def in_backward(work: Callable[[], None]) -> None:
+    """Call `work` inside a run of autograd of its own, whose final callbacks then run."""
+    with torch.enable_grad():
+        _Touch.apply(work, set(), torch.zeros((), device="cpu", requires_grad=True)).backward()
 
 
 class EmptyLosses:
@@ -81,9 +91,7 @@ class EmptyLosses:
         modules = [module for model in models for module in model.modules()]
         held = (p for module in modules for p in module.parameters(recurse=False))
         known = {p for p in held if p.requires_grad and p.is_leaf}
-        sparse: set[Tensor] = {
-            m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
-        }
+        sparse = sparse_weights(modules)
         roots = [root for root in roots if root.requires_grad]
         reach = reach_of(roots)
         inputs = reach.leaves
@@ -102,7 +110,7 @@ class EmptyLosses:
     def _drop(self, leaves: set[Tensor]) -> None:
         def drop(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None]:
             (found,) = gradients
-            return (_empty_sparse(found) if found is not None and found.is_sparse else None,)
+            return (empty_sparse(found) if found is not None and found.is_sparse else None,)
 
         # A leaf's node, and its hooks, live only as long as something holds it.
         nodes = [get_gradient_edge(leaf).node for leaf in leaves]

@@ -32,6 +32,7 @@ UNUSUAL = {
         "max_train_batch_size": 9,
         "micro_batch_sizes": [1, 2],
         "version": 0.1,
+        "shares": [3, 0.5],
         "model_parallel_size": 1,
     },
     "recompute": {"checkpoints": ["blocks.*", "0"]},

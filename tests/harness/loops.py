@@ -126,14 +126,20 @@ def fabric(job, config, device="cpu"):
         if job.resume:
             launched.load(job.resume, state, **WEIGHTS_ONLY)
         epochs = range(state["epoch"], job.epochs)
+
+        def train(batch):
+            loss, count = job.weighed(model, batch, own_rank())
+            if count is None:
+                launched.backward(None if loss is None else loss / size)
+            else:
+                launched.backward(loss, num_items=count)
+
         for epoch, index, batch in ((e, *each) for e in epochs for each in enumerate(loader, 1)):
             accumulates = bool(index % size) and index != len(loader)
+            if is_ours and strategy.config.elasticity.shares == "auto":
+                accumulates = strategy.is_accumulating
             with launched.no_backward_sync(model, enabled=accumulates):
-                loss, count = job.weighed(model, batch, own_rank())
-                if count is None:
-                    launched.backward(None if loss is None else loss / size)
-                else:
-                    launched.backward(loss, num_items=count)
+                strategy.retry_on_oom(train, batch) if is_ours else train(batch)
             if accumulates:
                 continue
             if job.clip:
@@ -180,11 +186,14 @@ def accelerate(job, config, device="cpu", *, resumed=None, is_careless=False):
             for epoch in range(first := loader.iteration, job.epochs):
                 yield from resumed(accelerator, loader) if resumed and epoch == first else loader
 
+        def train(batch):
+            loss, count = job.weighed(model, batch, own_rank())
+            accelerator.backward(loss, **{} if count is None else {"num_items": count})
+
         steps = 0
         for batch in (remaining := batches()):
             with accelerator.accumulate(model):
-                loss, count = job.weighed(model, batch, own_rank())
-                accelerator.backward(loss, **{} if count is None else {"num_items": count})
+                train(batch) if config is None else accelerator.retry_on_oom(train, batch)
                 if job.clip and is_careless:
                     accelerator.clip_grad_norm_(parameters, job.clip)
                 elif job.clip and accelerator.sync_gradients:

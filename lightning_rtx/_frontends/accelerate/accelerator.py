@@ -5,7 +5,7 @@ import dataclasses
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from accelerate.utils import (
     DDPCommunicationHookType,
     DistributedDataParallelKwargs,
     InitProcessGroupKwargs,
+    send_to_device,
     str_to_bool,
 )
 from torch import Tensor, nn
@@ -286,12 +287,24 @@ class RTXAccelerator(Checkpoints):
 
     @private.do_sync.override
     def _decide_on_sync(self) -> None:
+        if self._session.data:
+            self._session.data.follow_changes()
         if not self._window.enter_accumulate(self._cursor):
             private.do_sync(super())()
 
     def backward(self, loss: Tensor | None, num_items: Any = None, **kwargs: Any) -> None:
         """With `num_items`, the loss is a mean over that many items. 0, or None, weighs nothing."""
         self._loop.backward(loss, self._micro_batch(num_items), **kwargs)
+
+    def retry_on_oom(self, train: Callable[[Any], Any], batch: Any) -> Any:
+        """Call `train(batch)`, which runs forward and backward, and return its result detached.
+
+        With `elasticity.recover_oom`, a rank that runs out of memory calls it on smaller parts of
+        the batch, and the step's earlier calls are made again. So it must do nothing else.
+        """
+        place = partial(send_to_device, device=self.device)
+        with self._window.holding(self._cursor):
+            return self._loop.retry_on_oom(train, batch, place, syncs=self.sync_gradients)
 
     def _micro_batch(self, num_items: Any) -> MicroBatch:
         is_elastic = self._window.enter_backward(self._cursor)
@@ -355,19 +368,29 @@ class RTXAccelerator(Checkpoints):
         return norm
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        cursor, found = self._cursor, None
-        active = self.gradient_state.active_dataloader
-        if cursor and cursor.index is not None and loader.follows(active):
-            found = loader.gather_ragged(input_data, cursor, self.device, use_gather_object)
+        found = self._gather_ragged(input_data, as_objects=use_gather_object)
         return super().gather_for_metrics(input_data, use_gather_object) if found is None else found
+
+    def _gather_ragged(self, data: Any, **how: bool) -> Any | None:
+        cursor, active = self._cursor, self.gradient_state.active_dataloader
+        if not (cursor and cursor.index is not None and loader.follows(active)):
+            return None
+        with self._session.models.explaining():
+            return loader.gather_ragged(data, cursor, self.device, **how)
 
     def wait_for_everyone(self) -> None:
         with self._session.models.explaining():
             super().wait_for_everyone()
 
-    def gather(self, *args: Any, **kwargs: Any) -> Any:
+    def gather(self, tensor: Any) -> Any:
+        """With shares, the ranks' tensors may differ in length during training."""
+        found = (
+            self._gather_ragged(tensor, keeps_fillers=True)
+            if self.config.elasticity.shares
+            else None
+        )
         with self._session.models.explaining():
-            return super().gather(*args, **kwargs)
+            return super().gather(tensor) if found is None else found
 
     def reduce(self, *args: Any, **kwargs: Any) -> Any:
         with self._session.models.explaining():

@@ -1,5 +1,6 @@
 """The prepared training loader, and the place of the script's loop in it."""
 
+import contextlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -125,16 +126,23 @@ def _advance_if_skipping() -> bool:
     """Move the cursor by a batch for a loader from `skip_first_batches`, which does not move it."""
     if skipping := _skipping():
         ours = skipping.batch_sampler
-        ours.cursor.index, ours.next_index = ours.next_index, ours.next_index + 1
+        ours.cursor.index = ours.next_index
+        ours.next_index = ours.cursor.sampler.after(ours.next_index)
     return skipping is not None
 
 
-def gather_ragged(data: Any, cursor: Cursor, device: torch.device, as_objects: bool) -> Any | None:
+def gather_ragged(
+    data: Any,
+    cursor: Cursor,
+    device: torch.device,
+    as_objects: bool = False,
+    keeps_fillers: bool = False,
+) -> Any | None:
     """Gather the real samples' values if the ranks' micro-batches differ in size, or give None."""
     assert cursor.index is not None
     if cursor.sampler.is_even(cursor.index):
         return None
-    is_filler = not cursor.sampler.span(cursor.index)
+    is_filler = not (cursor.sampler.span(cursor.index) or keeps_fillers)
     if as_objects:
         return gather_object([] if is_filler else data)
     mine = recursively_apply(lambda tensor: torch.atleast_1d(tensor.detach()).cpu(), data)
@@ -151,7 +159,7 @@ class Window:
         self.micro_batches = 0
         """How many this step has under elasticity, and otherwise how many it has had so far."""
         self._state = GradientState()
-        self._uses_accumulate = False
+        self._uses_accumulate = self._is_held = False
         # These two follow a loader that `skip_first_batches` has made, which moves no cursor.
         self._has_advanced = self._is_skipping = False
 
@@ -163,8 +171,20 @@ class Window:
 
     def enter_backward(self, cursor: Cursor | None) -> bool:
         is_elastic = self._follow(cursor)
-        self._has_advanced &= self._uses_accumulate  # without which each backward is a batch
+        # Without `accumulate`, each backward is a batch.
+        self._has_advanced &= self._uses_accumulate or self._is_held
         return is_elastic
+
+    @contextlib.contextmanager
+    def holding(self, cursor: Cursor | None) -> Iterator[None]:
+        """All backward passes in the block belong to one batch."""
+        self._follow(cursor)
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+            self._has_advanced &= self._uses_accumulate
 
     def end_step(self, cursor: Cursor | None) -> None:
         self._has_advanced = False

@@ -20,6 +20,7 @@ from lightning_rtx._data.planner import BatchPlan
 from lightning_rtx._errors import ElasticityConfigError
 from lightning_rtx._frontends.lightning import following_stream
 from lightning_rtx._frontends.trainer import resume
+from lightning_rtx._frontends.trainer.micro_batches import MicroBatchLoop
 from lightning_rtx._frontends.trainer.precision import TrainerPrecision
 from lightning_rtx._session import World
 
@@ -48,6 +49,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         self._fields = elasticity_fields
         self._data: ElasticData | None = None
         self._overrides = Overrides()
+        self._micro_batches: MicroBatchLoop | None = None
         self._replaced: dict[str, tuple[Any, Any]] = {}
         """The Trainer's settings that we changed: the user's value, and ours."""
         self._is_resuming = False
@@ -77,6 +79,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
                     "GradientAccumulationScheduler cannot be used with elasticity, which holds the "
                     "global batch. Remove one of them."
                 )
+        self._prepare_micro_batches(trainer, data)
         data.position = trainer.current_epoch, 0
         self._is_resuming, self._plateaus, self._batch = False, {}, None
         self._apply_plan(trainer)
@@ -84,6 +87,28 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         self._overrides.put(
             loops.data_connector(trainer), loops.prepare_dataloader, partial(self._load, trainer)
         )
+
+    def _prepare_micro_batches(self, trainer: Any, data: ElasticData) -> None:
+        plugin, module = trainer.precision_plugin, trainer.lightning_module
+        obstacles = {
+            f"{type(trainer.strategy).__name__} without RTXPrecision": not isinstance(
+                plugin, TrainerPrecision
+            ),
+            "manual optimisation": not module.automatic_optimization,
+            "a training_step that takes dataloader_iter": _takes_iterator(module),
+        }
+        obstacle = next((name for name, applies in obstacles.items() if applies), None)
+        if obstacle and data.config.recover_oom:
+            raise ElasticityConfigError(
+                f"elasticity.recover_oom cannot be used with {obstacle}, where a step that has run "
+                "out of memory cannot be run again. Turn it off."
+            )
+        self._micro_batches = None
+        if not obstacle and (data.config.recover_oom or data.config.shares):
+            stage = plugin._session.models.layout.stage
+            data.check_stage(stage)
+            data.runs_micro_batches = stage < 2
+            self._micro_batches = MicroBatchLoop(trainer, plugin, self._overrides)
 
     def _load(
         self,
@@ -98,11 +123,9 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
             return prepare(loader, shuffle=shuffle, mode=mode)
         if not self._is_resuming:
             data.position, self._batch = (trainer.current_epoch, 0), None
-        plugin, ours = trainer.precision_plugin, None
-        if (
-            "dataloader_iter"
-            in inspect.signature(trainer.lightning_module.training_step).parameters
-        ):
+        plugin = trainer.precision_plugin
+        ours: Any = None
+        if _takes_iterator(trainer.lightning_module):
             data.accept(loader, "training_step takes its iterator")
         elif isinstance(plugin, TrainerPrecision) or loaders.obstacle(loader):
             shards = not loops.accelerator_connector(trainer).use_distributed_sampler
@@ -114,6 +137,8 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
             )
         if isinstance(plugin, TrainerPrecision):
             plugin._session.data = data
+        if self._micro_batches and data.sampler and data.config.shares and data.is_run_in_parts:
+            ours = self._micro_batches.grouped(ours, data.sampler)
         if ours is None:
             ours = following_stream(prepare(loader, shuffle=shuffle, mode=mode), data)
         self._apply_plan(trainer)
@@ -230,10 +255,15 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
-        self._overrides.close()
+        self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._overrides.close()
+        self._micro_batches = None
+
+
+def _takes_iterator(module: pl.LightningModule) -> bool:
+    return "dataloader_iter" in inspect.signature(module.training_step).parameters
 
 
 def _progress(trainer: pl.Trainer) -> int:

@@ -132,18 +132,26 @@ class TrainerPrecision(PrecisionBase, _Base):
 
     def _micro_batch(self, **known: Any) -> MicroBatch:
         index, data = self._fitting.trainer.fit_loop.batch_idx, self._session.data
-        return MicroBatch(index, data.samples_in(index) if data else None, **known)
+        if data and data.sampler:
+            index = data.sampler.indices_of(index)[-1]
+        micro_batch = MicroBatch(index, data.samples_in(index) if data else None, **known)
+        return micro_batch.narrowed(self._session.passes.part)
 
-    def _accumulated_micro_batch(self) -> MicroBatch:
-        """The micro-batch under automatic optimisation, where Lightning divides and zeroes."""
+    def _enter_batch(self) -> None:
+        """Count a batch under automatic optimisation. Lightning zeroes at a step's first one."""
         trainer, session = self._fitting.trainer, self._session
-        index, accumulation = trainer.fit_loop.batch_idx, trainer.accumulate_grad_batches
-        if index % accumulation == 0:
+        if (index := trainer.fit_loop.batch_idx) % trainer.accumulate_grad_batches == 0:
             self._window.clear()
             if session.grads.accumulation.records and not self._is_observed:
                 session.zero_grad(session.grads.parameters(), is_all=True)
         self._window.add(index)
-        merge = session.config.gradient_merge
+
+    def _accumulated_micro_batch(self) -> MicroBatch:
+        """The micro-batch under automatic optimisation, where Lightning divides the loss."""
+        trainer, session = self._fitting.trainer, self._session
+        if session.passes.part is None:
+            self._enter_batch()
+        accumulation, merge = trainer.accumulate_grad_batches, session.config.gradient_merge
         return self._micro_batch(
             accumulation=accumulation,
             divided_by=accumulation,
@@ -155,7 +163,17 @@ class TrainerPrecision(PrecisionBase, _Base):
     def pre_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:  # type: ignore[override]
         if self._fitting is None:
             raise ConfigError("With Fabric, use lightning_rtx.fabric.RTXPrecision.")
+        return tensor if self._session.passes.part else self._call_before_backward(tensor, module)
+
+    def post_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:  # type: ignore[override]
+        return tensor if self._session.passes.part else self._call_after_backward(tensor, module)
+
+    def _call_before_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:
+        """The hooks run once for a batch, also if it is run as several micro-batches."""
         return super().pre_backward(tensor, module)
+
+    def _call_after_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:
+        return super().post_backward(tensor, module)
 
     def backward(  # type: ignore[override]
         self,

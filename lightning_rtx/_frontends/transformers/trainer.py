@@ -1,8 +1,9 @@
 """The transformers `Trainer`. It accumulates, divides the loss and counts its steps by itself."""
 
 import itertools
+import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,9 +14,10 @@ from torch import Tensor
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
-from lightning_rtx._compat import is_called_by, require_version
+from lightning_rtx._compat import Overrides, is_called_by, require_version
 from lightning_rtx._compat import transformers as private
 from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
+from lightning_rtx._data.position import Cursor
 from lightning_rtx._errors import ConfigError, ElasticityConfigError
 from lightning_rtx._frontends.accelerate.accelerator import (
     FLAG,
@@ -25,9 +27,15 @@ from lightning_rtx._frontends.accelerate.accelerator import (
 from lightning_rtx._frontends.accelerate.loader import ElasticShard
 from lightning_rtx._frontends.transformers.checkpoints import Checkpoints
 from lightning_rtx._session.ddp import check_static_graph
+from lightning_rtx._session.runner import Batch, merged
 from lightning_rtx._step.counts import MicroBatch
 
 _IGNORED_LABEL = -100
+_NO = ("no", False)
+_TOKENS_UNCOUNTED = (
+    "With these shares a rank runs several micro-batches as one of the Trainer's batches, and "
+    "num_input_tokens_seen counts only the last of them."
+)
 
 
 class _Accelerator(RTXAccelerator):
@@ -55,7 +63,7 @@ class _Accelerator(RTXAccelerator):
     def _micro_batch(self, num_items: Any) -> MicroBatch:
         micro_batch = self._loop.micro_batch(num_items, closes_step=self.sync_gradients)
         if not (self.is_share and self.plan and micro_batch.samples is not None):
-            return micro_batch
+            return replace(micro_batch, fraction=1) if self.is_share else micro_batch
         samples = self.plan.micro_batch_size if micro_batch.samples else 0  # all shares weigh alike
         return replace(micro_batch, samples=samples, reduction="shares")
 
@@ -81,6 +89,9 @@ class RTXTrainer(Checkpoints):
         self._rtx = resolve_config(config)
         self._rtx_window: deque[int] = deque()
         """Our sampler's micro-batches that the Trainer has drawn and not yet run."""
+        self._rtx_groups: deque[list[tuple[Any, int]]] = deque()
+        """With shares, the micro-batches and their indices that each drawn batch stands for."""
+        self._rtx_overrides = Overrides()
         self._rtx_has_accumulation = self._rtx_is_drawing = False
         self._rtx_unstarted: Any = None
         self._rtx_resumed: tuple[object, Iterator[Any]] | None = None
@@ -147,11 +158,14 @@ class RTXTrainer(Checkpoints):
     def get_train_dataloader(self) -> Any:
         self.accelerator.is_training_loader = True
         if data := self._rtx_session.data:
-            data.has_loader = False
+            data.has_loader, data.runs_micro_batches = False, True
         try:
             loader = super().get_train_dataloader()
         finally:
             self.accelerator.is_training_loader = False
+        self._rtx_overrides.close()
+        if data and data.is_run_in_parts:  # round a subclass's own method too
+            self._rtx_overrides.put(self, "training_step", self._run_micro_batches)
         is_ours = isinstance(loader, ElasticShard) or loader is self.accelerator._stream_loader
         if is_ours and not hasattr(Trainer, "get_resumed_dataloader"):
             self._rtx_unstarted = loader
@@ -185,12 +199,49 @@ class RTXTrainer(Checkpoints):
             ]
         return private.count_items(super())(batch_samples, device)
 
-    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(
+        self, epoch_iterator: Any, num_batches: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        data, iterator = self._rtx_session.data, self._resumed(epoch_iterator)
+        cursor = data.cursor if data and data.is_run_in_parts else None
+        if cursor and (first := list(itertools.islice(iterator, 1))):
+            iterator, num_batches = itertools.chain(first, iterator), len(cursor.window)
         self._rtx_is_drawing = True
         try:
-            return super().get_batch_samples(self._resumed(epoch_iterator), *args, **kwargs)
+            batches, count = super().get_batch_samples(iterator, num_batches, *args, **kwargs)
         finally:
             self._rtx_is_drawing = False
+        return (self._grouped(batches, cursor) if cursor and batches else batches), count
+
+    def _grouped(self, batches: list[Any], cursor: Cursor) -> list[Any]:
+        """Give the Trainer as many batches as it counts on. Each stands for some micro-batches."""
+        sampler, drawn = cursor.sampler, dict(zip(cursor.window, batches, strict=True))
+        groups = map(sampler.indices_of, sampler.batches_of(sampler.step_of(cursor.window.start)))
+        self._rtx_groups = deque([(drawn[index], index) for index in group] for group in groups)
+        self._rtx_window.clear()
+        if (
+            len(self._rtx_groups) < len(batches)
+            and self.args.include_num_input_tokens_seen not in _NO
+        ):
+            warnings.warn(_TOKENS_UNCOUNTED, stacklevel=1)
+        return [group[-1][0] for group in self._rtx_groups]
+
+    def _run_micro_batches(
+        self, step: Callable[..., Tensor], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        session, accelerator = self._rtx_session, self.accelerator
+        *leading, (_, index) = self._rtx_groups.popleft() if self._rtx_groups else [(None, None)]
+        if session.data and session.data.cursor:
+            session.data.cursor.index = index
+        self.current_flos += sum(float(self.floating_point_ops(batch)) for batch, _ in leading)
+
+        def train(part: Any) -> Tensor:
+            return step(model, part, *args, **kwargs).detach()
+
+        batches = [Batch(batch, i, train, _same) for batch, i in (*leading, (inputs, index))]
+        results = session.runner.run(batches, closes_step=accelerator.sync_gradients)
+        accelerator._loop.after_backward()
+        return sum(result.value for result in results) if accelerator.is_share else merged(results)
 
     def _resumed(self, iterator: Any) -> Any:
         """A Trainer from before `get_resumed_dataloader` skips batches in a copy of our loader."""
@@ -203,28 +254,41 @@ class RTXTrainer(Checkpoints):
             isinstance(loader, ElasticShard)
             and self.state.global_step % loader.cursor.sampler.steps
         ):
-            left = len(self.get_resumed_dataloader(loader, 0)) - loader.cursor.rewind()
+            self.get_resumed_dataloader(loader, 0).cursor.rewind()
+            sampler = loader.cursor.sampler
+            left = len(sampler) - sampler.first_step * sampler.accumulation
             # It may ask for more than is left, which would end our pass before the last step.
-            self._rtx_resumed = iterator, itertools.islice(loader, left)
+            self._rtx_resumed = (
+                iterator,
+                itertools.islice(loader, None if data and data.is_run_in_parts else left),
+            )
         theirs, ours = self._rtx_resumed or (None, None)
         return ours if iterator is theirs else iterator
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        data, is_filler = self._rtx_session.data, False
+        data, part = self._rtx_session.data, self._rtx_session.passes.part
         is_counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
         is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
         is_scaled = (is_counted or self.compute_loss_func) if is_scaled is None else is_scaled
         self.accelerator.is_share = bool(is_scaled)
         if data and data.cursor and self._rtx_window:
             data.cursor.index = self._rtx_window.popleft()
-            is_filler = not data.samples_in(data.cursor.index)
         loss = super().training_step(model, inputs, num_items_in_batch)
-        return loss * 0 if is_scaled and is_filler else loss
+        if not (data and data.cursor) or (index := data.cursor.index) is None:
+            return loss
+        if is_scaled:
+            return loss if (part.samples if part else data.samples_in(index)) else loss * 0
+        # The Trainer logs the mean over the ranks.
+        return loss * data.cursor.sampler.relative_share(data.cursor.sampler.step_of(index))
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
             logs.update(self._rtx_session.metrics)
         super().log(logs, *args, **kwargs)
+
+
+def _same(batch: Any) -> Any:
+    return batch
 
 
 def _set_epoch(loader: Any, offset: int, epoch: int) -> None:
