@@ -25,14 +25,18 @@ OTHER_LINKS = [
     "all_reduce --ranks 8 --rate 500mbit --rounds 7",
     "all_reduce --rate 10gbit",
     "all_reduce step --rate loopback",
-    "peak --rate loopback",
+    "peak shares --rate loopback",
+    "shares --ranks 3 --rate loopback",
 ]
+ON_REQUEST = ["scaling", "peak", "shares"]
 
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all), scaling or peak"
+        "suites",
+        nargs="*",
+        help=f"any of {', '.join(SUITES)} (default: all), or {', '.join(ON_REQUEST)}",
     )
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -43,7 +47,7 @@ def parse_options():
     parser.add_argument("--plot", help="a file for the quality suite's picture")
     parser.add_argument("--as-rank", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.suites) - {*SUITES, "scaling", "peak"}:
+    if unknown := set(options.suites) - {*SUITES, *ON_REQUEST}:
         parser.error(f"unknown suite {', '.join(unknown)}: choose from {', '.join(SUITES)}")
     if options.ranks < 2:
         parser.error("--ranks must be at least 2")

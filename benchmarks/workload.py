@@ -50,10 +50,12 @@ def loader(batch_size=1):
 class Training(L.Callback):
     """A `Trainer.fit` that runs one step for each call, so that several can take turns."""
 
+    warm_up = WARM_UP
+
     def __init__(
         self, make_strategy, options, make_module=Transformer, batch_size=1, **trainer_kwargs
     ):
-        self._batch_size = batch_size
+        self._batch_size, self._step = batch_size, 0
         self._make_strategy, self._device = make_strategy, options.device
         self._make_module, self._trainer_kwargs = make_module, trainer_kwargs
         self._fit = greenlet(self._run)
@@ -62,7 +64,8 @@ class Training(L.Callback):
         self._fit.switch()
 
     def on_train_batch_end(self, trainer, *_):
-        if trainer.global_step >= WARM_UP:
+        if trainer.global_step >= self.warm_up and trainer.global_step != self._step:
+            self._step = trainer.global_step
             self._fit.parent.switch()
 
     def finish(self):

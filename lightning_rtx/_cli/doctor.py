@@ -24,13 +24,14 @@ _MIB = {"gloo": 16, "nccl": 128}
 
 def report_on(setup: measure.Setup, timeout: float, *, as_json: bool) -> None:
     outcome = measure.run(_examine, setup, timeout)
+    link: dict[str, Any]
     machines, link = outcome.result or (None, {})
     machines = machines or [_machine()]
     found = findings.of_machines(machines)
     if outcome.fault:
         found.append(findings.of_failure(outcome.stage, outcome.fault, outcome.has_hung))
     else:
-        found += findings.of_link(link)
+        found += findings.of_link(link) + findings.of_speeds(link.get("gigaflops", ()))
     is_sound = all(finding.level != "error" for finding in found)
     report = {
         "ok": is_sound,
@@ -82,6 +83,8 @@ def _examine(device: torch.device, say: measure.Say) -> tuple[list[Any] | None, 
     size = dist.get_world_size()
     everyone: list[Any] = [None] * size
     dist.all_gather_object(everyone, (_machine(), kernel_name(device)))
+    say("timing each rank's arithmetic")
+    speeds = Communicator.of(device=device).all_gather_object(measure.gigaflops(device))
     say("timing the latency")
     smallest = partial(Communicator.of().all_reduce, torch.zeros(1, device=device))
     latency = measure.seconds(smallest, device, 20)
@@ -91,6 +94,7 @@ def _examine(device: torch.device, say: measure.Say) -> tuple[list[Any] | None, 
     link = {
         "damaged_ranks": [],
         "kernels": sorted({kernels for _, kernels in everyone}),
+        "gigaflops": speeds,
         "latency_ms": latency * 1e3,
         "gigabits_per_second": 8 * sent,
         "all_reduce": results,
@@ -107,6 +111,8 @@ def _print(report: dict[str, Any]) -> None:
         for pair, allowed in machine["peer_to_peer"].items():
             typer.echo(f"  peer-to-peer {pair}: {'yes' if allowed else 'no'}")
     if (link := report["link"]) and not link["damaged_ranks"]:
+        for rank, speed in enumerate(speeds := link["gigaflops"]):
+            typer.echo(f"Rank {rank}: {speed:,.0f} GFLOP/s, {speed / max(speeds):.0%} of the best")
         typer.echo(
             f"Link: {report['world_size']} ranks over {report['backend']}, transfers intact, "
             f"{link['gigabits_per_second']:.2f} Gbit/s, latency {link['latency_ms']:.2f} ms"

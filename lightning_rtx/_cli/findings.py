@@ -7,7 +7,7 @@ from lightning_rtx._cli.measure import BF16_HOOK
 
 # An all-reduce alone must gain this much, since in training the codec also competes with backward.
 _WORTH_THE_RING = 1.15
-_WORTH_INT4 = 1.5
+_WORTH_INT4, _WORTH_SHARES = 1.5, 1.15
 _SLOW_GBIT = 2.0
 _P2P_FIX = "On GeForce cards, try NCCL_P2P_DISABLE=1."
 
@@ -33,8 +33,8 @@ def of_machines(machines: Sequence[Mapping[str, Any]]) -> list[Finding]:
     )
     if len(cards) > 1:
         text = (
-            f"The cards differ: {', '.join(cards)}. Every step waits for the slowest, and the "
-            "micro batch must fit the smallest."
+            f"The cards differ: {', '.join(cards)}. Without elasticity.shares, every step waits "
+            "for the slowest, and the micro batch must fit the smallest."
         )
         found.append(Finding("warning", "mismatched-cards", text))
     if not cards:
@@ -72,6 +72,17 @@ def of_link(link: Mapping[str, Any]) -> list[Finding]:
         )
         found.append(Finding("note", "no-gain", text))
     return found
+
+
+def of_speeds(speeds: Sequence[float]) -> list[Finding]:
+    if not speeds or (gain := sum(speeds) / len(speeds) / min(speeds)) < _WORTH_SHARES:
+        return []
+    text = (
+        f"Rank {speeds.index(min(speeds))} computes at {min(speeds) / max(speeds):.0%} of the "
+        "fastest rank's speed. With elasticity.shares='auto', forward and backward would be about "
+        f"{gain:.1f} times as fast."
+    )
+    return [Finding("note", "unequal-speeds", text)]
 
 
 def _speedups(link: Mapping[str, Any]) -> list[float]:

@@ -24,7 +24,7 @@ from lightning_rtx.testing._spawn import RankError, RankPool, RankTimeoutError, 
 Say = Callable[[str], None]
 CODECS: tuple[str, ...] = get_args(RingConfig.model_fields["compression"].annotation)
 BACKEND, BF16_HOOK = "backend", "bf16_hook"
-_WIDTH = 1024
+_WIDTH, _PRODUCTS = 1024, 50
 
 
 @dataclass(frozen=True)
@@ -165,6 +165,19 @@ def seconds(call: Callable[[], object], device: torch.device, repeats: int) -> f
     slowest = torch.tensor(times[1:], dtype=torch.float64, device=device)
     Communicator.of().all_reduce(slowest, "max")
     return statistics.median(slowest.tolist())
+
+
+def gigaflops(device: torch.device) -> float:
+    """This rank's speed at products of matrices, in the type that it would train in."""
+    is_card = device.type == "cuda"
+    side, dtype = (4096, torch.float16) if is_card else (512, torch.float32)
+    matrix, times = torch.randn(side, side, dtype=dtype, device=device), []
+    dist.barrier()  # all compute at once, as in training, since cards share a power supply
+    for _ in range(_PRODUCTS):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * side**3 / statistics.median(times) / 1e9
 
 
 def all_reduces(

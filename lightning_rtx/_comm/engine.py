@@ -112,7 +112,9 @@ class RingEngine:
         """It is called when backward has no more to compute, and before it waits for the ranks."""
         self.all_reduce_calls = 0
         self._tensors = TensorReducer()
-        self._bucket_views: weakref.WeakSet[BucketViews] = weakref.WeakSet()
+        self._bucket_views: weakref.WeakKeyDictionary[BucketViews, None]
+        self._bucket_views = weakref.WeakKeyDictionary()
+        """In the order of the models, since each rebuilds its buckets in a collective."""
         self._attached = 0
         weakref.finalize(self, _stop, self._routes)
         # Over NCCL the comparison needs a card, so it waits for the first tensors.
@@ -172,7 +174,7 @@ class RingEngine:
         number = self._attached if number is None else number
         reducer = hook.attach(self, ddp, number, hierarchy, is_provisional=is_provisional)
         if reducer and reducer.views:
-            self._bucket_views.add(reducer.views)
+            self._bucket_views[reducer.views] = None
         self._attached += 1
         return reducer
 

@@ -260,7 +260,7 @@ class ElasticData:
     def _plan_for(self, loader: DataLoader[Any], *, equal: bool = False) -> None:
         """Plan for a loader whose batch size we may change."""
         per_item, own = self.config.samples_per_item, loaders.items_per_batch(loader)
-        self._check_same({"the loader's batch size": own})
+        self._check_same({"the loader's batch size (which elasticity.shares lets differ)": own})
         if per_item > 1 or own is None:
             self.plan = self._planner.plan(self._size, fixed=(own or 1) * per_item)
         else:

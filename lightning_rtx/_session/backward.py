@@ -101,7 +101,8 @@ class BackwardPasses:
     def empty_loss(self, roots: list[Tensor], *, touch_all: bool = False) -> Tensor:
         """The loss of a micro-batch that weighs nothing. Its forward is taken back."""
         self._end_micro_batch(keep=False)
-        return self._empty_losses.make(roots, self.models, touch_all=touch_all)
+        called = self.models.ddp_sync.calls(is_complete=bool(roots) or touch_all)
+        return self._empty_losses.make(roots, self.models, called, touch_all=touch_all)
 
     def scale(
         self,

@@ -160,6 +160,12 @@ class DDPSync(GradSync):
             loss = private.replay_forward(model, loss, forward.syncs, has_begun=index < begun)
         return loss
 
+    def calls(self, *, is_complete: bool) -> list[DistributedDataParallel]:
+        """The models that this micro-batch calls, in order. Its forward may not be complete."""
+        begun = [forward.model for forward in self._forwards]
+        found = (each() for each in (begun if is_complete else [*begun, *self._calls_left_out()]))
+        return [model for model in found if model is not None]
+
     def _calls_left_out(self) -> tuple[_Model, ...]:
         """The other ranks are taken to call the models as this one did in earlier batches."""
         begun = tuple(forward.model for forward in self._forwards)

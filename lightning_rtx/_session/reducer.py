@@ -72,7 +72,7 @@ class Reducer:
         if not self._has_begun:
             self.model.require_forward_param_sync = False  # the step has had its broadcast
             with torch.enable_grad():
-                output = EmptyLosses().make([], [self.model], touch_all=True)
+                output = EmptyLosses().make([], [self.model], (), touch_all=True)
                 private.replay_forward(self.model, output, syncs=True, has_begun=False)
 
     def is_stuck(self, reached: Collection[Tensor]) -> bool:

@@ -239,13 +239,15 @@ class Runner:
             samples = self._data.samples_in(batch.index or 0)
             size = splitting.samples_of(batch.content) or 1 if samples is None else samples
             self._failed_size, self._obstacle = size, None if size > 1 else _ONE_SAMPLE
-            for span, content in self._parts(batch, size):
+            parts = self._parts(batch, size)
+            obstacle = self._obstacle
+            for span, content in parts:
                 is_last = closes_step and batch is batches[-1] and span.stop == size
                 fraction = (len(span) / size if size else 1) / len(batches)
                 known = None if samples is None else len(span)
                 part = Part(batch.index, span.start, known, fraction, is_last, len(span))
                 self._failed_size = len(span)
-                self._obstacle = self._obstacle if len(span) > 1 else _ONE_SAMPLE
+                self._obstacle = obstacle if len(span) > 1 else _ONE_SAMPLE
                 value = self._train_part(batch, content, part, syncs=is_last and overlaps)
                 results.append(Result(value, part, session.passes.last.counts.weight))
         return results

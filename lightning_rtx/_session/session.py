@@ -37,6 +37,10 @@ _NOT_AVERAGED = (
     "model itself outside no_sync. Call that model, and not its parts; or, before each step, pass "
     "the gradients to ring.all_reduce."
 )
+_NOT_ELASTIC = (
+    "elasticity.shares and elasticity.recover_oom do not act, since elasticity is off. Set "
+    "elasticity.enabled, and give elasticity.global_batch_size."
+)
 _NOT_SCALED = (
     "An optimizer's gradients were divided by the loss scale, but no loss was multiplied by it. "
     "Call backward on scaler.scale(loss), or use the front end's own backward."
@@ -260,6 +264,8 @@ class Session:
             record.overflowed = record.overflowed.union(parameters)
         if scale != 1 and decision.norm and not (decision.total.passes or is_stale):
             warnings.warn(_NOT_SCALED, stacklevel=1)
+        if not self.data and (self.config.elasticity.shares or self.config.elasticity.recover_oom):
+            self._warn_once(_NOT_ELASTIC)
         if decision.ranks_differ:
             self._warn_once(_NOT_AVERAGED)
         if decision.total.stated and any(r.counts.weight and not r.counts.stated for r in records):

@@ -86,8 +86,18 @@ class EmptyLosses:
         self.drops_gradients = False
         """Whether the latest loss throws away all gradients of the backward that it is part of."""
 
-    def make(self, roots: list[Tensor], models: Iterable[nn.Module], *, touch_all: bool) -> Tensor:
-        """A loss in the place of `roots`. Inside DDP's forward it must `touch_all` parameters."""
+    def make(
+        self,
+        roots: list[Tensor],
+        models: Iterable[nn.Module],
+        called: Iterable[nn.Module],
+        *,
+        touch_all: bool,
+    ) -> Tensor:
+        """A loss in the place of `roots`. Inside DDP's forward it must `touch_all` parameters.
+
+        `called` are the models in the order in which the forward calls them.
+        """
         modules = [module for model in models for module in model.modules()]
         held = (p for module in modules for p in module.parameters(recurse=False))
         known = {p for p in held if p.requires_grad and p.is_leaf}
@@ -101,11 +111,16 @@ class EmptyLosses:
         self.drops_gradients = reach.has_custom
         if reach.has_custom:
             # The graph must run, since other ranks may wait in it. What it gives is dropped.
-            dropped, inputs = inputs | known, inputs | set(roots)
-            return _Touch.apply(lambda: self._drop(dropped), sparse, *inputs)
+            dropped = inputs | known
+            return _Touch.apply(lambda: self._drop(dropped), sparse, *inputs, *roots)
         if not inputs:
             return torch.zeros((), dtype=torch.float32, requires_grad=True)
-        return _Touch.apply(lambda: None, sparse, *inputs)
+        # The other ranks send one model's buckets after another's, from the last called backwards.
+        earlier: list[Tensor] = []
+        for model in called:
+            if own := inputs.intersection(model.parameters()):
+                earlier, inputs = [_Touch.apply(lambda: None, sparse, *earlier, *own)], inputs - own
+        return _Touch.apply(lambda: None, sparse, *earlier, *inputs)
 
     def _drop(self, leaves: set[Tensor]) -> None:
         def drop(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None]:

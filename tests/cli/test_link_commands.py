@@ -32,6 +32,14 @@ def test_doctor_runs_under_torchrun_and_speaks_once(tmp_path):
     assert output.count("2 ranks over gloo, transfers intact") == 1
     assert output.count("RTXStrategy({'ring':") == output.count("... timing the latency") == 1
     assert output.count("│ torch's bf16 hook") == 1
+    assert output.count("GFLOP/s") == 2
+
+
+def test_a_slower_rank_is_a_finding():
+    assert not findings.of_speeds([100, 95])
+    (found,) = findings.of_speeds([300, 100])
+    assert "Rank 1 computes at 33%" in found.text
+    assert "about 2.0 times" in found.text
 
 
 def hang(device, say):

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
 
 import lightning_rtx as rtx
-from tests.compare import assert_same_on_all_ranks, gathered
+from tests.compare import assert_same_on_all_ranks, gathered, noise
 from tests.drop_in import scripts
 from tests.drop_in.scripts import loss_of, network, samples, sgd
 from tests.harness import accelerator_for, assert_close, exact, sharded
@@ -148,6 +148,39 @@ def test_a_loss_of_none_weighs_nothing_however_far_the_forward_came(
 
     (optimizer,) = sgd(expected := Fragile())
     assert_close(run(script, exact(), Fragile, find_unused_parameters=find_unused).net, expected)
+
+
+@pytest.mark.parametrize("empty", ["num_items=0", "None", "None without a forward"])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)], ids=str)
+def test_an_empty_pass_sends_several_models_buckets_in_the_others_order(empty, order, rank):
+    """The models have one shape, so that their buckets could be mixed up without an error."""
+
+    def loss(models, step):
+        hidden = noise(step, 4, 16)
+        for index in order:
+            hidden = models[index](hidden).tanh()
+        return hidden.square().sum()
+
+    torch.manual_seed(0)
+    expected = copy.deepcopy(nets := nn.ModuleList(nn.Linear(16, 16) for _ in order))
+    with accelerator_for(exact()) as accelerator:
+        *models, optimizer = accelerator.prepare(*nets, *sgd(nets))
+        for step in range(6):
+            if rank == 0 or not step:
+                accelerator.backward(loss(models, step), num_items=1)
+            elif empty == "num_items=0":
+                accelerator.backward(loss(models, step), num_items=0)
+            else:
+                "without" in empty or loss(models, step)
+                accelerator.backward(None)
+            optimizer.step()
+            optimizer.zero_grad()
+    (optimizer,) = sgd(expected)
+    for step in range(6):
+        loss(expected, step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(nets, expected)
 
 
 def modules_named_by(value):

@@ -47,6 +47,8 @@ class Run:
     nan_steps: tuple = ()
     overflow_steps: tuple = ()
     events: Events = field(default_factory=Events)
+    shortages: frozenset = frozenset()
+    """Each is a step, a rank and a pass, forward or backward, in which only one sample fits."""
 
     @property
     def rtx(self):
@@ -76,11 +78,20 @@ class Net(nn.Module):
     def forward(self, inputs):
         run, step, is_first = self.run, self.step_of(), os.environ["RANK"] == "0"
         run.events.step(step, self)
-        outputs = self.layers(inputs).float()
+        hidden = self.layers[0](inputs)
+        self.allocate(step, "forward", len(inputs))
+        if run.shortages and hidden.requires_grad:
+            hidden.register_hook(lambda _: self.allocate(step, "backward", len(inputs)))
+        outputs = self.layers[2](self.layers[1](hidden)).float()
         if is_first and step in run.overflow_steps:
             outputs.register_hook(lambda gradient: gradient * torch.inf)
         loss = (outputs - inputs.flip(1)).square().mean()
         return {"loss": loss * torch.nan if is_first and step in run.nan_steps else loss}
+
+    def allocate(self, step, place, samples):
+        if samples > 1 and (step, int(os.environ["RANK"]), place) in self.run.shortages:
+            (self.run.folder / f"out of memory {step}").touch()
+            raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
 def optimize(net):
@@ -143,10 +154,14 @@ def fabric(run):
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "progress": progress}
     if launched.broadcast(path.exists()):
         launched.load(path, state)
+
+    def train(batch):
+        launched.backward(model(**batch)["loss"] / strategy.plan.accumulation_steps)
+
     while progress.step < run.epochs * STEPS_PER_EPOCH:
         for batch in loader:
             with launched.no_backward_sync(model, enabled=strategy.is_accumulating):
-                launched.backward(model(**batch)["loss"] / strategy.plan.accumulation_steps)
+                strategy.retry_on_oom(train, batch)
             if strategy.is_accumulating:
                 continue
             optimizer.step()
@@ -182,7 +197,7 @@ def accelerate(run):
     for _ in range(loader.iteration, run.epochs):
         for batch in loader:
             with accelerator.accumulate(model):
-                accelerator.backward(model(**batch)["loss"])
+                accelerator.retry_on_oom(lambda x: accelerator.backward(model(**x)["loss"]), batch)
                 optimizer.step()
                 optimizer.zero_grad()
             if not accelerator.sync_gradients:

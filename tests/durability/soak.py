@@ -35,6 +35,13 @@ def draw_config(draw, script, *, is_exact):
     return config
 
 
+def recovering(draw, config, size):
+    shares = draw.choice([None, "auto", [draw.randint(1, 3) for _ in range(size)]])
+    elasticity = {"enabled": True, "global_batch_size": scripts.BATCH, "shares": shares}
+    sharding = config["sharding"] and config["sharding"] | {"stage": 1}
+    return config | {"elasticity": elasticity | {"recover_oom": True}, "sharding": sharding}
+
+
 def soak(seed, folder, faults=6):
     """One run with up to so many restarts. Gives the count of each kind of fault that struck."""
     draw, script = random.Random(seed), scripts.SCRIPTS[seed % len(scripts.SCRIPTS)]
@@ -50,10 +57,17 @@ def soak(seed, folder, faults=6):
         overflow_steps=(overflow,),
     )
     expected = weights_of(launch(size, script, replace(run, folder=folder / "unbroken")))
+    # Smaller micro-batches round otherwise, so only a run that is compared loosely gets them.
+    is_short = is_resized and draw.random() < 0.6
+    if is_short:
+        steps, places = range(EPOCHS * scripts.STEPS_PER_EPOCH), ["forward", "backward"]
+        run.shortages = frozenset(draw.sample(list(itertools.product(steps, range(4), places)), 24))
     struck, mark = Counter({"NaN batch": 1, "overflow": 1}), folder / "struck"
     for attempt in range(faults + 1):
         if is_resized:
             size, run.config = draw.randint(1, 4), draw_config(draw, script, is_exact=True)
+        if is_short:
+            run.config = recovering(draw, run.config, size)
         kind, calls = draw.choice(KINDS), int(2 ** draw.uniform(4, 14))
         victim = 0 if kind == "failed write" or draw.random() < 0.3 else draw.randrange(size)
         fault = Fault(kind, victim, draw.randrange(4), calls, draw.random() < 0.5, mark)
@@ -77,6 +91,7 @@ def soak(seed, folder, faults=6):
     )
     assert not any(each.threads for each in endings), story
     assert not partial_files(run.folder), story
+    struck["out of memory"] += len(list(run.folder.glob("out of memory *")))
     return struck
 
 

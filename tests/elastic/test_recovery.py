@@ -57,6 +57,14 @@ def test_all_ranks_run_out_at_different_places_with_counted_tokens(run, places, 
     follows_one_process(run, card, device=device, counts_tokens=True)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.cpu_only
+def test_a_part_of_two_samples_is_halved_after_one_of_one_sample():
+    job = on_card(Card(capacity=1), 12, batch_size=3)
+    found = loops.trainer(job, elastic(6, recover_oom=True))
+    assert_close(found.net, one_process(on_card(Card(), 12), global_batch=6))
+
+
 @pytest.mark.ranks(1)
 @every_front_end
 def test_one_card_recovers(run, device):
@@ -364,3 +372,34 @@ def test_what_cannot_be_run_again_is_refused(cause):
         make_trainer(strategy=rtx.RTXStrategy(config)).fit(
             module, DataLoader(on_card(Card()).dataset, 8)
         )
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.cpu_only
+def test_the_settings_do_not_stay_silent_without_elasticity():
+    with pytest.warns(UserWarning, match="do not act, since elasticity is off"):
+        loops.trainer(on_card(Card()), {"elasticity": {"recover_oom": True}})
+
+
+class Hungry(Deep):
+    """Each sample holds 256 MiB of the card until its backward, and needs as much again there."""
+
+    def forward(self, inputs, _=None):
+        outputs = super().forward(inputs)
+        ballast = outputs.flatten(1)[:, :1].expand(-1, 2**26).sin()
+        return outputs + 0 * ballast.mean()
+
+
+@pytest.mark.ranks(1, 2)
+@every_front_end
+def test_a_card_that_is_really_full_recovers(run, nccl_device, rank):
+    job = on_card(card := Card(), 32, batch_size=8, model=Hungry)
+    total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.0 if rank else 3 * 2**30 / total)
+    try:
+        found = run(job, RECOVER, nccl_device)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert rank or card.sizes[-1] < 8
+    assert_close(found.weights, one_process(on_card(Card(), 32), global_batch=16), 1e-4)

@@ -301,13 +301,14 @@ def test_error_feedback_carries_each_ranks_whole_residual():
     assert (weights.weight + 40 * gradient).norm() < 0.4 * gradient.norm()
 
 
-def test_a_resume_on_other_cards_starts_even(tmp_path):
-    def part(folder, slow, fields):
-        card = Card(slow * mine(0.002, 0.012, 0))
-        job = on_card(card, 12 * 20, batch_size=12, epochs=1, folder=folder, **fields)
-        found = loops.trainer(job, elastic(12, shares="auto"))
-        return card.sizes, found.checkpoint, found.weights
+def part(folder, slow, fields):
+    card = Card(slow * mine(0.002, 0.012, 0))
+    job = on_card(card, 12 * 20, batch_size=12, epochs=1, folder=folder, **fields)
+    found = loops.trainer(job, elastic(12, shares="auto"))
+    return card.sizes, found.checkpoint, found.weights
 
+
+def test_a_resume_on_other_cards_starts_even(tmp_path):
     sizes, path, _ = on_ranks(2, part, tmp_path / "a", 1, {"stop_after": 16})[0]
     later, _, weights = on_ranks(3, part, tmp_path / "b", 0, {"resume": path})[0]
     assert sizes[-1] > 8
