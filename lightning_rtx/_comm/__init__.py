@@ -7,7 +7,7 @@ through the `pipeline`, over one of the `links`. `RingEngine` owns all of these.
 
 from torch.distributed import ProcessGroup
 
-from lightning_rtx._comm.barrier import Meeting, StoreBarrier
+from lightning_rtx._comm.barrier import Meeting, StoreBarrier, Turnstile
 from lightning_rtx._comm.codecs import kernel_name
 from lightning_rtx._comm.communicator import (
     Communicator,
@@ -41,6 +41,7 @@ __all__ = [
     "SingleRank",
     "Stopwatch",
     "StoreBarrier",
+    "Turnstile",
     "activity",
     "as_real",
     "bypass_in",

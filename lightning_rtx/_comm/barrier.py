@@ -19,6 +19,7 @@ import torch.distributed as dist
 from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._comm.diagnosis import Status
 from lightning_rtx._comm.monitor import POLL_SECONDS, Monitor, read, read_status
+from lightning_rtx._compat.distributed import store_of
 from lightning_rtx._errors import RingError
 
 _GONE_SECONDS = 1.0
@@ -26,6 +27,7 @@ _GONE_SECONDS = 1.0
 _SILENT_SECONDS = 10.0
 """Long, since a rank that holds the GIL or is swapping does not answer either."""
 _DOUBT_SECONDS, _LEAVING_SECONDS = 2.0, 3.0
+_UNMONITORED_SECONDS = 30.0
 _KEPT_POSTS, _GIVEN_UP = 6, -1
 
 
@@ -245,3 +247,36 @@ class StoreBarrier:
                 f"It did not come within {comm.timeout_setting} ({comm.timeout:g} s)."
             )
             raise RingError(f"Rank {self.rank} waited for rank {rank} to save or load. {reason}")
+
+
+class Turnstile:
+    """Tells within a millisecond that all ranks have come to a call, and soon that one will not."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self.monitor: Monitor | None = None
+        """Without an open one, a rank counts as missing once it has kept the others waiting."""
+        self._comm, self._passed = comm, 0
+        token = comm.broadcast_object(os.urandom(8).hex(), 0)
+        self._store = dist.PrefixStore(f"rtx/{token}", store_of(comm.group))
+
+    def have_all_come(self) -> bool:
+        store, full = self._store, (self._passed + 1) * self._comm.size
+        monitor = self.monitor if self.monitor and not self.monitor.is_closed else None
+        count, started = store.add("come", 1), time.monotonic()
+        while count < full:
+            waited = time.monotonic() - started
+            is_over = waited > (monitor.comm.timeout if monitor else _UNMONITORED_SECONDS)
+            if monitor and waited > _GONE_SECONDS:
+                monitor.store.add("asked", 1)
+                is_over |= any(
+                    status.is_closed or status.error or status.progress > monitor.progress()
+                    for rank, status in monitor.statuses.items()
+                    if rank != monitor.rank
+                )
+            time.sleep(min(waited / 4, POLL_SECONDS))
+            count = store.add("come", 0)
+            if is_over and count < full:  # this rank leaves, unless the last has just come
+                if int(store.compare_set("come", str(count), str(count - 1))) == count - 1:
+                    return False
+        self._passed += 1
+        return True

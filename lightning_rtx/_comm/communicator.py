@@ -340,6 +340,23 @@ class Communicator:
             with self._staged(tensor) as staged:
                 dist.broadcast(staged, self.members[0], self.group)
 
+    def share(self, tensor: Tensor, source: int, *, is_wanted: bool = True) -> None:
+        """Broadcast from `source` in bounded pieces, wherever the contiguous tensor lies.
+
+        A rank where it is not wanted gives a tensor on the meta device, and keeps nothing.
+        """
+        device = self.comm_device(tensor.device)
+        for piece in tensor.detach().view(-1).split(_STAGED_BYTES // tensor.itemsize):
+            is_in_place = is_wanted and piece.device == device
+            staged = piece if is_in_place else torch.empty_like(piece, device=device)
+            if self.rank == source and not is_in_place:
+                staged.copy_(piece)
+            if self.size > 1 and piece.numel():
+                self._begin()
+                dist.broadcast(staged.view(torch.uint8), self.members[source], self.group)
+            if is_wanted and self.rank != source and not is_in_place:
+                piece.copy_(staged)
+
     def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
@@ -466,22 +483,6 @@ class Communicator:
             for rank in set(range(self.size)) - {self.rank}:
                 with contextlib.suppress(RuntimeError):
                     self.group.recv([torch.zeros(1)], rank, _UNUSED_TAG).wait(duration(0))
-
-    def start_all_gather(self, segments: Sequence[Tensor]) -> Callable[[], object]:
-        """Start to fill `segments[r]` with rank r's, on a card. Gives the function that waits."""
-        self._begin()
-        is_staged = self._needs_host(segments[0])
-        mine = segments[self.rank].cpu() if is_staged else segments[self.rank].clone()
-        parts = [torch.empty_like(mine) for _ in segments] if is_staged else list(segments)
-        with self.contact(self.previous):
-            work = dist.all_gather(parts, mine, self.group, True)
-
-        def wait_and_copy() -> None:
-            work.wait()
-            for segment, part in zip(segments, parts, strict=True):
-                segment.copy_(part)
-
-        return wait_and_copy if is_staged else work.wait
 
     def broadcast_coalesced(self, tensors: Sequence[Tensor], bucket_bytes: int) -> None:
         """Overwrite many tensors with the first rank's, in few messages."""

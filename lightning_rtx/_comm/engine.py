@@ -189,19 +189,20 @@ class RingEngine:
             views.before_backward()
 
     def branch(
-        self, subgroups: Sequence[Sequence[int]], role: str = "", backend: str | None = None
+        self, subgroups: Sequence[Sequence[int]], role: str = "", **settings: Any
     ) -> "RingEngine":
         """Give the ring of this rank's subgroup. Each `role` gets a process group of its own.
 
         All ranks call this together. The branch counts in this ring's `stats`, and closes with it.
+        `settings` are those in which its config differs.
         """
         key = tuple(map(tuple, subgroups)), role
         if len(subgroups) == 1 and not role:
             return self
         if key not in self._branches:
-            group = new_group(self.comm.timeout, subgroups, backend)
-            branch = RingEngine(group, self.config, self._machine_size, parent=self.comm)
-            self._branches[key] = branch
+            group = new_group(self.comm.timeout, subgroups)
+            config = self.config.model_copy(update=settings)
+            self._branches[key] = RingEngine(group, config, self._machine_size, parent=self.comm)
         return self._branches[key]
 
     def codec_for(self, dtype: torch.dtype) -> Codec:

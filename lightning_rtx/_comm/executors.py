@@ -7,6 +7,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -20,6 +21,8 @@ from lightning_rtx._errors import ConfigError, RingError
 
 _STOP_SECONDS = 2.0
 _CPU = torch.device("cpu")
+Task = Callable[[Callable[[Plan, Tensor], None]], None]
+"""Work before and after exchanges. It is given the function that runs one to its end."""
 
 
 class Executor(Protocol):
@@ -33,6 +36,9 @@ class Executor(Protocol):
 
     def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
         """Start to average `data` in place, and return at once."""
+
+    def start(self, task: Task) -> Callable[[], None]:
+        """Start a task. The result holds the caller's further work until that one is done."""
 
     def join(self) -> None:
         """Hold the caller's further work until all exchanges are done, and raise their error."""
@@ -131,6 +137,11 @@ class SideStreams:
         if meter:
             self._unread.append((start, caller.record_event(self._timer()), meter))
 
+    def follow(self, mark: list[Any]) -> None:
+        """Order the caller's stream behind `mark`."""
+        for event in mark:
+            self._cuda.current_stream(self.device).wait_event(event)
+
     def read_stalls(self) -> None:
         """Add the stalls that the card has passed to their meters."""
         while self._unread and self._unread[0][1].query():
@@ -140,6 +151,32 @@ class SideStreams:
 
     def _timer(self) -> Any:
         return self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
+
+
+@dataclass
+class _Started:
+    """A task on its way through an executor."""
+
+    task: Task
+    mark: Any
+    """On a card, the events after which it may begin, and later those at which it has ended."""
+    is_done: threading.Event = field(default_factory=threading.Event)
+
+    def run(self, pipeline: Pipeline, side: SideStreams | None) -> None:
+        """On a card, all of the task's own work goes to the first side stream."""
+
+        def exchange(plan: Plan, data: Tensor) -> None:
+            pipeline.run(Job(plan, data, ready=side and side.mark()))
+            if side:
+                side.switch(0, self.mark)
+                side.rejoin()
+
+        if side:
+            side.switch(0, self.mark)
+        with torch.no_grad():
+            self.task(exchange)
+        self.mark = side and side.mark()
+        del self.task  # which holds the buffers
 
 
 class ThreadExecutor:
@@ -159,7 +196,7 @@ class ThreadExecutor:
         self.pipeline = Pipeline(link, device, streams, enter)
         self._side, self._on_failure = side, on_failure
         self._failure: Exception | None = None
-        self._jobs: queue.Queue[Job | None] = queue.Queue()
+        self._jobs: queue.Queue[Job | _Started | None] = queue.Queue()
         self._thread = threading.Thread(target=self._serve, name="rtx-ring", daemon=True)
         self._thread.start()
 
@@ -172,6 +209,20 @@ class ThreadExecutor:
         job.ready = self._side and self._side.mark()
         self._jobs.put(job)
         self.pipeline.meter.host_seconds += time.perf_counter() - started
+
+    def start(self, task: Task) -> Callable[[], None]:
+        self._jobs.put(job := _Started(task, self._side and self._side.mark()))
+
+        def wait() -> None:
+            started = time.perf_counter()
+            job.is_done.wait()
+            self.pipeline.meter.wait_seconds += time.perf_counter() - started
+            if self._failure is not None:
+                raise self._failure
+            if self._side:
+                self._side.follow(job.mark)
+
+        return wait
 
     def join(self) -> None:
         started = time.perf_counter()
@@ -192,20 +243,25 @@ class ThreadExecutor:
             # After a failure the ranks are out of step, so nothing more may be sent.
             if self._failure is None:
                 self._run(job)
+            if isinstance(job, _Started):
+                job.is_done.set()
             del job  # or an idle ring would keep the last buffer alive
             self._jobs.task_done()
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: Job | _Started) -> None:
         try:
             with self._side.entered() if self._side else contextlib.nullcontext():
-                self.pipeline.run(job, self._upcoming)
+                if isinstance(job, _Started):
+                    job.run(self.pipeline, self._side)
+                else:
+                    self.pipeline.run(job, self._upcoming)
         except Exception as error:  # raised again by `join`, on the caller's thread
             self._failure = error
             self._on_failure()
 
     def _upcoming(self) -> Job | None:
         waiting = self._jobs.queue  # from which only this thread takes
-        return waiting[0] if waiting else None
+        return waiting[0] if waiting and isinstance(waiting[0], Job) else None
 
 
 class StreamExecutor:
@@ -221,17 +277,27 @@ class StreamExecutor:
         self._side = side
 
     def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
+        if plan.hops:
+            job = Job(plan, data, residue)
+            with self._queueing() as job.ready:
+                self.pipeline.run(job)
+
+    def start(self, task: Task) -> Callable[[], None]:
+        with self._queueing() as mark:
+            (job := _Started(task, mark)).run(self.pipeline, self._side)
+        return lambda: self._side.follow(job.mark)
+
+    @contextlib.contextmanager
+    def _queueing(self) -> Iterator[list[Any]]:
         if not self.is_idle:
             raise RingError(
                 "An earlier exchange stopped halfway on this rank, so the ranks are out of step. "
                 "Start the run again from its last checkpoint."
             )
-        if not plan.hops:
-            return
-        started, job = time.perf_counter(), Job(plan, data, residue)
-        job.ready, self.is_idle = self._side.mark(in_turn=True), False
+        started = time.perf_counter()
+        mark, self.is_idle = self._side.mark(in_turn=True), False
         with self._side.entered():
-            self.pipeline.run(job)
+            yield mark
         self.is_idle = True
         self.pipeline.meter.host_seconds += time.perf_counter() - started
 

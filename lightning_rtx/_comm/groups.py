@@ -26,19 +26,17 @@ def order_nccl_launches() -> None:
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 
 
-def new_group(
-    timeout: float, subgroups: Sequence[Sequence[int]] | None = None, backend: str | None = None
-) -> Any:
+def new_group(timeout: float, subgroups: Sequence[Sequence[int]] | None = None) -> Any:
     """Make a group of all ranks, or this rank's one of `subgroups`. All ranks call this."""
-    is_nccl, limit = "nccl" in (backend or dist.get_backend_config()), duration(timeout)
+    is_nccl, limit = "nccl" in dist.get_backend_config(), duration(timeout)
     order_nccl_launches()
     # At normal priority, transfers would queue behind backward's kernels.
     options = c10d.high_priority_nccl(limit) if is_nccl else None
     with contextlib.nullcontext() if is_nccl else _starting_batch_threads():
         if subgroups is None:
-            return dist.new_group(timeout=limit, backend=backend, pg_options=options)
+            return dist.new_group(timeout=limit, pg_options=options)
         lists = [list(ranks) for ranks in subgroups]
-        return dist.new_subgroups_by_enumeration(lists, limit, backend, options)[0]
+        return dist.new_subgroups_by_enumeration(lists, limit, pg_options=options)[0]
 
 
 @contextlib.contextmanager

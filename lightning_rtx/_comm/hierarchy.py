@@ -96,6 +96,7 @@ class _Job:
     plans: Sequence[Plan]
     data: Tensor
     on_done: Callable[[], None]
+    residues: Sequence[Tensor | None]
     stage: int = 0
 
 
@@ -144,13 +145,24 @@ class HierarchicalReduce:
         ]
 
     def submit(
-        self, plans: Sequence[Plan], data: Tensor, on_done: Callable[[], None] = lambda: None
+        self,
+        plans: Sequence[Plan],
+        data: Tensor,
+        on_done: Callable[[], None] = lambda: None,
+        residues: Sequence[Tensor] = (),
     ) -> None:
-        """Start the first stage. A later `submit` or `drain` calls `on_done` after the last."""
+        """Start the first stage. A later `submit` or `drain` calls `on_done` after the last.
+
+        `residues`, if given, receive each stage's rounding error.
+        """
         if sum(job.stage == 0 for job in self._jobs) >= self._in_flight:
             self._advance()
-        self._jobs.append(_Job(plans, data, on_done))
-        self._routes[0].executor.submit(plans[0], data)
+        self._start(_Job(plans, data, on_done, residues or [None] * len(plans)))
+
+    def _start(self, job: _Job) -> None:
+        self._jobs.append(job)
+        executor = self._routes[job.stage].executor
+        executor.submit(job.plans[job.stage], job.data, job.residues[job.stage])
 
     def drain(self) -> None:
         """Take every buffer through its remaining stages."""
@@ -166,5 +178,4 @@ class HierarchicalReduce:
             if job.stage == len(self._stages):
                 job.on_done()
             else:
-                self._jobs.append(job)
-                self._routes[job.stage].executor.submit(job.plans[job.stage], job.data)
+                self._start(job)

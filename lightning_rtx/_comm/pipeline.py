@@ -30,7 +30,7 @@ class Job:
     """A flat and contiguous buffer, which is to be replaced by its mean over the ranks.
 
     A rank encodes each element once. `residue`, if given, receives the rounding error of that
-    encoding in the units of `data`.
+    encoding in the units of `data`. Where it encodes nothing, `residue` means nothing.
     """
 
     plan: Plan
@@ -120,6 +120,8 @@ class Pipeline:
             kernel = job.plan.kernels[hop.send]
             outgoing = self._outgoing.get(slot, job.plan.outgoing_bytes)
             kernel(Op.ENCODE, hop.opens, job.data, outgoing, outgoing)
+            if hop.adopts:
+                kernel(Op.DECODE, Mix(), job.data, outgoing, outgoing)
             if job.residue is not None:
                 kernel(Op.RESIDUE, Mix(wire=0.0), job.residue, outgoing, outgoing)
 
@@ -134,7 +136,7 @@ class Pipeline:
             kernel, mix = job.plan.kernels[hop.receive], hop.mix
             outgoing = self._outgoing.get(slot, job.plan.outgoing_bytes)
             kernel(hop.op, mix, job.data, received, outgoing)
-            if job.residue is not None and hop.op is not Op.DECODE:
+            if job.residue is not None and hop.op not in (Op.DECODE, Op.SUM):
                 undo = mix._replace(wire=mix.wire / mix.local, local=mix.divisor / mix.local)
                 kernel(Op.RESIDUE, undo, job.residue, received, outgoing)
             if hop.forwards:

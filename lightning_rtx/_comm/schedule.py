@@ -38,6 +38,8 @@ class Hop:
     mix: Mix
     forwards: bool = False
     """The received bytes are sent on unchanged in the stream's next hop."""
+    adopts: bool = False
+    """The sender replaces its own values by what the others will decode."""
     copies: int = 1
     """The number of ranks that get the whole of `send`."""
     send_from: slice | None = None
@@ -68,7 +70,6 @@ class Part(Enum):
     BOTH = "all-reduce"
     SCATTER = "reduce-scatter"
     GATHER = "all-gather"
-    """Only exact tiles may use this half alone, since the owner does not decode what it sends."""
 
 
 def ring_schedule(
@@ -91,6 +92,7 @@ def ring_schedule(
             op=op,
             mix=Mix() if op is Op.DECODE else _partial_sum(step + 2, size),
             forwards=op is Op.DECODE and step < 2 * size - 3,
+            adopts=part is Part.GATHER and step == steps[0] and _is_lossy(send),
         )
 
     rounds = [[hop(messages, step) for step in steps] for messages in zip_longest(*chunks)]
@@ -145,6 +147,7 @@ def _direct_round(by_owner: _Round, rank: int, part: Part, itemsize: int | None)
         receive=theirs,
         op=None if their_span else Op.DECODE,
         mix=Mix(),
+        adopts=part is Part.GATHER and _is_lossy(own),
         copies=peers,
         send_from=own_span,
         receive_into=their_span,
@@ -160,6 +163,10 @@ def _take_turns(rounds: Sequence[Sequence[Hop]], streams: int) -> list[Hop]:
         for turn in zip(*rounds[first : first + streams], strict=True)
         for stream, hop in enumerate(turn)
     ]
+
+
+def _is_lossy(message: Message | None) -> bool:
+    return message is not None and message.codec.is_lossy
 
 
 def _nbytes(message: Message | None) -> int:

@@ -40,7 +40,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's rows of a `DTensor`, or any other tensor itself.
+    """This rank's rows of one of our sharded tensors or of a `DTensor`, or any other tensor itself.
 
     It is not declared with `uses`, since the module of `DTensor` is slow to import.
     """
@@ -72,13 +72,36 @@ def foreach(op: str, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> An
 
 
 @uses("torch.optim.Optimizer", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-@uses("torch.optim.optimizer", "_global_optimizer_pre_hooks")
+@uses("torch.optim.optimizer", "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+def step_hooks(optimizer: Optimizer) -> list[dict[int, Any]]:
+    """The dictionaries of the hooks that run before and after the optimizer's step."""
+    return [
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+        optimizer_module._global_optimizer_pre_hooks,
+        optimizer_module._global_optimizer_post_hooks,
+    ]
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or optimizer_module._global_optimizer_pre_hooks
-    )
+    return any(step_hooks(optimizer))
+
+
+@uses("torch.Tensor", "_post_accumulate_grad_hooks")
+def has_post_accumulate_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+@uses("torch._C", "_swap_tensor_impl")
+@uses("torch.Tensor", "_backward_hooks", "_post_accumulate_grad_hooks")
+def replace_meta(parameter: Tensor, values: Tensor) -> None:
+    """Give a parameter on the meta device real values, which an assignment to `data` cannot."""
+    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(parameter, values.detach().requires_grad_(parameter.requires_grad))
+    if hooks[0]:
+        parameter._backward_hooks = hooks[0]
+    if hooks[1]:
+        parameter._post_accumulate_grad_hooks = hooks[1]
 
 
 def optimizers_in_backward(parameter: Tensor) -> Sequence[Optimizer]:

@@ -38,7 +38,7 @@ def is_deepspeed(source: Mapping[str, Any], our_sections: Iterable[str]) -> bool
     return True
 
 
-def translate(source: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def translate(source: Mapping[str, Any], *, zero: bool) -> tuple[dict[str, Any], list[str]]:
     """Return our sections and the keys that have no counterpart. "auto" values are left out."""
     rest = {str(key): value for key, value in source.items()}
     sections: dict[str, Any] = {}
@@ -49,6 +49,10 @@ def translate(source: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     fp16, bf16 = _block(rest, "fp16"), _block(rest, "bfloat16") | _block(rest, "bf16")
     sections["amp"] = _amp(fp16, bf16)
     left += [f"fp16.{key}" for key in fp16] + [f"bf16.{key}" for key in bf16]
+    if zero:
+        block = _block(rest, "zero_optimization")
+        sections |= _zero(block)
+        left += [f"zero_optimization.{key}" for key in block]
     if not ("elasticity" in sections and sections["elasticity"].enabled):
         steps = rest.pop("gradient_accumulation_steps", "auto")
         if steps not in ("auto", 1):
@@ -80,6 +84,22 @@ def _block(source: dict[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(block, Mapping):
         raise ConfigError(f"{name}={block!r} is not allowed: give a mapping.")
     return {key: value for key, value in block.items() if value != "auto" or key == "enabled"}
+
+
+def _zero(block: dict[str, Any]) -> dict[str, Any]:
+    """Build the sections `sharding` and `offload`, and remove the keys that they use."""
+    stage, offload = block.pop("stage", 0), _block(block, "offload_optimizer")
+    device = offload.pop("device", "cpu" if block.pop("cpu_offload", False) else "none")
+    if device not in ("cpu", "none", None):
+        raise ConfigError(
+            f"zero_optimization.offload_optimizer.device={device!r} is not allowed: the "
+            "optimizer's state can be offloaded to 'cpu' alone."
+        )
+    block.update({f"offload_optimizer.{key}": key for key in offload.keys() - {"pin_memory"}})
+    if stage in (0, "0"):  # DeepSpeed then offloads nothing either
+        return {}
+    sharding = {"enable": True, "stage": stage, "enable_overlap": block.pop("overlap_comm", False)}
+    return {"sharding": sharding, "offload": {"enable": device == "cpu"}}
 
 
 def _amp(fp16: dict[str, Any], bf16: dict[str, Any]) -> AmpConfig:

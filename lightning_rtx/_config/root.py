@@ -17,6 +17,7 @@ from lightning_rtx._config.elasticity import ElasticityConfig
 from lightning_rtx._config.model import Settings
 from lightning_rtx._config.sections import AmpConfig, GradientMergeConfig, RingConfig
 from lightning_rtx._config.transforms import (
+    OffloadConfig,
     QatConfig,
     RecomputeConfig,
     ShardingConfig,
@@ -38,6 +39,7 @@ class RTXConfig(Settings):
     gradient_merge: GradientMergeConfig = Field(default_factory=GradientMergeConfig)
     recompute: RecomputeConfig = Field(default_factory=RecomputeConfig)
     sharding: ShardingConfig = Field(default_factory=ShardingConfig)
+    offload: OffloadConfig = Field(default_factory=OffloadConfig)
     qat: QatConfig = Field(default_factory=QatConfig)
     tuning: TuningConfig = Field(default_factory=TuningConfig)
 
@@ -51,20 +53,27 @@ class RTXConfig(Settings):
             return cls._from_mapping(content)
 
     @classmethod
-    def from_deepspeed(cls, path_or_dict: Mapping[str, Any] | str | os.PathLike[str]) -> Self:
-        """Carry over DeepSpeed's elasticity, fp16, bf16 and accumulation, and warn of the rest."""
+    def from_deepspeed(
+        cls, path_or_dict: Mapping[str, Any] | str | os.PathLike[str], *, zero: bool = False
+    ) -> Self:
+        """Carry over DeepSpeed's elasticity, fp16, bf16 and accumulation, and warn of the rest.
+
+        With `zero`, the ZeRO stage becomes `sharding`, and `offload_optimizer` becomes `offload`.
+        """
         if isinstance(path_or_dict, Mapping):
-            return cls._from_mapping(path_or_dict, as_deepspeed=True)
+            return cls._from_mapping(path_or_dict, as_deepspeed=True, zero=zero)
         if not isinstance(path_or_dict, str | os.PathLike):
             raise ConfigError(f"from_deepspeed got {path_or_dict!r}. It takes a path or a mapping.")
         with opened(path_or_dict) as content:
-            return cls._from_mapping(content, as_deepspeed=True)
+            return cls._from_mapping(content, as_deepspeed=True, zero=zero)
 
     @classmethod
-    def _from_mapping(cls, content: Mapping[str, Any], *, as_deepspeed: bool = False) -> Self:
+    def _from_mapping(
+        cls, content: Mapping[str, Any], *, as_deepspeed: bool = False, zero: bool = False
+    ) -> Self:
         if not (as_deepspeed or deepspeed.is_deepspeed(content, cls.model_fields)):
             return cls(**{str(name): section for name, section in content.items()})
-        sections, left = deepspeed.translate(content)
+        sections, left = deepspeed.translate(content, zero=zero)
         config = cls(**sections)
         if left:
             warnings.warn(

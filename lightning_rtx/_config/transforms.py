@@ -38,8 +38,12 @@ class ShardingConfig(Settings):
         "greedy_even"
     )
     """In stage 1, `greedy_even` balances the ranks, and `use_order` gives each a block in order."""
+    param_compression: Annotated[Literal["none", "int8", "int4"], BeforeValidator(lower_case)] = (
+        "none"
+    )
+    """Stages 1 and 2 send the changes of weights in this format. Stage 3 sends weights, in int8."""
     enable_overlap: bool = False
-    """Overlaps all-gathers with the optimizer's step in stage 1, and with the model in 2 and 3."""
+    """Lets the all-gathers of parameters go on while the model computes."""
     param_comm_stream_num: Count = 1
     """The number of all-gathers of parameters in flight at once."""
     grad_comm_stream_num: Count = 1
@@ -56,6 +60,15 @@ class ShardingConfig(Settings):
     """Lets the tuner choose the stage. It needs `tuning.enable`."""
     tuning_range: Annotated[list[_Stage], BeforeValidator(listed)] = Field(default_factory=list)
     """The stages to try. Empty tries all three."""
+
+
+class OffloadConfig(Settings):
+    """Trade the speed of the optimizer's step for memory on the card."""
+
+    prefix = "offload."
+
+    enable: bool = False
+    """Keeps the optimizer's state and the fp32 masters in host memory, and steps there."""
 
 
 class QatConfig(Settings):

@@ -149,7 +149,7 @@ class FabricStrategy(StrategyBase, _Base):
         return self._plugin._loop.should_stop
 
     def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
-        with self._explaining():
+        with self._collective():
             return super().all_reduce(*args, **kwargs)
 
     @private.fabric_setup_distributed.override
@@ -169,6 +169,11 @@ class FabricStrategy(StrategyBase, _Base):
         session = self._session
         is_plain = session.amp.dtype is None and not (session.data or session.models.layout.stage)
         private.allow_plain_backward(self._plugin, is_plain and not self.config.ring.error_feedback)
+
+    def module_to_device(self, module: nn.Module) -> None:
+        models = self._session.models
+        if module not in models or models.layout.stage < 3 or self.config.tuning.enable:
+            super().module_to_device(module)
 
     def setup_module(self, module: nn.Module) -> Any:
         self._check_no_other_hook()
@@ -243,7 +248,8 @@ class FabricStrategy(StrategyBase, _Base):
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
-        content = private.fabric_convert_state(self)(state, filter=filter or {})
+        with self._session.saving(writes=self.is_global_zero):
+            content = private.fabric_convert_state(self)(state, filter=filter or {})
         if any(isinstance(each, Optimizer) or _is_optimizer_state(each) for each in state.values()):
             content[_KEY] = self._session.state_dict()
         for name, model in _models_in(state).items():
@@ -258,7 +264,7 @@ class FabricStrategy(StrategyBase, _Base):
         is_joint = is_called_by(*(fabric.load for fabric in _FABRICS))
         comm = self._world().comm() if is_joint else SingleRank()
         local = Path(path) if isinstance(path, str | Path) else None
-        with checkpoint_of_rank_zero(comm, local) as found:
+        with checkpoint_of_rank_zero(comm, local) as found, self._mapping_checkpoints():
             source = path if found in (None, local) else found
             rest = super().load_checkpoint(source, state, *args, **kwargs)
         ours, ranges = rest.pop(_KEY, None), rest.pop(qat.CHECKPOINT_KEY, {})

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -26,6 +27,7 @@ from lightning_rtx._comm import (
     starting_group,
     usable_backend,
 )
+from lightning_rtx._compat import Overrides
 from lightning_rtx._compat import lightning as private
 from lightning_rtx._config import AmpConfig, ConfigSource, RTXConfig, resolve_config, unknown_name
 from lightning_rtx._data.elastic import ElasticData
@@ -40,6 +42,7 @@ from lightning_rtx._frontends.precision import (
     configure,
     following,
 )
+from lightning_rtx._params import gather_for_save
 from lightning_rtx._session import RunState, Session, World
 from lightning_rtx._session.ddp import check_no_other_hook, warn_of_shared_store
 from lightning_rtx._session.saving import saving_together
@@ -257,19 +260,19 @@ class StrategyBase:
     def _world(self: Any) -> World:
         return World(self.world_size, self.num_processes, self.root_device)
 
-    def _explaining(self) -> AbstractContextManager[None]:
-        return self._session.models.explaining() if self._plugin else contextlib.nullcontext()
+    def _collective(self) -> AbstractContextManager[None]:
+        return self._session.models.collective() if self._plugin else contextlib.nullcontext()
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        with self._explaining():
+        with self._collective():
             super().barrier(*args, **kwargs)  # type: ignore[misc]
 
     def broadcast(self, *args: Any, **kwargs: Any) -> Any:
-        with self._explaining():
+        with self._collective():
             return super().broadcast(*args, **kwargs)  # type: ignore[misc]
 
     def all_gather(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        with self._explaining():
+        with self._collective():
             if self._plugin and (data := self._session.data) and data.config.shares:
                 name = "the shape of all_gather's tensor, which elasticity.shares may change"
                 self._world().comm().require_same({name: list(tensor.shape)}, tensor.device)
@@ -284,9 +287,29 @@ class StrategyBase:
     ) -> None:
         """`is_joint` says that all ranks make the call, so that all can learn of a failure."""
         comm = self._world().comm() if is_joint else SingleRank()
-        with self._explaining(), saving_together(comm, path):
+        if self._plugin and self._session.models.store.shards > 1:
+            checkpoint = gather_for_save(checkpoint, is_wanted=self.is_global_zero)
+        explaining = self._session.models.explaining if self._plugin else contextlib.nullcontext
+        with explaining(), saving_together(comm, path):
             if self.is_global_zero:
                 self._write(checkpoint, path, options)
+
+    @contextlib.contextmanager
+    def _mapping_checkpoints(self: Any) -> Iterator[None]:
+        """Map a checkpoint into memory, where each rank of a machine would read all of it."""
+
+        def load(original: Callable[..., Any], path: Any, **kwargs: Any) -> Any:
+            if not (os.path.isfile(path) and zipfile.is_zipfile(path)):
+                return original(path, **kwargs)
+            return torch.load(
+                path, "cpu", mmap=True, weights_only=kwargs.get("weights_only", False)
+            )
+
+        with contextlib.closing(Overrides()) as overrides:
+            is_stock = type(self.checkpoint_io).__name__ == "TorchCheckpointIO"
+            if is_stock and self._plugin and self._session.models.maps_checkpoints:
+                overrides.put(self.checkpoint_io, "load_checkpoint", load)
+            yield
 
     def _write(self: Any, checkpoint: dict[str, Any], path: Any, options: Any) -> None:
         """Write so that a kill cannot harm the checkpoint before.

@@ -145,7 +145,7 @@ class Loop:
             self._has_old_models, old = False, self.session
             if model in old.models:
                 old.models.release(orderly=True)
-                old.models.store.restore_fp32()
+                old.models.store.restore_exact()
             old.models.close_monitor()
             self.session = Session(old.config, old.amp, old.world, old.state, ring=old.models.ring)
             self.session.data = old.data

@@ -1,253 +1,178 @@
-"""Stages 2 and 3: the ranks vote on every transfer, so that none can wait for one in vain.
+"""Stages 2 and 3: put every rank's transfers into one order, even if the ranks run other layers.
 
-A rank that needs parameters, or has gradients, asks for a round. In a round every rank says what it
-needs, and all serve all of it. A rank that is done, or has left out its batch or a layer, goes on
-serving until all are done. FSDP would hang there, or pair the wrong transfers.
+A pass lasts until the end of a backward. All ranks begin it with the same list of the transfers that
+they expect, and run that list without asking each other. A rank that needs one of them runs those
+before it too. One that needs anything else runs the whole list, and then asks for a vote, in which
+every rank says what it needs and all serve all of it. So no rank waits for a transfer in vain, where
+FSDP would hang or pair the wrong ones, and a pass that goes as expected has one vote, at its end.
+
+This module knows no tensors.
 """
 
-import contextlib
-import functools
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+import hashlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-import torch
-from torch import Tensor
-
-from lightning_rtx._comm import tiling
-from lightning_rtx._comm.communicator import Communicator
-from lightning_rtx._comm.engine import RingEngine
-from lightning_rtx._comm.hierarchy import HierarchicalReduce
-from lightning_rtx._comm.plan import Plan, PlanCache
-from lightning_rtx._compat.autograd import at_end_of_backward, is_in_backward, local_shard
-from lightning_rtx._config import ShardingConfig
-from lightning_rtx._modules import untracked
-from lightning_rtx._params.partition import AsyncAllGather
-from lightning_rtx._params.shards import Dim0Shards, ShardedParam
-
-_CPU = torch.device("cpu")
-_KEPT_PLANS = 1024
+Transfer = int | tuple[int, ...]
+"""The all-gather of a bucket, or the reduction of the gradients of some parameters."""
+Pass = tuple[Transfer, ...]
+_KEPT_PASSES, _LONGEST_PASS, _MOST_MISSES, _DIGEST_BYTES = 16, 1 << 14, 2, 8
 
 
-class UnshardedParameters:
-    """The buckets of full parameters that this rank has gathered, or is gathering.
+class Transfers(Protocol):
+    """What a rank does for each transfer. Buckets and parameters go by their numbers."""
 
-    Stage 2 keeps all until the next step. Stage 3 keeps the latest few, and those in `no_reshard`.
-    """
+    @property
+    def pending(self) -> Collection[int]:
+        """The parameters for which this rank has a gradient to send."""
 
-    def __init__(self, shards: Dim0Shards, comm: Communicator, config: ShardingConfig) -> None:
-        self.buckets: list[Sequence[ShardedParam]] = []
-        self.no_reshard: set[int] = set()
-        self.lookahead = config.param_comm_stream_num * config.enable_overlap
-        self._shards, self._comm, self._config = shards, comm, config
-        self._held: OrderedDict[int, dict[ShardedParam, Tensor]] = OrderedDict()
-        self._in_flight: dict[int, AsyncAllGather] = {}
+    def gather(self, bucket: int) -> Callable[[], Any]:
+        """Start an all-gather. The result waits for it, and gives the weights."""
 
-    def missing(self, bucket: int, direction: int) -> list[int]:
-        """The buckets that are not held, among this one and those that are likely to follow it."""
-        ahead = (bucket + direction * step for step in range(1 + self.lookahead))
-        wanted = [each for each in ahead if 0 <= each < len(self.buckets)]
-        for each in wanted:
-            if each in self._held:
-                self._held.move_to_end(each)
-        return [each for each in wanted if each not in self._held]
-
-    def gather(self, buckets: Iterable[int], wanted: Sequence[int]) -> None:
-        """All ranks give the same `buckets`. Those not `wanted` here are sent, and not kept."""
-        for bucket in buckets:
-            is_kept = bucket in wanted or bucket in self._held or self._config.stage == 2
-            self._drop(bucket)
-            if is_kept and self._config.stage == 3 and bucket not in self.no_reshard:
-                passing = [each for each in self._held if each not in self.no_reshard]
-                for each in passing[: max(0, len(passing) - self.lookahead)]:
-                    self._drop(each)
-            self._start(bucket)
-            if not is_kept:
-                self._drop(bucket)
-
-    def _start(self, bucket: int) -> None:
-        shards, members = self._shards, self.buckets[bucket]
-        with torch.inference_mode(False):  # what validation has gathered, training may use
-            unsharded = {
-                each: torch.empty(each.shape, dtype=each.parameter.dtype, device=shards.device)
-                for each in members
-            }
-        sources = [local_shard(each.parameter) for each in members]
-        targets = list(zip(*map(shards.split, unsharded.values()), strict=True))
-        segment = self._config.segment_broadcast_MB
-        self._held[bucket] = unsharded
-        self._in_flight[bucket] = AsyncAllGather(
-            self._comm, sources, targets, shards.device, segment
-        )
-
-    def has(self, bucket: int) -> bool:
-        return bucket in self._held
-
-    def wait(self, bucket: int) -> dict[ShardedParam, Tensor]:
-        if bucket in self._in_flight:
-            self._in_flight.pop(bucket).wait()
-        return self._held[bucket]
-
-    def _drop(self, bucket: int) -> None:
-        if bucket in self._held:
-            self.wait(bucket)
-            del self._held[bucket]
-
-    def clear(self) -> None:
-        for bucket in list(self._held):
-            self._drop(bucket)
-
-    def end_backward(self) -> None:
-        if self._config.stage == 3:
-            self.clear()
-
-    def is_outdated(self, bucket: int, members: Sequence[ShardedParam]) -> bool:
-        """Whether this rank's shards have changed since they were gathered.
-
-        It compares values, since an edit through `data` leaves no other trace.
-        """
-        if bucket not in self._held:
-            return False
-        held = self.wait(bucket)
-        same = [
-            (self._shards.view_of(held[each]) == local_shard(each.parameter)).all()
-            for each in members
-        ]
-        return not torch.stack(same).all()
+    def reduce(self, parameters: Sequence[int]) -> None:
+        """Start a reduction. A gradient that is not pending counts as zero."""
 
 
-class ShardReducer:
-    """Takes full gradients through the ring, and adds this rank's shard of the mean to `grad`."""
+class Predictor:
+    """Expects the pass that followed the last one before, so that passes may alternate."""
 
-    def __init__(self, engine: RingEngine, reduce: HierarchicalReduce, shards: Dim0Shards) -> None:
-        self.pending: dict[ShardedParam, Tensor] = {}
-        """This rank's own gradients, until the ranks have agreed to reduce them."""
-        self.drain = reduce.drain
-        self._engine, self._reduce, self._shards = engine, reduce, shards
-        self._plans: PlanCache[list[Plan]] = PlanCache(_KEPT_PLANS)
+    def __init__(self) -> None:
+        self._successors: OrderedDict[Pass, tuple[Pass, Pass]] = OrderedDict()
+        """For each pass, the one that is expected to follow it, and the latest that did."""
+        self._last: Pass | None = None
+        self._guess: Pass | None = None
+        self._misses = 0
 
-    def reduce(self, chosen: Sequence[ShardedParam]) -> None:
-        """All ranks give the same parameters. One that has no gradient here counts as zero."""
-        for dtype in dict.fromkeys(each.parameter.dtype for each in chosen):
-            members = tuple(each for each in chosen if each.parameter.dtype == dtype)
-            flat = torch.cat([self._take(each) for each in members])
-            plans = self._plans.get(members, functools.partial(self._make_plans, members))
-            self._reduce.submit(plans, flat, functools.partial(self._keep, members, flat))
-        if not self._engine.config.overlap:
-            self.drain()
+    def after(self, seen: Pass | None) -> Pass:
+        """Take the pass that all ranks have run, or None if they differed, and give the next."""
+        last, self._last = self._last, seen
+        self._misses = 0 if self._guess in (seen, None) and seen is not None else self._misses + 1
+        if last is not None and seen is not None:
+            # One pass that is out of the ordinary, such as a validation, changes nothing.
+            usual, latest = self._successors.pop(last, (seen, seen))
+            self._successors[last] = seen if seen == latest else usual, seen
+            if len(self._successors) > _KEPT_PASSES:
+                self._successors.popitem(last=False)
+        if seen in self._successors:
+            self._guess = self._successors[seen][0]
+        elif self._guess is None:
+            self._guess = seen
+        return self._guess if self._guess and self._misses < _MOST_MISSES else ()
 
-    def _take(self, each: ShardedParam) -> Tensor:
-        if each in self.pending:
-            return self.pending.pop(each).detach().to_dense().reshape(-1)
-        return local_shard(each.parameter).new_zeros(each.shape.numel())
 
-    def _make_plans(self, members: tuple[ShardedParam, ...]) -> list[Plan]:
-        dtype = members[0].parameter.dtype
-        codec = self._engine.codec_for(dtype)
-        layouts = ((tiling.parameter_layout(each.shape, codec), each.row_count) for each in members)
-        return self._reduce.plans(
-            [p for each in layouts for p in self._reduce.pieces(*each)], dtype
-        )
+@dataclass
+class _Prefetched:
+    """An all-gather that has begun ahead of its use."""
 
-    def _keep(self, members: Sequence[ShardedParam], flat: Tensor) -> None:
-        means = flat.split([each.shape.numel() for each in members])
-        for each, mean in zip(members, means, strict=True):
-            parameter, full = each.parameter, mean.view(each.shape)
-            if parameter.grad is None:
-                parameter.grad = self._shards.to_dtensor(full)
-            elif (local := self._shards.local(parameter, parameter.grad)) is not None:
-                local += self._shards.shard_of(parameter, full)  # type: ignore[arg-type]
+    bucket: int
+    wait: Callable[[], Any]
+    is_outdated: bool = False
 
 
 class CommScheduler:
-    """Runs each all-gather and each reduction that any rank asks for, in one order on all ranks."""
+    """Runs each all-gather and each reduction that any rank needs, in one order on all ranks.
+
+    Args:
+        vote: All-gathers some bytes.
+        lookahead: How many all-gathers begin before they are needed.
+    """
 
     def __init__(
-        self, voters: Communicator, unsharded: UnshardedParameters, reducer: ShardReducer
+        self, transfers: Transfers, vote: Callable[[bytes], list[bytes]], lookahead: int
     ) -> None:
-        self.least_reduced = 1
-        """How many elements of gradients a rank collects before it asks for a reduction."""
-        self._unsharded = unsharded
-        self._voters, self._reducer = voters, reducer
-        self._numbers: dict[ShardedParam, int] = {}
-        self._bucket_of: dict[ShardedParam, int] = {}
-        self._will_end = self._is_empty = False
+        self.buckets = self.parameters = 0
+        """How many there are of each."""
+        self._transfers, self._vote, self._lookahead = transfers, vote, lookahead
+        self._predictor = Predictor()
+        self._begin(())
 
-    def add_bucket(self, members: Sequence[ShardedParam], *, no_reshard: bool) -> None:
-        unsharded, number = self._unsharded, len(self._unsharded.buckets)
-        unsharded.buckets.append(members)
-        unsharded.no_reshard.update([number] * no_reshard)
-        for each in members:
-            self._numbers[each], self._bucket_of[each] = len(self._numbers), number
+    def _begin(self, expected: Pass) -> None:
+        self._expected, self._left = expected, deque(expected)
+        self._unstarted = deque(each for each in expected if isinstance(each, int))
+        self._prefetched: deque[_Prefetched] = deque()
+        self._seen: list[Transfer] = []
 
-    def fetch(self, members: Sequence[ShardedParam], *, is_call: bool = False) -> list[Tensor]:
-        """Give the full tensors of some parameters of one bucket.
+    def gather(self, bucket: int) -> Callable[[], Any]:
+        """Get a bucket on its way. The result waits for it, and gives the weights."""
+        self._seen.append(bucket)
+        while self._left:
+            if (found := self._advance()) and found.bucket == bucket and not found.is_outdated:
+                return found.wait
+            if found:
+                found.wait()
+        return self._round(bucket)[0]
 
-        A module's call always takes a round, since the script may have edited another rank's shard.
+    def outdate(self, bucket: int) -> None:
+        for each in self._prefetched:
+            each.is_outdated |= each.bucket == bucket
+
+    def reduce(self, parameters: Sequence[int]) -> None:
+        """Get the gradients of these parameters, and any others that are pending, on their way."""
+        self._seen.append(tuple(sorted(parameters)))
+        self._run_expected(until=lambda: not self._transfers.pending)
+        if self._transfers.pending:
+            self._round(None)
+
+    def serve(self, used: Collection[int] = ()) -> tuple[set[int], bool]:
+        """Serve the other ranks until all have come here.
+
+        Gives the parameters that any rank has `used`, and whether all have run the same pass.
         """
-        bucket = self._bucket_of[members[0]]
-        with untracked():
-            outdated = [bucket] * (is_call and self._unsharded.is_outdated(bucket, members))
-        missing = outdated + self._unsharded.missing(bucket, -1 if is_in_backward() else 1)
-        if missing or is_call:
-            self._round(missing)
-        while not self._unsharded.has(bucket):  # serving another rank has crowded it out
-            self._round([bucket])
-        with untracked():
-            held = self._unsharded.wait(bucket)
-        return [held[each] for each in members]
+        self._run_expected(until=lambda: False)
+        digest = hashlib.blake2b(repr(self._seen).encode(), digest_size=_DIGEST_BYTES).digest()
+        while True:
+            _, is_over, used_anywhere, digests = self._round(None, used, digest)
+            if is_over:
+                return used_anywhere, len(digests) == 1
 
-    def add_gradients(
-        self, members: Sequence[ShardedParam], gradients: Sequence[Tensor | None]
-    ) -> None:
-        if not self._will_end:  # the user has run this backward, without the front end
-            self._will_end = True
-            at_end_of_backward(self._end_backward)
-        if self._is_empty:
-            return
-        found = {m: g for m, g in zip(members, gradients, strict=True) if g is not None}
-        pending = self._reducer.pending
-        if not pending.keys().isdisjoint(found):  # adding them here would make buckets change bits
-            self._round(reduces=True)
-        pending.update(found)
-        if sum(each.shape.numel() for each in pending) >= self.least_reduced:
-            self._round(reduces=True)
+    def end_pass(self, used: Collection[int] = (), *, is_empty: bool = False) -> set[int]:
+        """As `serve`. A rank whose micro-batch `is_empty` has no say in what is expected next."""
+        if is_empty:
+            self._seen = list(self._expected)
+        used_anywhere, is_same = self.serve(used)
+        is_usable = is_same and len(self._seen) <= _LONGEST_PASS
+        self._begin(self._predictor.after(tuple(self._seen) if is_usable else None))
+        return used_anywhere
 
-    @contextlib.contextmanager
-    def backward(self, *, is_empty: bool) -> Iterator[None]:
-        self._reducer.pending.clear()  # left by a backward that raised
-        self._will_end, self._is_empty = True, is_empty
-        try:
-            yield
-            self._end_backward()
-        finally:
-            self._will_end = self._is_empty = False
+    def _run_expected(self, until: Callable[[], bool]) -> None:
+        while self._left and not until():
+            if found := self._advance():
+                found.wait()
 
-    def _end_backward(self) -> None:
-        self._will_end = False
-        self.barrier()
-        with untracked():
-            self._reducer.drain()
-            self._unsharded.end_backward()
-
-    def barrier(self) -> None:
-        """Serve the other ranks until all have arrived here."""
-        while not self._round(reduces=True, is_done=True):
-            pass
+    def _advance(self) -> _Prefetched | None:
+        """Run the next expected transfer. What it starts depends on the list alone."""
+        if not isinstance(transfer := self._left.popleft(), int):
+            self._transfers.reduce(transfer)
+            return None
+        while self._unstarted and len(self._prefetched) <= self._lookahead:
+            bucket = self._unstarted.popleft()
+            self._prefetched.append(_Prefetched(bucket, self._transfers.gather(bucket)))
+        return self._prefetched.popleft()
 
     def _round(
-        self, wanted: Sequence[int] = (), *, reduces: bool = False, is_done: bool = False
-    ) -> bool:
-        """Vote, and serve every rank's requests. Gives whether all ranks are done."""
-        buckets, count = len(self._unsharded.buckets), len(self._numbers)
-        offered = self._reducer.pending if reduces else ()
-        # A bit for each bucket, one for each parameter, and one for a rank that is not done.
-        bits = [*wanted, *(buckets + self._numbers[each] for each in offered)]
-        mine = sum(1 << bit for bit in bits) | (not is_done) << buckets + count
-        votes = 0
-        with untracked():
-            for vote in self._voters.gather(mine.to_bytes((buckets + count) // 8 + 1, "big"), _CPU):
-                votes |= int.from_bytes(vote, "big")
-            self._unsharded.gather([b for b in range(buckets) if votes >> b & 1], wanted)
-            if chosen := [each for each, n in self._numbers.items() if votes >> buckets + n & 1]:
-                self._reducer.reduce(chosen)
-        return not votes >> buckets + count
+        self, bucket: int | None, used: Collection[int] = (), digest: bytes = b""
+    ) -> tuple[Any, bool, set[int], set[bytes]]:
+        """Vote, and serve all requests. A rank gives its `digest` once it needs nothing more."""
+        # There is a bit for each bucket, two for each parameter, and one for a rank that goes on.
+        first_pending, first_used = self.buckets, self.buckets + self.parameters
+        last = first_used + self.parameters
+        pending = self._transfers.pending if bucket is None else ()
+        bits = [*(first_pending + n for n in pending), *(first_used + n for n in used)]
+        bits += [] if bucket is None else [bucket]
+        mine = sum(1 << bit for bit in bits) | (not digest) << last
+        found = self._vote(digest.ljust(_DIGEST_BYTES) + mine.to_bytes(last // 8 + 1, "big"))
+        votes, wanted = 0, None
+        for each in found:
+            votes |= int.from_bytes(each[_DIGEST_BYTES:], "big")
+        for number in (number for number in range(self.buckets) if votes >> number & 1):
+            if number == bucket:
+                wanted = self._transfers.gather(number)
+            else:
+                self._transfers.gather(number)()
+        numbers = range(self.parameters)
+        if chosen := [number for number in numbers if votes >> first_pending + number & 1]:
+            self._transfers.reduce(chosen)
+        used_anywhere = {number for number in numbers if votes >> first_used + number & 1}
+        return wanted, not votes >> last, used_anywhere, {each[:_DIGEST_BYTES] for each in found}

@@ -60,11 +60,16 @@ def _check(layout: ShardingLayout, config: RTXConfig, world_size: int, machine_s
                 f"ring.enable=False cannot be used with {setting}, whose gradients only the ring "
                 "can carry. For exact ones, set ring.compression to 'none'."
             )
-        if ring.error_feedback:
-            raise ConfigError(
-                f"ring.error_feedback cannot be used with {setting}: it needs every rank to "
-                "reduce the whole gradient, and to keep its residual. Turn one of them off."
-            )
+    if ring.error_feedback and local_size < world_size:
+        raise ConfigError(
+            "ring.error_feedback cannot be used with sharding.enable_hierarchical_comm, which "
+            "rounds a gradient again between the machines. Turn one of them off."
+        )
+    if sharding.enable and (sharding.stage, sharding.param_compression) == (3, "int4"):
+        raise ConfigError(
+            "sharding.param_compression='int4' cannot be used with sharding.stage=3, which sends "
+            "the weights themselves and not their changes. Use 'int8', or stage 2."
+        )
     if stage > 1 and sharding.partition_algor != "greedy_even" and not sharding.enable_tuning:
         warnings.warn(
             f"sharding.partition_algor acts in stage 1. Stage {stage} cuts every parameter evenly.",

@@ -1,34 +1,37 @@
 """Which optimizers can step on masters or on shards of the parameters."""
 
+import contextlib
 import copy
+import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, Optimizer, SparseAdam
 
-from lightning_rtx._compat.autograd import has_step_hooks
+from lightning_rtx._compat.autograd import step_hooks
+from lightning_rtx._compat.modules import tensors_in
 from lightning_rtx._errors import ConfigError
 
 _NEED_FULL_TENSORS = ("Adafactor", "Muon", "SparseAdam")
 _ROWS, _STEPS = 64, 4
 
 
-def _is_from_torch(optimizer: Optimizer) -> bool:
+def is_from_torch(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim")
-
-
-def can_step_in_pieces(optimizer: Optimizer) -> bool:
-    """Whether a step may be several calls, each on some of the parameters, without harm."""
-    return _is_from_torch(optimizer) and not has_step_hooks(optimizer)
 
 
 def clone_optimizer(optimizer: Optimizer, parameters: Mapping[Tensor, Tensor]) -> Optimizer:
     """Copy an optimizer onto the parameters' counterparts, without its hooks or its scheduler."""
     twin = object.__new__(type(optimizer))
-    own = {k: v for k, v in vars(optimizer).items() if k != "step" and not k.endswith("_hooks")}
+    own = {
+        name: value
+        for name, value in vars(optimizer).items()
+        if not (name.endswith("_hooks") or inspect.isfunction(getattr(type(twin), name, None)))
+    }
     vars(twin).update({name: copy.copy(value) for name, value in own.items()})
     groups = [
         copy.deepcopy({key: value for key, value in group.items() if key != "params"})
@@ -50,56 +53,110 @@ def check_masters_supported(optimizer: Optimizer, setting: str) -> None:
         )
 
 
-def check_shardable(optimizer: Optimizer, stage: int, *, in_pieces: bool) -> None:
-    """Raise unless it steps alike on shards. With `in_pieces`, a step will be several calls."""
+def check_shardable(optimizer: Optimizer, stage: int, device: torch.device) -> None:
+    """Raise unless each of its parameter groups steps alike on shards that lie on `device`."""
     setting = f"sharding.stage={stage}"
     check_masters_supported(optimizer, setting)
     by_tensor = "its update of a row depends on the rest of the tensor. Stage 1 keeps tensors whole"
-    if _is_from_torch(optimizer):
+    if is_from_torch(optimizer):
         if stage > 1 and type(optimizer).__name__ in _NEED_FULL_TENSORS:
             raise _unsupported(optimizer, setting, by_tensor)
         return
-    if in_pieces:
-        reason = "stage 1 then steps in pieces, which only torch's optimizers are known to bear"
-        raise _unsupported(optimizer, "sharding.enable_overlap", reason)
-    try:
-        unsharded = _trial(optimizer, [[0, 1]], 1)
-        by_owner = _trial(optimizer, [[0], [1]], 1)
-        by_rows = _trial(optimizer, [[0, 1]], 2) if stage > 1 else unsharded
-    except Exception as error:  # anybody's code, on tensors of our own and with no collective
-        reason = f"a trial on small tensors, to see whether it can be sharded, raised {error!r}"
-        raise _unsupported(optimizer, setting, reason) from error
-    if not unsharded.allclose(by_owner, rtol=1e-4, atol=1e-9):
-        raise _unsupported(optimizer, setting, "its update of a parameter depends on the others")
-    if not unsharded.allclose(by_rows, rtol=1e-4, atol=1e-9):
-        raise _unsupported(optimizer, setting, by_tensor)
+    for group in _distinct_groups(optimizer):
+        trial = functools.partial(_trial, optimizer, group, device, setting)
+        unsharded, _ = trial([[0, 1]], 1)
+        if not unsharded.allclose(trial([[0], [1]], 1)[0], rtol=1e-4, atol=1e-9):
+            raise _unsupported(
+                optimizer, setting, "its update of a parameter depends on the others"
+            )
+        if stage > 1 and not unsharded.allclose(trial([[0, 1]], 2)[0], rtol=1e-4, atol=1e-9):
+            raise _unsupported(optimizer, setting, by_tensor)
 
 
-def _trial(optimizer: Optimizer, owners: list[list[int]], cuts: int) -> Tensor:
-    """Measure how far it moves two matrices, if each list of `owners` has a copy to itself."""
-    device = optimizer.param_groups[0]["params"][0].device
+def state_per_value(optimizer: Optimizer, device: torch.device, setting: str) -> float:
+    """Measure how many times its parameters' size the state is. Raise if it cannot step there."""
+    groups = _distinct_groups(optimizer)
+    return max((_trial(optimizer, g, device, setting, [[0, 1]], 1)[1] for g in groups), default=0)
+
+
+def _distinct_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Leave out those that differ from another only in numbers, such as a rate for each layer."""
+
+    def kind(group: dict[str, Any]) -> str:
+        options = {k: bool(v) if isinstance(v, float) else v for k, v in group.items()}
+        return repr(options | {"params": _has_matrices(group), "param_names": None})
+
+    return list(
+        {kind(group): group for group in optimizer.param_groups if group["params"]}.values()
+    )
+
+
+def _has_matrices(group: Mapping[str, Any]) -> bool:
+    return any(parameter.dim() > 1 for parameter in group["params"])
+
+
+def _trial(
+    optimizer: Optimizer,
+    group: Mapping[str, Any],
+    device: torch.device,
+    setting: str,
+    owners: list[list[int]],
+    cuts: int,
+) -> tuple[Tensor, float]:
+    """Measure how far a group moves two tensors, if each list of `owners` has a copy to itself.
+
+    The second result is the size of the state, over that of the tensors.
+    """
     generator = torch.Generator().manual_seed(0)
     sizes = torch.logspace(0, -2, 2 * _ROWS, device="cpu").view(2, _ROWS, 1)
-    start, *gradients = (
-        torch.randn(1 + _STEPS, 2, _ROWS, 2 * _ROWS, generator=generator, device="cpu") * sizes
-    ).to(device)
-    values = start.clone()
+    drawn = torch.randn(1 + _STEPS, 2, _ROWS, 2 * _ROWS, generator=generator, device="cpu") * sizes
+    start, *gradients = (drawn if _has_matrices(group) else drawn.flatten(2)).to(device)
+    values, options = start.clone(), copy.deepcopy({**group, "params": [], "param_names": []})
+    del options["param_names"]
+    if options.get("lr") is not None:  # a warm-up may start at zero
+        options["lr"] = 0.1
     for owned in owners:
         twin = clone_optimizer(optimizer, {})
         parts = [nn.Parameter(part) for index in owned for part in values[index].chunk(cuts)]
-        twin.param_groups = [twin.param_groups[0] | {"params": parts}]
-        if twin.param_groups[0].get("lr") is not None:  # a warm-up may start at zero
-            twin.param_groups[0]["lr"] = 0.1
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            for gradient in gradients:
-                pieces = (piece for index in owned for piece in gradient[index].chunk(cuts))
-                for part, piece in zip(parts, pieces, strict=True):
-                    part.grad = piece.clone()
-                twin.step()
-        shapes = {v.shape for s in twin.state.values() for v in s.values() if isinstance(v, Tensor)}
-        if cuts > 1 and shapes - {parts[0].shape, (), (1,)}:
-            return start * torch.nan  # such state cannot be cut by rows
-    return values - start
+        twin.param_groups = [copy.deepcopy(options) | {"params": parts}]
+        try:
+            _step_twin(
+                twin, parts, ([p for i in owned for p in g[i].chunk(cuts)] for g in gradients)
+            )
+        except Exception as error:  # anybody's code, on tensors of our own and with no collective
+            reason = f"a trial on small tensors on {device.type} raised {error!r}"
+            raise _unsupported(optimizer, setting, reason) from error
+        state = tensors_in(list(twin.state.values()))
+        if cuts > 1 and {each.shape for each in state} - {parts[0].shape, (), (1,)}:
+            return start * torch.nan, 0  # such state cannot be cut by rows
+    return values - start, sum(each.nbytes for each in state) / sum(each.nbytes for each in parts)
+
+
+def _step_twin(twin: Any, parts: Sequence[Tensor], steps: Iterable[Sequence[Tensor]]) -> None:
+    if hasattr(twin, "train"):  # a schedule-free optimizer refuses to step before that
+        twin.train()
+    device = parts[0].device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), without_step_hooks(twin):
+        for gradients in steps:
+            for part, gradient in zip(parts, gradients, strict=True):
+                part.grad = (
+                    gradient.to_sparse(1) if isinstance(twin, SparseAdam) else gradient.clone()
+                )
+            twin.step()
+
+
+@contextlib.contextmanager
+def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
+    """Keep the optimizer's own hooks and the global ones from running in its `step`."""
+    tables = step_hooks(optimizer)
+    hooks = [table.copy() for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, own in zip(tables, hooks, strict=True):
+            table.update(own)
 
 
 def _unsupported(optimizer: Optimizer, setting: str, reason: str) -> ConfigError:

@@ -65,7 +65,7 @@ class RoundingMonitor:
             warnings.warn(
                 f"{others[twins[0]]} and other weights that no optimizer steps mirror the trained "
                 f"ones. If they are a moving average, it stalls under amp.level={self._level!r} in "
-                "sharding.stage 2 and 3. Then use stage 1, or keep it in fp32 by "
+                "sharding.stage 3. Then use stage 1 or 2, or keep it in fp32 by "
                 "amp.custom_black_varnames.",
                 stacklevel=1,
             )

@@ -1,239 +1,255 @@
-"""Stages 2 and 3, in place of DDP: a module has its full parameters while it is being called."""
+"""Stages 2 and 3, in place of DDP: follow backward, and reduce each gradient to its rows' owners."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
-from lightning_rtx._comm.communicator import Communicator
-from lightning_rtx._comm.engine import RingEngine
+from lightning_rtx._comm import RingEngine, activity
 from lightning_rtx._comm.hierarchy import HierarchicalReduce, stages_to_owners
-from lightning_rtx._compat.autograd import local_shard, version_of
-from lightning_rtx._compat.modules import base_of, parameter_dict
+from lightning_rtx._compat.autograd import at_end_of_backward, has_post_accumulate_hooks
+from lightning_rtx._compat.distributed import names_ignored_by_ddp
 from lightning_rtx._config import ShardingConfig
-from lightning_rtx._modules import add_scope, repeated_blocks, swapped_in, untracked
-from lightning_rtx._params.comm_scheduler import CommScheduler, ShardReducer, UnshardedParameters
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._modules import untracked
+from lightning_rtx._params.all_gather import AllGather
+from lightning_rtx._params.comm_scheduler import CommScheduler
 from lightning_rtx._params.layout import ShardingLayout
-from lightning_rtx._params.partition import buckets_of
-from lightning_rtx._params.shards import Dim0Shards, ShardedParam
+from lightning_rtx._params.shard_reducer import ShardReducer
+from lightning_rtx._params.sharded_tensor import ShardedTensor, ShardGroup, offering_full_tensor
+from lightning_rtx._params.unsharding import Unsharder
 
-_Unit = tuple[ShardedParam, ...]
-"""A block's parameters, or all that lie outside the blocks or in several."""
-_BUCKETS, _MOST_FUSED = 8, 1 << 20
 _BUFFER_BUCKET_BYTES = 1 << 25
+_HOOK_SEES_PART = (
+    "A hook from register_post_accumulate_grad_hook sees only the latest micro-batch's gradient "
+    "under sharding.stage 2 and 3, since the earlier ones have gone to their owners."
+)
 
 
-class ShardedParameters:
-    """Shards a run's models over `group`, and gathers each block's parameters for its calls."""
+class ShardedModels:
+    """Joins a run's models to the other ranks. The parameters stay the user's own objects."""
 
     def __init__(
         self,
         config: ShardingConfig,
         layout: ShardingLayout,
         engine: RingEngine,
-        world: Communicator,
-        group: Communicator,
-        device: torch.device,
+        gather: AllGather,
+        group: ShardGroup,
     ) -> None:
-        stages = stages_to_owners(world.size, group.size, layout.local_size)
-        reduce = HierarchicalReduce(engine, stages, group.size, device, config.grad_comm_stream_num)
-        # Over gloo, so that a vote never makes the host wait for the card.
-        voters = engine.branch([range(world.size)], "votes", "gloo").comm
-        self.shards = Dim0Shards(world, group, device)
-        self._config, self._world = config, world
-        self._unsharded = UnshardedParameters(self.shards, group, config)
-        reducer = ShardReducer(engine, reduce, self.shards)
-        self._scheduler = CommScheduler(voters, self._unsharded, reducer)
-        self._needs: dict[nn.Module, list[_Unit]] = {}
-        self._roots: list[_Unit] = []
-        self._open: set[int] = set()
+        world, self._device = group.world, gather.device
+        stages = stages_to_owners(world.size, group.degree, layout.local_size)
+        in_flight = config.grad_comm_stream_num
+        reduce = HierarchicalReduce(engine, stages, group.degree, self._device, in_flight)
+        self._reducer, self._world = ShardReducer(engine, reduce, group), world
+        self._scheduler = CommScheduler(
+            self,
+            partial(engine.comm.gather, device=self._device),
+            config.param_comm_stream_num * config.enable_overlap,
+        )
+        self.unsharder = (
+            Unsharder(config, self._scheduler, gather, group) if layout.stage == 3 else None
+        )
+        self.adopt_gradients = self._reducer.adopt_gradients
+        self._nodes: list[tuple[Any, torch.dtype, torch.device]] = []
+        """Each parameter's node of autograd, which lives only as long as something holds it."""
+        self._least_reduced = 1
+        self._ready: list[int] = []
+        self._ready_numel = 0
+        self._used: set[int] = set()
+        self._earlier: dict[int, Tensor | None] = {}
+        self._will_end = self._is_empty = False
         self._sharing_buffers: list[nn.Module] = []
         self._hooks = ExitStack()
+        self._hooks.enter_context(offering_full_tensor())
 
     def add(
-        self, model: nn.Module, bucket_mb: float, *, shares_buffers: bool
-    ) -> list[ShardedParam]:
-        """Shard a model, and move it to the device. All ranks call this together."""
-        sharded = self.shards.shard(model)
-        model.to(self.shards.device)
-        self._add_units(model, sharded)
-        itemsize = max(sharded, key=lambda each: each.shape.numel()).parameter.itemsize
-        self._scheduler.least_reduced = int(bucket_mb * 2**20 / itemsize)
+        self, model: nn.Module, number: int, bucket_mb: float, *, shares_buffers: bool
+    ) -> list[Tensor]:
+        """Give all ranks the first one's values, on the device. Returns the parameters to deal out."""
+        ignored = ignored_by_ddp(model)
+        named = {p: name for name, p in model.named_parameters(str(number)) if p not in ignored}
+        _check(model, named, is_cut=self.unsharder is not None)
+        if self.unsharder:
+            self.unsharder.add(model, list(named))
+        model.to(self._device)
+        for parameter in () if self.unsharder else named:
+            self._world.share(values := parameter.data.contiguous(), 0)
+            parameter.data.copy_(values)
+        chosen = [p for p in named if p.is_floating_point()]
+        for parameter in chosen:
+            if not any(parameter is known for known in self._reducer.parameters):
+                self._follow(parameter, named[parameter])
+        if chosen:
+            self._least_reduced = int(bucket_mb * 2**20 / max(chosen, key=Tensor.numel).itemsize)
+        self._share_buffers([model])
         self._sharing_buffers += [model] * shares_buffers
-        self.end_step()
-        return sharded
+        return chosen
 
-    def _add_units(self, model: nn.Module, sharded: Sequence[ShardedParam]) -> None:
-        """Group the parameters into units, and hook each module that needs some of them."""
-        by_parameter = {each.parameter: each for each in sharded}
-        blocks = repeated_blocks(model, layers=True)
-        inside = {module for block in blocks for module in block.modules()}
-        units: list[_Unit] = []
-        unit_of: dict[ShardedParam, _Unit] = {}
-        for block in blocks:
-            places = {id(parameter_dict(module)) for module in block.modules()}
-            members = (by_parameter[parameter] for parameter in block.parameters())
-            unit = tuple(
-                m
-                for m in members
-                if m not in unit_of and all(id(owner) in places for owner, _ in m.slots)
-            )
-            units += [unit] if unit else []
-            unit_of |= dict.fromkeys(unit, unit)
-        if root := tuple(each for each in sharded if each not in unit_of):
-            unit_of |= dict.fromkeys(root, root)
-            self._roots.append(root)
-            self._scheduler.add_bucket(root, no_reshard=True)
-        self._make_buckets(units)
-        for module in model.modules():
-            found = (unit_of[by_parameter[parameter]] for parameter in module.parameters())
-            needs = {id(unit): unit for unit in found if module in inside or unit is root}
-            if needs:
-                self._needs[module] = list(needs.values())
-                self._hooks.enter_context(add_scope(module, self.calling))
+    def _follow(self, parameter: Tensor, name: str) -> None:
+        """Hook a parameter behind the user's own hooks, also one that is frozen for now."""
+        number, was_trained = len(self._reducer.parameters), parameter.requires_grad
+        self._reducer.parameters.append(parameter)
+        self._reducer.names.append(name)
+        self._scheduler.parameters += 1
+        with untracked(), torch.enable_grad():
+            node = get_gradient_edge(parameter.requires_grad_()).node
+            parameter.requires_grad_(was_trained)
+        self._nodes.append((node, parameter.dtype, parameter.device))
+        self._hooks.enter_context(node.register_prehook(partial(self._before_gradient, number)))
+        self._hooks.enter_context(node.register_hook(partial(self._after_gradient, number)))
 
-    def _make_buckets(self, units: Sequence[_Unit]) -> None:
-        def numel(unit: _Unit) -> int:
-            return sum(each.shape.numel() for each in unit)
+    def _before_gradient(self, number: int, _: object) -> None:
+        """Autograd is about to add to `grad`, which it cannot do to rows."""
+        parameter = self._reducer.parameters[number]
+        with untracked():
+            self._earlier[number], parameter.grad = parameter.grad, None
+            if number in self._used or self._earlier[number] is not None:
+                if has_post_accumulate_hooks(parameter):
+                    warnings.warn(_HOOK_SEES_PART, stacklevel=1)
 
-        total, given = sum(map(numel, units)), self._config.param_bucket_size_numel
-        least = given if given > 1 else min(total // _BUCKETS, _MOST_FUSED)
-        for run in buckets_of(units, numel, least):
-            self._scheduler.add_bucket([each for unit in run for each in unit], no_reshard=False)
+    def _after_gradient(self, number: int, *_: object) -> None:
+        parameter = self._reducer.parameters[number]
+        if not self._will_end:  # the user has run this backward, without the front end
+            self._will_end = True
+            at_end_of_backward(self._end_backward)
+        with untracked():
+            gradient, parameter.grad = parameter.grad, self._earlier.pop(number)
+            if gradient is None or self._is_empty:
+                return
+            if number in self._ready:  # adding the two here would let buckets change the bits
+                self._flush()
+            self._reducer.pending[number] = gradient
+            self._used.add(number)
+            self._ready.append(number)
+            self._ready_numel += gradient.numel()
+            if self._ready_numel >= self._least_reduced:
+                self._flush()
+
+    def _flush(self) -> None:
+        ready, self._ready, self._ready_numel = self._ready, [], 0
+        if ready:
+            self._scheduler.reduce(ready)
 
     @contextlib.contextmanager
-    def calling(self, module: nn.Module) -> Iterator[None]:
-        """Give a module its full parameters, as for a method that is not its `forward`."""
-        with ExitStack() as stack:
-            for unit in self._needs.get(module, ()):
-                if id(unit) not in self._open:
-                    self._open_unit(unit, stack)
-            yield
-
-    def _open_unit(self, unit: _Unit, stack: ExitStack) -> None:
-        for each in unit:
-            each.check_not_rebound()
-        outputs = _Unshard.apply(self._scheduler, unit, *(each.parameter for each in unit))
-        unsharded = dict(zip(unit, outputs, strict=True))
-        slots = [slot for each in unit for slot in each.slots]
-        stack.enter_context(
-            swapped_in(slots, [unsharded[each] for each in unit for _ in each.slots])
-        )
-        self._open.add(id(unit))
-        stack.callback(self._open.remove, id(unit))
-        stack.callback(self._keep_edits, unsharded)
-        is_resharded = self._config.stage == 3 and not any(unit is root for root in self._roots)
-        if is_resharded and torch.is_grad_enabled():
-            fetch = self._scheduler.fetch
-            stack.enter_context(_regathered_in_backward(unsharded, lambda each: fetch([each])[0]))
-
-    def _keep_edits(self, unsharded: Mapping[ShardedParam, Tensor]) -> None:
-        """Copy back to the shards, since a forward may have edited its weights, as by clamping."""
-        with untracked():
-            for each, full in unsharded.items():
-                local_shard(each.parameter).data.copy_(self.shards.view_of(full))
-
-    def barrier(self) -> None:
-        """Call this between forward and backward. Afterwards no rank waits for another's shards."""
-        self._scheduler.barrier()
-
-    def backward(self, *, is_empty: bool) -> AbstractContextManager[None]:
+    def backward(self, *, is_empty: bool) -> Iterator[None]:
         """The context of a backward. That of an empty micro-batch only serves the other ranks."""
-        return self._scheduler.backward(is_empty=is_empty)
+        self._check_unmoved()
+        self._reducer.pending.clear()  # left by a backward that raised
+        self._ready, self._ready_numel = [], 0
+        self._will_end, self._is_empty = True, is_empty
+        try:
+            yield
+            self._end_backward()
+        finally:
+            self._will_end = self._is_empty = False
+
+    def _check_unmoved(self) -> None:
+        reducer = self._reducer
+        with untracked():
+            for parameter, name, (_, *place) in zip(
+                reducer.parameters, reducer.names, self._nodes, strict=True
+            ):
+                if parameter.requires_grad and [parameter.dtype, parameter.device] != place:
+                    raise ConfigError(
+                        f"The parameter '{name.partition('.')[2]}' has changed its dtype or device "
+                        "since setup, so its gradient would not be averaged. Convert it earlier."
+                    )
+
+    def _end_backward(self) -> None:
+        self._will_end = False
+        with untracked():
+            self._flush()
+            self._end_pass()
+
+    def _end_pass(self) -> None:
+        used, self._used = self._used, set()
+        if self.unsharder:
+            self.unsharder.end_pass()
+        self._reducer.finish(self._scheduler.end_pass(used, is_empty=self._is_empty))
+
+    def calling(self, module: nn.Module) -> AbstractContextManager[None]:
+        """The context of a method of the module other than its `forward`."""
+        return self.unsharder.calling(module) if self.unsharder else nullcontext()
+
+    def end_forward(self) -> None:
+        """Afterwards no rank waits for another's rows, so a collective may follow."""
+        if self.unsharder:
+            with untracked():
+                self._scheduler.serve()
+
+    def end_evaluation(self, *, only_if_begun: bool) -> None:
+        """Serve the ranks that have more batches to evaluate than this one."""
+        if self.unsharder and (self.unsharder.has_evaluated or not only_if_begun):
+            with untracked():
+                self._end_pass()
 
     def end_step(self) -> None:
-        """Drop the gathered weights, which are outdated, and take rank 0's buffers, as DDP does."""
-        self._unsharded.clear()
-        for each in self.shards.params.values():
-            each.check_not_rebound()
-        buffers = [b.data for model in self._sharing_buffers for b in model.buffers()]
+        """Take the first rank's buffers, as DDP does."""
+        self._share_buffers(self._sharing_buffers)
+
+    def _share_buffers(self, models: Sequence[nn.Module]) -> None:
+        buffers = [
+            buffer.data
+            for model in models
+            for name, buffer in model.named_buffers()
+            if name not in names_ignored_by_ddp(model)
+        ]
         self._world.broadcast_coalesced(buffers, _BUFFER_BUCKET_BYTES)
 
     def close(self, *, orderly: bool) -> None:
-        if orderly:
-            self._unsharded.clear()
-            self.shards.unshard()
         self._hooks.close()
+        for parameter in self._reducer.parameters:
+            if isinstance(parameter.grad, ShardedTensor):
+                parameter.grad = None
+        if self.unsharder:
+            self.unsharder.close(orderly=orderly)
+        self._nodes = []
+
+    # What the scheduler calls
+
+    @property
+    def pending(self) -> Collection[int]:
+        return self._reducer.pending
+
+    def gather(self, bucket: int) -> Callable[[], Any]:
+        assert self.unsharder is not None
+        activity.collectives[tuple(self._world.members)] += 1  # so others see that this went on
+        return self.unsharder.start_gather(bucket)
+
+    def reduce(self, parameters: Sequence[int]) -> None:
+        activity.collectives[tuple(self._world.members)] += 1
+        self._reducer.reduce(parameters)
 
 
-class _Unshard(torch.autograd.Function):
-    """Gathers a unit. Its backward follows the unit's own, and hands the gradients to the ring."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, scheduler: CommScheduler, unit: _Unit, *shards: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.scheduler, ctx.unit = scheduler, unit
-        ctx.set_materialize_grads(False)
-        unsharded = tuple(full.detach() for full in scheduler.fetch(unit, is_call=True))
-        pairs = zip(unsharded, shards, strict=True)
-        ctx.mark_non_differentiable(*(full for full, shard in pairs if not shard.requires_grad))
-        return unsharded
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        ctx.scheduler.add_gradients(ctx.unit, gradients)
-        return (None,) * (2 + len(gradients))
+def ignored_by_ddp(model: nn.Module) -> set[Tensor]:
+    """The parameters that the user has told DDP to leave to each rank."""
+    names = {name.lstrip(".") for name in names_ignored_by_ddp(model)}
+    return {p for name, p in model.named_parameters(remove_duplicate=False) if name in names}
 
 
-class _SavedView(NamedTuple):
-    """What autograd saves in place of a view of a full parameter."""
-
-    source: ShardedParam
-    dtype: torch.dtype
-    view: tuple[Any, ...]
-
-
-def _has_saved_tensors_hooks() -> bool:
-    """torch's one public sign of active hooks is that it refuses to disable them."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
-            return False
-    except RuntimeError:
-        return True
-
-
-def _regathered_in_backward(
-    unsharded: Mapping[ShardedParam, Tensor], fetch: Callable[[ShardedParam], Tensor]
-) -> AbstractContextManager[Any]:
-    """Keep autograd from saving these full tensors, so that they are freed after the forward."""
-    if _has_saved_tensors_hooks():
-        return contextlib.nullcontext()  # a checkpoint's, which saves nothing, or the user's own
-    # Addresses and ids, since autograd keeps these hooks, and they must not keep the weights.
-    by_address = {full.data_ptr(): each for each, full in unsharded.items() if full.numel()}
-    by_edge = {(id(w.grad_fn), w.output_nr): each for each, w in unsharded.items() if w.grad_fn}
-
-    def source_of(tensor: Tensor) -> ShardedParam | None:
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
-            return None
-        base = base_of(tensor)
-        if (node := base.grad_fn) is not None and node.name() == "ToCopyBackward0":  # by autocast
-            parent, number = node.next_functions[0]
-            found = by_edge.get((id(parent), number))
-            is_cast = found and base.is_contiguous() and base.device == found.parameter.device
-            return found if is_cast else None
-        found = by_address.get(tensor.untyped_storage().data_ptr())
-        return found if found and tensor.dtype == found.parameter.dtype else None
-
-    def pack(tensor: Tensor) -> Any:
-        if source := source_of(tensor):
-            return _SavedView(
-                source, tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
+def _check(model: nn.Module, named: dict[Any, str], *, is_cut: bool) -> None:
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    for parameter, name in named.items():
+        own = [table for table in tables if table.weight is parameter]
+        is_plain = type(parameter) is nn.Parameter or isinstance(parameter, ShardedTensor)
+        matters = is_cut or parameter.requires_grad
+        faults = {
+            "has sparse gradients": any(table.sparse for table in own),
+            "is edited in forward, for its max_norm": any(table.max_norm for table in own),
+            f"is of type {type(parameter).__name__}": (is_cut and not is_plain)
+            or nn.parameter.is_lazy(parameter),
+            f"is of {parameter.dtype}": not parameter.is_floating_point(),
+            "has no values yet": parameter.is_meta,
+        }
+        if matters and (fault := next((text for text, holds in faults.items() if holds), None)):
+            raise ConfigError(
+                f"sharding.stage {2 + is_cut} cannot cut the parameter '{name.partition('.')[2]}', "
+                f"which {fault}. Use stage 1, which keeps parameters whole."
             )
-        return tensor.detach(), version_of(tensor)
-
-    def unpack(packed: Any) -> Tensor:
-        if isinstance(packed, _SavedView):
-            return fetch(packed.source).to(packed.dtype).as_strided(*packed.view)
-        tensor, version = packed
-        if version_of(tensor) != version:  # under any hook, autograd leaves this check out
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {list(tensor.shape)}."
-            )
-        return tensor
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -2,37 +2,51 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_rtx._comm.communicator import Communicator
-from lightning_rtx._comm.engine import RingEngine
-from lightning_rtx._compat.autograd import local_shard
-from lightning_rtx._config import RTXConfig
+from lightning_rtx._comm import Communicator, Monitor, RingEngine
+from lightning_rtx._compat.modules import map_tensors
+from lightning_rtx._config import RTXConfig, changed
 from lightning_rtx._hooks import RunHook
 from lightning_rtx._modules import retype, untracked
+from lightning_rtx._params import building
+from lightning_rtx._params.all_gather import AllGather
 from lightning_rtx._params.averages import Average, add_master, remove_master, watch_copies
+from lightning_rtx._params.collecting import collect_rows
 from lightning_rtx._params.layout import ShardingLayout
-from lightning_rtx._params.masters import MasterParameters, reconciled, replace_parameters
+from lightning_rtx._params.masters import Masters, reconciled
+from lightning_rtx._params.offload import check_offload
+from lightning_rtx._params.optimizer_state import OptimizerStates
 from lightning_rtx._params.optimizers import check_masters_supported, check_shardable
-from lightning_rtx._params.partition import Zero1Partition, gather_shards
+from lightning_rtx._params.partition import OwnerPartition, RowPartition
+from lightning_rtx._params.replicated import ReplicatedWeights
 from lightning_rtx._params.rounding import RoundingMonitor
+from lightning_rtx._params.sharded import ShardedModels, ignored_by_ddp
+from lightning_rtx._params.sharded_tensor import (
+    Shard,
+    ShardedTensor,
+    ShardGroup,
+    become_whole,
+    shard_of,
+)
+from lightning_rtx._params.stepping import Stepper
 from lightning_rtx._step.gradients import parameters_of
 
-if TYPE_CHECKING:
-    from lightning_rtx._params.sharded import ShardedParameters
-    from lightning_rtx._params.shards import Dim0Shards
+_CPU = torch.device("cpu")
 
 
 class ParameterStore:
     """Keeps the fp32 masters and the shards of a run's parameters, and steps optimizers on them.
 
-    Each model goes through `add_model`, then DDP if it has one, then `distribute`. Optimizers come
-    at any time. The tuner may replace `config` and `layout` until the first `distribute`.
+    Each model goes through `materialise`, `add_model`, DDP if it has one, and `distribute`.
+    Optimizers come at any time. The tuner may replace `config` and `layout` until the first
+    `distribute`.
     """
 
     def __init__(
@@ -45,39 +59,82 @@ class ParameterStore:
         steps_in_fp32: bool,
     ) -> None:
         self.config, self.layout = config, layout
-        self.sharded: ShardedParameters | None = None
+        self.sharded: ShardedModels | None = None
         """What runs in place of DDP in stages 2 and 3, from `distribute` until `close`."""
+        self.replicated: ReplicatedWeights | None = None
+        """What keeps the whole weights the same in stages 1 and 2."""
         self._world, self._level, self._steps_in_fp32 = world, level, steps_in_fp32
-        self._masters = MasterParameters(world, keeps_masters=level == "o2")
-        self._shards: Dim0Shards | None = None
-        self._replaced: dict[Tensor, Tensor] = {}
-        """The sharded parameter that has taken each original's place."""
+        self._masters = Masters(keeps_fp32=level == "o2", offloads=config.offload.enable)
+        self._states, self._stepper = OptimizerStates(self._masters, world), Stepper(self._masters)
         self._downcast: dict[Tensor, str] = {}
-        """Each low-precision parameter as it was before sharding, with its name in quotes."""
+        """Each low-precision parameter, with its name in quotes."""
         self._frozen: set[Tensor] = set()
         """The low-precision parameters that were frozen at setup."""
         self._averages: set[Tensor] = set()
         self._rounding = RoundingMonitor(level)
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
-        """An ordered set: all ranks must admit optimizers in the same order."""
-        self._is_distributed = False
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """In the order in which all ranks admit them, each with the groups that were checked."""
+        self._materialised: list[building.Materialised] = []
+        self._distributed = 0
         self._undo = ExitStack()
 
     @property
     def steps_on_masters(self) -> bool:
         """Whether optimizers step on other tensors than those that they were given."""
-        return self._steps_in_fp32 or bool(self.layout.stage)
+        return self._steps_in_fp32 or self.moves_state
+
+    @property
+    def moves_state(self) -> bool:
+        """Whether a card holds less than the whole state of the optimizers."""
+        return bool(self.layout.stage) or self._masters.offloads
 
     @property
     def shards(self) -> int:
         """How many ranks hold one copy of the gradients between them."""
-        return self._shards.degree if self._shards else 1
+        partition = self._masters.partition
+        return partition.degree if partition.splits_tensors else 1
+
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether a checkpoint's weights may need the rows of other ranks."""
+        masters = self._masters
+        return self.layout.stage == 3 or masters.keeps_fp32 or masters.sends_differences
 
     @property
     def has_full_fp32_gradients(self) -> bool:
         """Whether backward leaves each rank its own unsharded gradients, and none was downcast."""
-        return not self._downcast and self._shards is None
+        return not self._downcast and self.shards == 1
+
+    @cached_property
+    def _group(self) -> ShardGroup:
+        """All ranks come to the first use together."""
+        return ShardGroup(self._world, self.layout.degree)
+
+    def have_all_come(self) -> bool:
+        """Wait for the other ranks of a sharded run to make this call, unless they go on past it."""
+        return not self._distributed or self._group.turnstile.have_all_come()
+
+    # Setup
+
+    @property
+    def _shards_early(self) -> bool:
+        return self.layout.stage == 3 and not self.config.tuning.enable
+
+    def building(self, model: nn.Module) -> AbstractContextManager[None]:
+        """The context in which a model adds its layers. All ranks enter it together."""
+        return (
+            building.sharding_new_modules(model, self._group)
+            if self._shards_early
+            else nullcontext()
+        )
+
+    def materialise(self, model: nn.Module) -> None:
+        """In stage 3, give values to a model on the meta device. Otherwise make a sharded one whole."""
+        if not self._shards_early:
+            make_whole(model)
+        elif building.has_meta_tensors(model):
+            self._materialised.append(building.Materialised(model, self._group))
 
     def add_model(self, model: nn.Module, downcast: Mapping[Tensor, Tensor]) -> None:
         """`downcast` holds the model's low-precision parameters, with their former values."""
@@ -103,6 +160,7 @@ class ParameterStore:
         engine: RingEngine | None,
         device: torch.device,
         *,
+        monitor: Monitor | None,
         bucket_mb: float,
         shares_buffers: bool,
     ) -> None:
@@ -110,64 +168,87 @@ class ParameterStore:
 
         In stages 2 and 3, this also moves the model to `device`.
         """
-        self._masters.broadcast(model.parameters(), comm)
-        if self.layout.stage:
+        ignored, masters, number = ignored_by_ddp(model), self._masters, self._distributed
+        shared = [parameter for parameter in model.parameters() if parameter not in ignored]
+        masters.broadcast(shared, comm)
+        if self.layout.stage and not number:
             assert engine is not None
-            degree = self.layout.degree
-            groups = [range(first, first + degree) for first in range(0, self._world.size, degree)]
-            group = engine.branch(groups, "parameters").comm
-            if self.layout.stage > 1:
-                self._shard(model, engine, group, device, bucket_mb, shares_buffers)
-            elif self._masters.partition.degree == 1:
-                self._masters.partition = Zero1Partition(group, self.config.sharding)
-        self._is_distributed = True
+            self._start_sharding(engine, device)
+            self._group.turnstile.monitor = monitor
+        if self.sharded:
+            shared = self.sharded.add(model, number, bucket_mb, shares_buffers=shares_buffers)
+        if self.sharded and self.sharded.unsharder:
+            masters.partition.admit(
+                new := [p for p in shared if not masters.partition.is_sharded(p)]
+            )
+            masters.cut(new)
+            while self._materialised:
+                self.sharded.unsharder.expect_values(self._materialised.pop())
+        if self.replicated:
+            self.replicated.add(model, number)
+        self._distributed += 1
         self._find_averages({p for p in self._downcast if p.requires_grad} - self._averages)
         if self.steps_on_masters:
-            self._masters.unadmitted.update(model.parameters())
+            self._states.unadmitted.update(shared if self.layout.stage else model.parameters())
             for optimizer in self._optimizers:
                 self._admit(optimizer)
 
-    def _shard(
-        self,
-        model: nn.Module,
-        engine: RingEngine,
-        group: Communicator,
-        device: torch.device,
-        bucket_mb: float,
-        shares_buffers: bool,
-    ) -> None:
-        from lightning_rtx._params.sharded import ShardedParameters  # DTensor is slow to import
-
-        if self.sharded is None:
-            self.sharded = ShardedParameters(
-                self.config.sharding, self.layout, engine, self._world, group, device
-            )
-            self._masters.partition = self._shards = self.sharded.shards
-        for each in self.sharded.add(model, bucket_mb, shares_buffers=shares_buffers):
-            self._replaced[each.original] = each.parameter
-            self._masters.transfer(each.original, each.parameter)
+    def _start_sharding(self, engine: RingEngine, device: torch.device) -> None:
+        config, layout, group, masters = (
+            self.config.sharding,
+            self.layout,
+            self._group,
+            self._masters,
+        )
+        firsts = range(0, self._world.size, layout.degree)
+        is_limited = "segment_broadcast_MB" in changed(config)
+        ring = engine.branch(
+            [range(first, first + layout.degree) for first in firsts],
+            "parameters",
+            compression=config.param_compression,
+            error_feedback=False,
+            streams=max(engine.config.streams, config.param_comm_stream_num),
+            buffer_size=max(1, int(config.segment_broadcast_MB * 2**18)) if is_limited else None,
+        )
+        if layout.stage == 1:
+            masters.partition = OwnerPartition(group.rank, group.degree, config.partition_algor)
+        else:
+            masters.partition = RowPartition(group.rank, group.degree)
+        gather = AllGather(ring, masters.partition, device)
+        if layout.stage > 1:
+            self.sharded = ShardedModels(config, layout, engine, gather, group)
+            self._stepper.weights = self.sharded.unsharder
+        if layout.stage < 3:
+            masters.sends_differences = gather.is_lossy
+            self.replicated = ReplicatedWeights(masters, gather, group, config)
+            self._stepper.weights = self.replicated
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers:
             return
-        self._optimizers[optimizer] = None
+        self._optimizers[optimizer] = 0
         if self._steps_in_fp32:
             check_masters_supported(optimizer, f"amp.level={self._level!r}")
+        if self._masters.offloads:
+            check_masters_supported(optimizer, "offload.enable")
         if self.steps_on_masters:
-            self._masters.watch_state(optimizer)
-            if self._is_distributed:
+            self._states.watch(optimizer)
+            self._stepper.watch(optimizer)
+            if self._distributed:
                 self._admit(optimizer)
 
     def _admit(self, optimizer: Optimizer) -> None:
-        if stage := self.layout.stage:
-            in_pieces = stage == 1 and self.config.sharding.enable_overlap
-            check_shardable(optimizer, stage, in_pieces=in_pieces)
-        replace_parameters(optimizer, self._replaced)
-        self._masters.admit(optimizer)
+        self._check_groups(optimizer)
+        self._states.admit(optimizer)
+        if self._masters.offloads:
+            check_offload(optimizer, self._masters, self._world)
 
-    def current(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """Map a list that the script made before sharding to the parameters that are trained."""
-        return [self._replaced.get(parameter, parameter) for parameter in parameters]
+    def _check_groups(self, optimizer: Optimizer) -> None:
+        if (stage := self.layout.stage) and (parameters := parameters_of(optimizer)):
+            check_shardable(optimizer, stage, self._masters.device_of(parameters[0]))
+        self._optimizers[optimizer] = len(optimizer.param_groups)
+
+    # Steps
 
     def master_of(self, parameter: Tensor) -> Tensor | None:
         """This rank's part of a parameter's fp32 master, if it has one."""
@@ -189,27 +270,38 @@ class ParameterStore:
         if not self.steps_on_masters:
             assert multiplier == 1
             return run()
+        parameters = parameters_of(optimizer)
         if self._averages:
-            self._release(p for p in parameters_of(optimizer) if p.grad is not None)
-        return self._masters.step(optimizer, run, multiplier)
+            self._release(p for p in parameters if p.grad is not None)
+        if self._optimizers.get(optimizer) != len(optimizer.param_groups):
+            self._check_groups(optimizer)
+        self._states.admit(optimizer)
+        self._states.drop_others(optimizer, parameters)
+        return self._stepper.step(optimizer, run, multiplier)
+
+    def wait(self) -> None:
+        """Complete the all-gathers that the last step has left under way."""
+        if self.replicated:
+            self.replicated.wait()
 
     def end_step(self, *, keep: bool) -> None:
         """All ranks call this together. `keep` is false for a skipped step."""
         if self.sharded and keep:
             self.sharded.end_step()
         if self._downcast and keep and self._rounding.is_due():
+            self.wait()
             self._check_rounding()
 
     def _check_rounding(self) -> None:
-        names = dict(zip(self.current(self._downcast), self._downcast.values(), strict=True))
         # Lightning freezes trained parameters too, while another optimizer has its turn.
-        frozen = {p for p in self.current(self._frozen) if not p.requires_grad}
+        frozen = {p for p in self._frozen if not p.requires_grad}
         trained = {p for each in self._optimizers for p in parameters_of(each)} - frozen
         self._find_averages(trained)
+        names = self._downcast
         stepped = {p: name for p, name in names.items() if p in trained}
         others = {p: n for p, n in names.items() if p not in trained and p not in self._averages}
         self._rounding.check_untrained(others)
-        if self._shards:
+        if self.layout.stage == 3:
             self._rounding.check_for_teacher(others, stepped)
         if self._level == "o3":
             self._rounding.check_trained([p for p in stepped if p.requires_grad])
@@ -218,11 +310,12 @@ class ParameterStore:
         """Any other weight of a trained one's shape may be its moving average, so gets a master."""
         self._release(trained)
         shapes, masters = {p.shape for p in trained}, self._masters
-        for parameter in self._downcast.keys() - trained if self._shards is None else ():
+        for parameter in self._downcast.keys() - trained:
             if type(parameter) is nn.Parameter and parameter.shape in shapes:
-                values = masters.values.pop(parameter, None)
+                masters.mastered.discard(parameter)
+                values = masters.forget(parameter)
                 # Replicas would differ if only the owner began from the unrounded values.
-                add_master(parameter, None if masters.partition.has_owner(parameter) else values)
+                add_master(parameter, None if masters.partition.is_sharded(parameter) else values)
                 self._averages.add(parameter)
 
     def _release(self, parameters: Iterable[Tensor]) -> None:
@@ -231,49 +324,53 @@ class ParameterStore:
             if isinstance(parameter, Average) and (values := remove_master(parameter)) is not None:
                 self._masters.load(parameter, values)
 
-    def state_dict(self, model: nn.Module) -> dict[str, Any]:
-        """The model's full tensors, from the masters if there are any.
+    # Checkpoints
 
-        With sharding, all ranks call this together.
+    def state_dict(self, model: nn.Module, *, is_wanted: bool = True) -> dict[str, Any]:
+        """The model's whole tensors, from the masters if there are any.
+
+        If the store `gathers_weights`, all ranks call this together. One that does not want the
+        result gets placeholders for what the others hold.
         """
-        if self._shards is None and not self._masters.keeps_masters:
+        self.wait()
+        if not self.gathers_weights:
             with untracked():  # which gives plain tensors for averages
                 return model.state_dict()
         state = model.state_dict(keep_vars=True)
         tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
-        full = {key: self._full_tensor(tensor) for key, tensor in tensors.items()}  # ties stay ties
+        device = _CPU if is_wanted else None
+        full = {key: self._exact(tensor, device) for key, tensor in tensors.items()}  # ties stay
         state.update({name: full.get(id(value), value) for name, value in state.items()})
         return state
 
-    def _full_tensor(self, tensor: Tensor) -> Tensor:
-        masters, shards, trained = self._masters, self._shards, self._replaced.get(tensor, tensor)
-        if isinstance(tensor, Average) and masters.keeps_masters:
+    def optimizer_state_dict(self, optimizer: Optimizer, *, is_wanted: bool) -> dict[str, Any]:
+        return self._states.whole(optimizer, is_wanted=is_wanted)
+
+    def _exact(self, tensor: Tensor, device: torch.device | None) -> Tensor:
+        masters = self._masters
+        if isinstance(tensor, Average) and masters.keeps_fp32:
             with untracked():
-                return reconciled(tensor.master.values, tensor.detach().cpu())
-        values = (
-            shards.full_tensor(tensor) if shards and tensor in shards.params else tensor.detach()
-        )
-        if not masters.keeps_masters or trained not in masters.low_precision:
-            return values
-        mine = {0: masters.values[trained]} if trained in masters.values else None
-        found = gather_shards(self._world, mine, values.shape, masters.partition.degree)
-        return reconciled(found[0], values.cpu()) if found else values
+                return reconciled(tensor.master.values, tensor.detach().cpu()).clone()
+        if tensor not in masters.mastered:
+            is_sharded = isinstance(tensor, ShardedTensor)
+            return shard_of(tensor).gather(device) if is_sharded else tensor.detach()
+        rows, dtype = masters.rows_of(tensor), masters.dtype_of(tensor)
+        exact = None if rows is None else masters.exact(tensor, rows.cpu())
+        if exact is not None and not masters.partition.is_sharded(tensor):
+            return exact.to(dtype, copy=True)
+        counts = masters.partition.counts(tensor)
+        return collect_rows(self._world, exact, counts, tensor.shape, dtype, device)
 
     def _load(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        """Let `load_state_dict` take full fp32 tensors, into the masters and the shards."""
+        """Let `load_state_dict` fill the masters, from tensors that the weights would round."""
+        self.wait()
         for name, parameter in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
-            shards = self._shards if self._shards and parameter in self._shards.params else None
-            value, shape = (
-                state.get(name),
-                (shards.params[parameter] if shards else parameter).shape,
-            )
-            is_full = isinstance(value, Tensor) and local_shard(value) is value
-            if value is None or not is_full or value.shape != shape:
-                continue  # torch loads it, or says what is wrong
-            if value.dtype != parameter.dtype and not isinstance(parameter, Average):
+            value = state.get(name)
+            if not isinstance(value, Tensor) or value.shape != parameter.shape:
+                continue  # torch says what is wrong
+            is_finer = value.dtype != parameter.dtype and not isinstance(parameter, Average)
+            if is_finer or (self._masters.is_followed(parameter) and parameter.requires_grad):
                 self._masters.load(parameter, value)
-            if shards:
-                state[name] = shards.to_dtensor(value.to(parameter.dtype))
 
     def close(self, *, orderly: bool) -> None:
         """Remove the hooks, and unshard the models unless the ranks are out of step.
@@ -281,13 +378,51 @@ class ParameterStore:
         The masters stay, so `state_dict` still works.
         """
         sharded, self.sharded = self.sharded, None
+        if self.replicated:
+            self.replicated.close(orderly=orderly)
         if sharded:
             sharded.close(orderly=orderly)
         self._release(self._averages)
         self._undo.close()
 
-    def restore_fp32(self) -> None:
-        """After `close`, give the models fp32 weights. With sharding, all ranks call this."""
-        downcast, self._downcast = self._downcast, {}
-        for parameter in downcast:
-            retype(parameter, self._full_tensor(parameter).to(parameter.device, torch.float32))
+    def restore_exact(self) -> None:
+        """After `close`, give the models their exact weights. With sharding, all ranks call this."""
+        masters, (downcast, self._downcast) = self._masters, (self._downcast, {})
+        # A set's order differs between the ranks.
+        followed = self.replicated.parameters if self.replicated else ()
+        for parameter in dict.fromkeys(
+            [*downcast, *(p for p in followed if p in masters.mastered)]
+        ):
+            dtype = torch.float32 if parameter in downcast else parameter.dtype
+            if isinstance(parameter, ShardedTensor):
+                shard, rows = shard_of(parameter), masters.rows_of(parameter)
+                exact = shard.rows if rows is None else masters.exact(parameter, rows)
+                exact = exact.to(dtype).view(shard.rows.shape)
+                retype(parameter, ShardedTensor.of(Shard(exact, shard.shape, shard.group)))
+            else:
+                retype(parameter, self._exact(parameter, _CPU).to(parameter.device, dtype))
+            masters.mastered.discard(parameter)
+            masters.forget(parameter)
+
+
+def make_whole(model: nn.Module) -> None:
+    """Gather the parameters that an earlier run has left sharded. All ranks call this together."""
+    for parameter in model.parameters():
+        if isinstance(parameter, ShardedTensor):
+            become_whole(parameter, shard_of(parameter).gather(parameter.device))
+
+
+def gather_for_save(content: Any, *, is_wanted: bool) -> Any:
+    """Replace each sharded tensor in nested containers. All ranks call this together."""
+
+    def whole(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, ShardedTensor):
+            return tensor
+        if (shard := shard_of(tensor)) not in found:
+            shard.group.meet()
+            found[shard] = shard.gather(_CPU if is_wanted else None)
+        return found[shard]
+
+    found: dict[Shard, Tensor] = {}
+    gathered = map_tensors(whole, content)
+    return gathered if found else content

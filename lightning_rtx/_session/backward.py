@@ -120,7 +120,6 @@ class BackwardPasses:
         self._empty_losses.remove_hooks()
         self._end_micro_batch(keep=True)
         self.models.warn_of_no_optimizer()
-        self.models.sync.end_forward()
         counts = micro_batch.counts
         if late is None:
             self.share_normaliser(counts, losses[0].device)
@@ -207,7 +206,7 @@ class BackwardPasses:
         if self.state.scale.is_active or not self.last.closes_step:
             return
         comm, states, width = self.models.comm, self.grads.states, len(Counts._fields)
-        self.models.sync.average_unfrozen(comm)
+        self.models.sync.complete_gradients(comm)
         mine = [number for state in states for number in self.grads.counts(state)]
         rows = self.all_gather(mine)
         for index, state in enumerate(states):
@@ -255,6 +254,7 @@ class BackwardPasses:
         """
         if self.state.scale.is_active and not self._has_normaliser:
             self._has_normaliser = True
+            self.models.sync.end_forward()
             nothing = torch.zeros(0, dtype=torch.float64, device=device)
             rows = self.models.comm.all_gather_numbers(nothing, counts)
             total = Counts.total(map(Counts._make, rows))

@@ -86,6 +86,12 @@ def _shrinking(sizes: Sequence[float], most: float, least: float) -> list[float]
     return [*limits, least]
 
 
+def shares_buffers(ddp_kwargs: Mapping[str, Any]) -> bool:
+    """Whether DDP would broadcast buffers before each forward. The newer keyword counts first."""
+    given = (ddp_kwargs.get(name) for name in ("forward_sync_buffers", "broadcast_buffers"))
+    return next((bool(value) for value in given if value is not None), True)
+
+
 def check_no_other_hook(config: RTXConfig, **hooks: object) -> None:
     """`hooks` are a front end's own arguments that would register a communication hook."""
     for name, hook in hooks.items():

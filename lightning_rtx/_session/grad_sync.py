@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_rtx._comm import Communicator, Stopwatch
 from lightning_rtx._compat import ddp as private
 from lightning_rtx._errors import ConfigError
+from lightning_rtx._params.sharded import ShardedModels
 from lightning_rtx._session.ddp import check_static_graph
 from lightning_rtx._session.reducer import Reducer
 from lightning_rtx._step import gradients
@@ -54,8 +54,11 @@ class GradSync:
         """If the exchange has begun and still waits for some gradients, an error that says so."""
         return None
 
-    def average_unfrozen(self, comm: Communicator) -> None:
-        """Average the gradients that the exchange leaves out. All ranks call this together."""
+    def complete_gradients(self, comm: Communicator) -> None:
+        """See to the gradients that the exchange has left out. All ranks call this together."""
+
+    def end_evaluation(self, *, only_if_begun: bool = False) -> None:
+        """Afterwards, no rank that had more batches to evaluate waits for this one's parameters."""
 
     def calling(self, model: nn.Module) -> AbstractContextManager[None]:
         """The context for a method of the model other than its `forward`."""
@@ -196,7 +199,7 @@ class DDPSync(GradSync):
         return next(filter(None, map(private.unfinished_reduction, self._living())), None)
 
     @torch.no_grad()
-    def average_unfrozen(self, comm: Communicator) -> None:
+    def complete_gradients(self, comm: Communicator) -> None:
         """DDP leaves out the parameters that were frozen when it was made."""
         is_averaged, self._is_averaged = self._is_averaged or comm.size == 1, True
         found = (reference() for reference in (() if is_averaged else self._frozen))
@@ -220,13 +223,18 @@ class DDPSync(GradSync):
 class ShardedSync(GradSync):
     """In stages 2 and 3, every backward reduces the gradients to the ranks that own their rows."""
 
-    def __init__(self, sharded: Any) -> None:
-        super().__init__()
-        self._sharded = sharded
+    def __init__(self, sharded: ShardedModels, local_parameters: set[int]) -> None:
+        self._sharded, self.local_parameters = sharded, local_parameters
         self._then: list[Callable[[], None]] = []
 
     def end_forward(self) -> None:
-        self._sharded.barrier()
+        self._sharded.end_forward()
+
+    def complete_gradients(self, comm: Communicator) -> None:
+        self._sharded.adopt_gradients()
+
+    def end_evaluation(self, *, only_if_begun: bool = False) -> None:
+        self._sharded.end_evaluation(only_if_begun=only_if_begun)
 
     @contextlib.contextmanager
     def backward(self, *, is_empty: bool) -> Iterator[None]:

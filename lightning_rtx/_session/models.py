@@ -35,8 +35,8 @@ from lightning_rtx._compat.modules import outside_compiled_code
 from lightning_rtx._config import RTXConfig, check, flatten
 from lightning_rtx._errors import ConfigError, RTXError
 from lightning_rtx._hooks import RunHook
-from lightning_rtx._params import ParameterStore, ShardingLayout
-from lightning_rtx._session.ddp import LazyDDP, ddp_arguments
+from lightning_rtx._params import ParameterStore, ShardingLayout, ignored_by_ddp
+from lightning_rtx._session.ddp import LazyDDP, ddp_arguments, shares_buffers
 from lightning_rtx._session.grad_sync import DDPSync, GradSync, ShardedSync
 from lightning_rtx._step.rollback import BufferSnapshot
 from lightning_rtx._transforms import Amp, ModelTransforms
@@ -143,6 +143,11 @@ class Models:
         """The ids of those that the user has told DDP to leave to each rank."""
         return self.ddp_sync.local_parameters
 
+    @property
+    def maps_checkpoints(self) -> bool:
+        """Whether to load by mmap. Windows could not replace such a file at the next save."""
+        return self.store.moves_state and sys.platform != "win32"
+
     def parameters(self) -> Iterator[Tensor]:
         return (parameter for model in self for parameter in model.parameters())
 
@@ -168,6 +173,13 @@ class Models:
         with self.stopwatch.paused(), self.monitor.explaining() if self.monitor else nullcontext():
             yield
 
+    @contextmanager
+    def collective(self) -> Iterator[None]:
+        """As `explaining`, for a call that all ranks make, and that may follow an evaluation."""
+        self.sync.end_evaluation(only_if_begun=True)
+        with self.explaining():
+            yield
+
     def close_monitor(self, error: BaseException | None = None) -> None:
         monitor, self.monitor, self._allows_lone_saves = self.monitor, None, False
         if monitor:
@@ -178,6 +190,7 @@ class Models:
         if model not in self:
             others = [other for other in (*self, *others) if other is not model]
             self._models.append(weakref.ref(model))
+            self.store.materialise(model)
             self.store.add_model(model, self.transforms.apply(model, others))
             self.buffers.watch(model)
 
@@ -223,11 +236,13 @@ class Models:
             self.comm,
             engine,
             self.world.device,
+            monitor=self.monitor,
             bucket_mb=keywords.get("bucket_cap_mb") or 25,
-            shares_buffers=ddp_kwargs.get("broadcast_buffers") is not False,
+            shares_buffers=shares_buffers(ddp_kwargs),
         )
         if self.store.sharded is not None:
-            self.sync = ShardedSync(self.store.sharded)
+            self.local_parameters.update(map(id, ignored_by_ddp(model)))
+            self.sync = ShardedSync(self.store.sharded, self.local_parameters)
 
     def watch(self, wrapper: Any) -> None:
         """Follow the calls of `wrapper`, in which the forward passes of a model start."""
@@ -295,19 +310,24 @@ class Models:
 
     def check_all_ranks_save(self) -> None:
         """Raise within seconds where gathering the shards would wait for ever."""
-        if self.layout.stage and (meeting := self.barrier.meet("")).missing:
-            self.barrier.check_none_lost(meeting)
+        if self.layout.stage and not self._have_all_come():
             raise RTXError(
-                f"With sharding, each rank holds a part of the state, so all must save together. "
-                f"Rank {meeting.missing[0]} has not made the same call. Move the call out of `if "
+                "With sharding, each rank holds a part of the state, so all must save together. "
+                "Another rank has not made the same call. Move the call out of `if "
                 "accelerator.is_main_process`: only the main process writes the shared files."
             )
 
+    def _have_all_come(self) -> bool:
+        if not self._allows_lone_saves:
+            return self.monitor is None or self.store.have_all_come()
+        self.barrier.check_none_lost(meeting := self.barrier.meet(""))
+        return not meeting.missing
+
     def warn_of_no_optimizer(self) -> None:
-        if self.store.sharded is not None and not self._optimizers:
+        if self.store.moves_state and not self._optimizers:
             warnings.warn(
-                "Sharding has replaced the model's parameters, and knows no optimizer. One that "
-                "was made earlier and not prepared trains nothing.",
+                "Sharding and offload act on a prepared optimizer, and none has been prepared. "
+                "Any other keeps all of its state on each card, and steps slowly on sharded rows.",
                 stacklevel=1,
             )
 

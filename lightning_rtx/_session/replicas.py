@@ -18,10 +18,9 @@ from lightning_rtx._comm import as_real
 from lightning_rtx._compat.autograd import has_own_dispatch, local_shard
 from lightning_rtx._errors import AgreedRingError
 from lightning_rtx._session.models import Models
-from lightning_rtx._step.gradients import parameters_of
+from lightning_rtx._step.gradients import checksum, parameters_of
 
 EVERY_STEPS, _EVERY_SECONDS = 100, 600.0
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ROUNDING = 1e-3
 _Key = tuple[str, int]
 """A name, and the number of ranks between which the value is sharded."""
@@ -60,12 +59,13 @@ class ReplicaCheck:
         With `only_models`, the optimizers' other parameters are left out.
         """
         self._steps_left, self._deadline = EVERY_STEPS - 1, time.monotonic() + _EVERY_SECONDS
+        models.store.wait()
         comm = models.comm
         values: _Values = {(name, 1): value for name, value in facts.items()}
         values |= _replicated(models, optimizers, only_models=only_models)
         values = {key: value for key, value in values.items() if key not in self._written}
         tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
-        mine = values | dict(zip(tensors, _numbers(map(_checksum, tensors.values())), strict=True))
+        mine = values | dict(zip(tensors, _numbers(map(checksum, tensors.values())), strict=True))
         degree = models.layout.degree if models.layout.stage else 1
         parts = ([item for item in mine.items() if (item[0][1] > 1) == s] for s in (False, True))
         digest = b"".join(hashlib.sha256(repr(part).encode()).digest() for part in parts)
@@ -174,12 +174,6 @@ def _plain(value: object) -> Tensor | float | None:
         return None
     with torch.no_grad():
         return as_real(Tensor.as_subclass(value, Tensor).detach())
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """The sum of the values' bits, which wraps round. It copies nothing, and any one bit shows."""
-    kind = _INTEGERS[tensor.itemsize]
-    return tensor.view(kind).sum(dtype=kind)
 
 
 def _norm(tensor: Tensor) -> Tensor:

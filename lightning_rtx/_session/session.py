@@ -1,8 +1,9 @@
 """The `Session`: backward, the agreement, the step or its rollback, and the checkpoint."""
 
+import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,11 +13,11 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_rtx import _notices, _workers
 from lightning_rtx._comm import RingEngine, RingStats
+from lightning_rtx._compat.autograd import has_step_hooks
 from lightning_rtx._config import AmpConfig, RTXConfig
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._data.sampler import UnevenSampler
 from lightning_rtx._durable import FORMAT, check_format
-from lightning_rtx._params import full_optimizer_state
 from lightning_rtx._session.backward import BackwardPasses, Observer
 from lightning_rtx._session.models import Models, World, check_device
 from lightning_rtx._session.pace import Pace, Row
@@ -102,6 +103,7 @@ class Session:
         self.untuned: list[tuple[nn.Module, Mapping[str, Any], Any]] = []
         """The arguments of `Models.distribute` for each model that waits for the tuner."""
         self._warned: set[str] = set()
+        self._wants_whole = True
         self._stats = self.models.ring.stats if self.models.ring else RingStats()
         self._host_seconds = self.models.ring.host_seconds if self.models.ring else 0.0
 
@@ -224,7 +226,7 @@ class Session:
         if error := models.sync.unfinished():  # other ranks may be waiting for those gradients
             raise error
         comm, scale = models.comm, self.state.scale.value
-        models.sync.average_unfrozen(comm)
+        models.sync.complete_gradients(comm)
         records, parameters = self.grads.records(state), state.parameters()
         check_device(parameters[0].device)  # a scaler by itself has known no device until now
         is_stale = state.phase is Phase.STEPPED and self.runs_every_backward
@@ -332,12 +334,12 @@ class Session:
         return found if all(are_clean) else found * math.nan
 
     def trained(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """The trained ones, of a list that the script may have made before they were sharded."""
-        return [p for p in dict.fromkeys(self.models.store.current(parameters)) if p.requires_grad]
+        return [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
 
     def norm(self, parameters: Sequence[Tensor], order: float) -> Tensor:
         """The norm of `.grad` as it stands. With sharded gradients, all ranks call this."""
-        shards = self.models.store.shards
+        if (shards := self.models.store.shards) > 1:
+            self.models.sync.complete_gradients(self.models.comm)
         return gradients.norm(parameters, float(order), self.models.comm, shards)
 
     def step(
@@ -378,6 +380,8 @@ class Session:
             return evaluate(), self.unscale(optimizer).is_clean
 
         result, decision = evaluate(runs_first), self.agree(optimizer)
+        if store.steps_on_masters and has_step_hooks(optimizer):  # which may read the gradients
+            self.unscale(optimizer)
         multiplier = state.unscale(in_step=True)
         if decision.is_clean and store.steps_on_masters:
             with self.models.transforms.stepping():
@@ -493,7 +497,12 @@ class Session:
         gathers = not (is_spread and self.models.barrier.missing_ranks())
         if self.state.residuals.kept and not gathers:
             warnings.warn(_RESIDUALS_LEFT_OUT, stacklevel=1)
-        return ({"ranges": ranges} if any(ranges) else {}) | {
+        replicated = self.models.store.replicated
+        optional = {
+            "ranges": any(ranges) and ranges,
+            "replicated_weights": replicated and replicated.state_dict(),
+        }
+        return {name: part for name, part in optional.items() if part} | {
             "format": FORMAT,
             "world_size": self.world.size or world.size,
             "steps": self.state.steps,
@@ -511,23 +520,37 @@ class Session:
         if "scaler" in saved:
             self.state.load_scaler_state(saved["scaler"], self.world.comm())
         self.state.steps = saved.get("steps", self.state.steps)
+        self.load_replicated_weights(saved)
         self.models.buffers.clear()
         for model, ranges in zip(self.models, saved.get("ranges", ()), strict=False):
             qat.load_ranges(model, ranges)
+
+    def load_replicated_weights(self, saved: Mapping[str, Any]) -> None:
+        if replicated := self.models.store.replicated:
+            replicated.load_state_dict(saved.get("replicated_weights", {}))
+
+    @contextlib.contextmanager
+    def saving(self, *, writes: bool) -> Iterator[None]:
+        """In this block, a rank that writes nothing gets placeholders for the others' shards."""
+        before, self._wants_whole = self._wants_whole, writes
+        try:
+            yield
+        finally:
+            self._wants_whole = before
 
     def model_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """The weights as a checkpoint holds them: whole, and the masters where there are any.
 
         With sharding, all ranks call this together.
         """
-        if self.models.store.shards > 1 or self.amp.level == "o2":
+        if self.models.store.gathers_weights:
             self.models.check_all_ranks_save()
-        weights = self.models.store.state_dict(model)
+        weights = self.models.store.state_dict(model, is_wanted=self._wants_whole)
         if self.data:  # a step that is under way will be run again, so its forward must not count
             self.models.buffers.rewind(model, weights)
         return weights
 
-    def optimizer_state_dict(self, optimizer: Optimizer, *, is_wanted: bool = True) -> Any:
-        """The optimizer's state, whole where it `is_wanted`. With sharding, all ranks call this."""
+    def optimizer_state_dict(self, optimizer: Optimizer) -> Any:
+        """The optimizer's whole state. With sharding, all ranks call this."""
         self.models.check_all_ranks_save()
-        return full_optimizer_state(optimizer, wanted=is_wanted)
+        return self.models.store.optimizer_state_dict(optimizer, is_wanted=self._wants_whole)

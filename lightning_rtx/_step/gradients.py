@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_rtx._comm import Communicator
+from lightning_rtx._comm import Communicator, as_real
 from lightning_rtx._compat.autograd import flattened, foreach, local_shard, sparse_values
 
 _SMALL_NUMEL = 2048
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -36,9 +37,15 @@ def weakly(parameter: Tensor) -> Reference:
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """A copy on the CPU. For a `DTensor`, all ranks call this together."""
+    """A copy on the CPU. For a sharded tensor, all ranks call this together."""
     full = tensor if local_shard(tensor) is tensor else tensor.full_tensor()
     return full.detach().to("cpu", copy=True)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The sum of the values' bits, which wraps round. It copies nothing, and any one bit shows."""
+    values = as_real(tensor.detach())
+    return values.view(kind := _INTEGERS[values.itemsize]).sum(dtype=kind)
 
 
 def _groups(parameters: Iterable[Tensor]) -> list[dict[int, Tensor]]:

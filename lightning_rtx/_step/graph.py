@@ -16,6 +16,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from lightning_rtx._compat import autograd
+from lightning_rtx._compat.modules import without_subclass_dispatch
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,8 @@ class EmptyLosses:
             return (empty_sparse(found) if found is not None and found.is_sparse else None,)
 
         # A leaf's node, and its hooks, live only as long as something holds it.
-        nodes = [get_gradient_edge(leaf).node for leaf in leaves]
+        with without_subclass_dispatch():  # or a sharded one would be gathered
+            nodes = [get_gradient_edge(leaf).node for leaf in leaves]
         self._handles += [node.register_prehook(drop) for node in nodes]
         autograd.at_end_of_backward(lambda: self.remove_hooks(nodes))
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from tests.compare import assert_same_on_all_ranks, bits, gathered
@@ -95,7 +94,7 @@ def comparing_replicas(job):
         first, *others = filter(None, gathered(used))  # a rank may have left its batch out
         assert all(theirs == first for theirs in others), "the ranks used different weights"
         used.clear()
-        held = [p for p in net.parameters() if not isinstance(p, DTensor)]
-        assert_same_on_all_ranks([*held, *(p.grad for p in held if p.grad is not None)])
+        held = [each for p in net.parameters() for each in (p, p.grad) if each is not None]
+        assert_same_on_all_ranks([each for each in held if not hasattr(each, "to_local")])
 
     return replace(job, loss=loss, watch=watch)

@@ -375,11 +375,11 @@ class RTXAccelerator(Checkpoints):
         cursor, active = self._cursor, self.gradient_state.active_dataloader
         if not (cursor and cursor.index is not None and loader.follows(active)):
             return None
-        with self._session.models.explaining():
+        with self._session.models.collective():
             return loader.gather_ragged(data, cursor, self.device, **how)
 
     def wait_for_everyone(self) -> None:
-        with self._session.models.explaining():
+        with self._session.models.collective():
             super().wait_for_everyone()
 
     def gather(self, tensor: Any) -> Any:
@@ -389,11 +389,11 @@ class RTXAccelerator(Checkpoints):
             if self.config.elasticity.shares
             else None
         )
-        with self._session.models.explaining():
+        with self._session.models.collective():
             return super().gather(tensor) if found is None else found
 
     def reduce(self, *args: Any, **kwargs: Any) -> Any:
-        with self._session.models.explaining():
+        with self._session.models.collective():
             return super().reduce(*args, **kwargs)
 
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:

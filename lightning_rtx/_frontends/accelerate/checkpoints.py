@@ -13,6 +13,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import SCALER_NAME
 from torch import nn
+from torch.utils.serialization import config as serialization_config
 
 from lightning_rtx import _folders
 from lightning_rtx._comm import SingleRank
@@ -24,6 +25,7 @@ from lightning_rtx._frontends.accelerate.loader import ElasticShard
 from lightning_rtx._frontends.accelerate.optimizer import SchedulerStart
 from lightning_rtx._frontends.ddp import LossScaler
 from lightning_rtx._frontends.loop import Loop
+from lightning_rtx._params import gather_for_save
 from lightning_rtx._session import Session
 from lightning_rtx._session.receiving import checkpoint_of_rank_zero
 from lightning_rtx._session.saving import PATIENCE_SECONDS, saving_folder
@@ -50,6 +52,25 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         """Whole weights, and the masters under o2. With sharding, all ranks call it together."""
         return self._session.model_state_dict(self.unwrap_model(model) if unwrap else model)
+
+    @property
+    def _writes(self) -> bool:
+        is_local = self.project_configuration.save_on_each_node
+        return self.is_local_main_process if is_local else self.is_main_process
+
+    def save(self, obj: Any, *args: Any, **kwargs: Any) -> None:
+        """Sharded tensors are gathered, so all ranks call this if there are any."""
+        if self._session.models.store.shards > 1:
+            obj = gather_for_save(obj, is_wanted=self._writes)
+        super().save(obj, *args, **kwargs)
+
+    def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        session = self._session
+        if self._writes or not session.models.layout.stage:
+            super().save_model(model, *args, **kwargs)
+            return
+        with session.saving(writes=False):
+            self.get_state_dict(model)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         """The elastic loader is at its place after `load_state`, and does not skip again."""
@@ -79,7 +100,7 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in stock, the main process may call it alone. With sharding, all ranks must."""
         session, settings, numbered = self._session, self.project_configuration, self._numbered
-        writes = self.is_local_main_process if settings.save_on_each_node else self.is_main_process
+        writes = self._writes
         folder = numbered / f"checkpoint_{self.save_iteration}" if numbered else Path(output_dir)
         if numbered and folder.exists():
             raise ValueError(
@@ -95,6 +116,7 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
         outside = numbered.resolve().parent if numbered else None
         with (
             saving_folder(session.models, folder, writes=writes, outside=outside) as draft,
+            session.saving(writes=writes),
             self._in_given_folder() as overrides,
             self.register_save_state_pre_hook(add_ours),
         ):
@@ -131,14 +153,15 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
             # Each rank that took part in the save has left its random state.
             savers = list(filter(_folders.RANDOM_STATES.fullmatch, os.listdir(folder)))
             session.models.barrier.was_joint |= len(savers) > 1
-            if session.models.store.shards > 1:
+            if session.models.layout.stage == 3:
                 models[:] = map(_ShardedModel, models)
 
-        if session.models.layout.stage:  # the whole state may not fit on a card
+        if session.models.store.moves_state:  # the whole state may not fit on a card
             kwargs.setdefault("map_location", "cpu")
         with (
             contextlib.closing(Overrides()) as overrides,
             self.register_load_state_pre_hook(read_ours),
+            mapping_files(session),
         ):
             overrides.set(self, "scaler", None)  # whose file need not be there
             super().load_state(folder, *args, **kwargs)
@@ -150,6 +173,12 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
                 scheduler.rescale(saved["world_size"], self.num_processes, warns=bool(session.data))
         if session.data and session.data.has_stream_place and self._stream_loader is not None:
             self._stream_loader.iteration = session.data.position[0]
+
+
+def mapping_files(session: Session) -> contextlib.AbstractContextManager[Any]:
+    """Let `torch.load` map its files, where each rank of a machine would read all of the state."""
+    is_mapped = session.models.maps_checkpoints or serialization_config.load.mmap
+    return serialization_config.patch("load.mmap", is_mapped)  # type: ignore[attr-defined]
 
 
 def _by_number(folder: Path) -> list[Path]:

@@ -72,7 +72,7 @@ class TrainerPrecision(PrecisionBase, _Base):
 
     def _begin_run(self, config: RTXConfig, world: World) -> None:
         """Each of `fit`, `validate`, `test` and `predict` is a run. It starts from fp32 weights."""
-        self._session.models.store.restore_fp32()
+        self._session.models.store.restore_exact()
         self._loop.begin(Session(config, self._amp, world, self._session.state))
 
     def convert_module(self, module: Any) -> Module:
@@ -287,7 +287,8 @@ class TrainerPrecision(PrecisionBase, _Base):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         session = self._session
         # Lightning files a subclass's state under that class's name.
-        checkpoint[_KEY] = self.state_dict() | session.state_dict()["scaler"]
+        checkpoint[_KEY] = self.state_dict() | (ours := session.state_dict())["scaler"]
+        checkpoint[_KEY] |= {name: ours[name] for name in ours.keys() & {"replicated_weights"}}
         if self._due:
             self._due.save(checkpoint)
         if self.scaler.is_enabled():
@@ -299,6 +300,7 @@ class TrainerPrecision(PrecisionBase, _Base):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._due:
             self._due.load(checkpoint)
+        self._session.load_replicated_weights(checkpoint.get(_KEY, {}))
         for key in (_KEY, _STOCK_KEY, "native_amp_scaling_state"):
             if key in checkpoint:
                 self.load_state_dict(checkpoint[key])

@@ -2,7 +2,8 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from lightning_rtx._frontends.trainer.elasticity import ElasticityCallback
 from lightning_rtx._frontends.trainer.lockstep import Lockstep, stop_together_on_signals
 from lightning_rtx._frontends.trainer.resume import Due
 from lightning_rtx._frontends.trainer.training_step import NoBatch
+from lightning_rtx._params import has_meta_tensors, make_whole
 from lightning_rtx._session import tuning
 from lightning_rtx._session.ddp import check_static_graph
 from lightning_rtx._session.receiving import checkpoint_of_rank_zero
@@ -35,6 +37,7 @@ else:
     _Base = object
 
 _CONFIG = "lightning_rtx_config"
+_SAVES = pl.Trainer.save_checkpoint, pytorch_lightning.Trainer.save_checkpoint
 
 
 class TrainerStrategy(StrategyBase, _Base):
@@ -60,6 +63,7 @@ class TrainerStrategy(StrategyBase, _Base):
         """The Trainer's accumulation before and after the config changed it."""
         self._overrides = Overrides()
         self._has_started = self._has_failed = False
+        self._loads_late: bool | None = None
 
     def _take_over(self, config: ConfigSource) -> None:
         super()._take_over(config)
@@ -98,6 +102,7 @@ class TrainerStrategy(StrategyBase, _Base):
         self._configure_plugin()
         self._plugin._begin_run(self.config, self._world())
         self._has_failed = self._has_started = False
+        self._loads_late = None
         self._overrides.close()
         connector = loops.checkpoint_connector(self._trainer)
         self._overrides.put(connector, "resume_start", self._resume_as_rank_zero)
@@ -114,7 +119,10 @@ class TrainerStrategy(StrategyBase, _Base):
         path = Path(checkpoint_path) if isinstance(checkpoint_path, str | Path) else None
         is_latest = path is not None and path.name.startswith(("last", "hpc_ckpt_"))
         comm = self._world().comm()
-        with checkpoint_of_rank_zero(comm, path, is_latest=is_latest) as found:
+        with (
+            checkpoint_of_rank_zero(comm, path, is_latest=is_latest) as found,
+            self._mapping_checkpoints(),
+        ):
             original(checkpoint_path if found in (None, path) else str(found), *args, **kwargs)
         first = comm.broadcast_object(path and checkpoint_path, 0)
         if found != path:  # a received copy is gone by now
@@ -139,10 +147,10 @@ class TrainerStrategy(StrategyBase, _Base):
         if not (found := [each for each in trainer.callbacks if isinstance(each, kinds)]):
             return
         highest = max(sharding.tuning_range or [3]) if sharding.enable_tuning else sharding.stage
-        if models.layout.stage and highest > 1:
+        if models.layout.stage and highest > 2:
             raise ConfigError(
                 f"{type(found[0]).__name__} cannot be used with sharding.stage {highest}, since it "
-                "reads whole weights between steps. Use stage 1."
+                "reads whole weights between steps. Use stage 1 or 2."
             )
         # They pair buffers by position, so their copy needs qat's too. Faults are reported later,
         # when the model has all of its layers.
@@ -182,18 +190,40 @@ class TrainerStrategy(StrategyBase, _Base):
             }
             if self.world_size > 1:
                 Lockstep(trainer, self._session, self._overrides)
+                self._overrides.put(
+                    trainer.fit_loop.epoch_loop.val_loop, "on_run_end", self._end_validation
+                )
+
+    def _end_validation(self, original: Callable[[], Any]) -> Any:
+        self._session.models.sync.end_evaluation()
+        return original()
 
     def on_train_start(self) -> None:
         super().on_train_start()
         self._plugin._due.catch_up(is_elastic=self._session.data is not None)
 
     def reduce(self, *args: Any, **kwargs: Any) -> Any:
-        with self._explaining():
+        with self._collective():
             return super().reduce(*args, **kwargs)
 
+    @contextlib.contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        """Lightning calls `configure_model` in this context."""
+        store, module = self._session.models.store, self._trainer.lightning_module
+        with store.building(module) if self._is_fitting else contextlib.nullcontext():
+            yield
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        """A model on the meta device gets its memory in `setup`. The answer holds for the run."""
+        if self._loads_late is None and self._plugin and (module := self.lightning_module):
+            self._loads_late = self._session.models.layout.stage == 3 and has_meta_tensors(module)
+        return bool(self._loads_late)
+
     def model_to_device(self) -> None:
-        is_sharded = self._is_fitting and self._session.models.layout.stage > 1
+        is_sharded = self._is_fitting and self._session.models.layout.stage > 2
         if not is_sharded or self.config.tuning.enable:
+            make_whole(self._trainer.lightning_module)
             super().model_to_device()
 
     def configure_ddp(self) -> None:
@@ -246,12 +276,25 @@ class TrainerStrategy(StrategyBase, _Base):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None
-        return self._session.model_state_dict(self.lightning_module)
+        with self._saving():
+            return self._session.model_state_dict(self.lightning_module)
+
+    def _saving(self) -> AbstractContextManager[None]:
+        return self._session.saving(writes=self.is_global_zero or not is_called_by(*_SAVES))
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if self._session.models.layout.stage:
-            return self._session.optimizer_state_dict(optimizer, is_wanted=self.is_global_zero)
+            with self._session.saving(writes=self.is_global_zero):
+                return self._session.optimizer_state_dict(optimizer)
         return super().optimizer_state(optimizer)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if not self.config.offload.enable:
+            super().load_optimizer_state_dict(checkpoint)
+            return
+        # Lightning would then move the state to the card.
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(state)
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
         super().load_model_state_dict(checkpoint, strict)
@@ -263,10 +306,7 @@ class TrainerStrategy(StrategyBase, _Base):
     ) -> None:
         if self.lightning_module and (ranges := qat.ranges_of(self.lightning_module)):
             checkpoint = checkpoint | {qat.CHECKPOINT_KEY: ranges}
-        is_joint = is_called_by(
-            pl.Trainer.save_checkpoint, pytorch_lightning.Trainer.save_checkpoint
-        )
-        self._save(checkpoint, filepath, storage_options, is_joint=is_joint)
+        self._save(checkpoint, filepath, storage_options, is_joint=is_called_by(*_SAVES))
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
@@ -281,7 +321,8 @@ class TrainerStrategy(StrategyBase, _Base):
             models = self._session.models
             models.release(orderly=not self._has_failed)
             if private.start_method(self) != "popen" and not self._has_failed:
-                models.store.restore_fp32()  # the main process gets only the `state_dict`
+                models.store.restore_exact()  # the main process gets only the `state_dict`
+                make_whole(self._trainer.lightning_module)
             self._session.close()
         super().teardown()
 

@@ -32,6 +32,8 @@ class Checkpoints(Trainer):  # type: ignore[misc]
     control: Any
     _rtx_due: dict[str, bool]
     """What is still to do for the latest step: its evaluation, and the end of its epoch."""
+    _rtx_weights: Any = None
+    """During `save_model`, the whole and exact weights, where the model's own are not."""
     _rtx_is_ours = True
     """False if the stock Trainer has saved over our checkpoint."""
 
@@ -119,12 +121,46 @@ class Checkpoints(Trainer):  # type: ignore[misc]
             redirected.finish()
         return result
 
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """With sharding, all ranks call this together. The stock method acts on the first alone."""
+        session = self._rtx_session
+        if session.models.store.gathers_weights and (self.args.should_save or self._rtx_is_sharded):
+            with session.saving(writes=self.args.should_save):
+                self._rtx_weights = self.accelerator.get_state_dict(self.model)
+        try:
+            super().save_model(*args, **kwargs)
+        finally:
+            self._rtx_weights = None
+
+    @property
+    def _rtx_is_sharded(self) -> bool:
+        return bool(self._rtx_session.models.layout.stage)
+
+    @private.save_optimizer.override
+    def _save_whole_optimizer(self, output_dir: str) -> None:
+        if self._rtx_is_sharded and not self.args.should_save:
+            with self._rtx_session.saving(writes=False):
+                self.optimizer.state_dict()
+        private.save_optimizer(super())(output_dir)
+
+    @private.load_optimizer.override
+    def _load_optimizer_on_the_host(self, checkpoint: str | None) -> None:
+        """The stock method would put the whole state on each card."""
+        session, device = self._rtx_session, self.args.device
+        if session.models.store.moves_state:
+            private.arguments_device.set(self.args, torch.device("cpu"))
+        try:
+            with checkpoints.mapping_files(session):
+                private.load_optimizer(super())(checkpoint)
+        finally:
+            private.arguments_device.set(self.args, device)
+
     @private.save_model.override
     def _save_with_masters(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        if state_dict is not None or self._rtx_session.amp.level != "o2":
-            private.save_model(super())(output_dir, state_dict)
+        is_ours = state_dict is None and self._rtx_weights is not None
+        private.save_model(super())(output_dir, self._rtx_weights if is_ours else state_dict)
+        if not is_ours or self._rtx_session.amp.level != "o2":
             return
-        private.save_model(super())(output_dir, self.accelerator.get_state_dict(self.model))
         # It wrote the half weights' dtype, to which `from_pretrained` would round the masters.
         path = Path(output_dir or self.args.output_dir, "config.json")
         if self.args.should_save and path.exists():

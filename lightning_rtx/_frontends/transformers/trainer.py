@@ -117,12 +117,16 @@ class RTXTrainer(Checkpoints):
                 "gradient_merge.avg=False is not allowed with RTXTrainer, since transformers "
                 "divides the loss itself."
             )
-        for name in ("sharding", "tuning"):
-            if getattr(config, name).enable:
-                raise ConfigError(
-                    f"{name} cannot be used with RTXTrainer, since transformers wraps the model "
-                    "itself and saves on one rank. Use RTXAccelerator, or turn the section off."
-                )
+        if config.tuning.enable:
+            raise ConfigError(
+                "tuning cannot be used with RTXTrainer, since transformers wraps the model itself. "
+                "Use RTXAccelerator, or turn the section off."
+            )
+
+    @private.move_model.override
+    def _move_unless_sharded(self, *args: Any, **kwargs: Any) -> None:
+        if self._rtx_session.models.layout.stage < 3:
+            private.move_model(super())(*args, **kwargs)
 
     def _replace_accelerator(self) -> None:
         args, stock = self.args, self.accelerator

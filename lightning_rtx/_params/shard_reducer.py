@@ -1,0 +1,116 @@
+"""Stages 2 and 3: take whole gradients through the ring, and keep this rank's rows of their mean."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_rtx._comm import PlanCache, RingEngine, tiling
+from lightning_rtx._comm.hierarchy import HierarchicalReduce
+from lightning_rtx._comm.plan import Plan
+from lightning_rtx._params.partition import rows_in
+from lightning_rtx._params.sharded_tensor import Shard, ShardedTensor, ShardGroup, shard_of
+
+_KEPT_PLANS = 1024
+
+
+class ShardReducer:
+    """Adds this rank's rows of each mean to `grad`, which is a `ShardedTensor`."""
+
+    def __init__(self, engine: RingEngine, reduce: HierarchicalReduce, group: ShardGroup) -> None:
+        self.parameters: list[Tensor] = []
+        self.names: list[str] = []
+        """Those of the parameters' residuals."""
+        self.pending: dict[int, Tensor] = {}
+        """This rank's own gradients, until their reduction begins."""
+        self._engine, self._reduce, self._group = engine, reduce, group
+        self._plans: PlanCache[list[Plan]] = PlanCache(_KEPT_PLANS)
+        self._served: dict[int, Tensor] = {}
+        """Means to which this rank has added nothing, and perhaps no other either."""
+        self._fed: set[int] = set()
+
+    def reduce(self, numbers: Sequence[int]) -> None:
+        """All ranks give the same parameters. One that has no gradient here counts as zero."""
+        for dtype in dict.fromkeys(self.parameters[number].dtype for number in numbers):
+            members = tuple(n for n in numbers if self.parameters[n].dtype == dtype)
+            own = {number for number in members if number in self.pending}
+            flat = torch.cat([self._take(number) for number in members])
+            plans = self._plans.get(members, functools.partial(self._make_plans, members))
+            has_residues = self._engine.config.error_feedback and plans[0].is_lossy
+            residues = [torch.empty_like(flat) for _ in plans] if has_residues else []
+            if residues:
+                self._feed(members, own, flat, residues[0])
+            keep = functools.partial(self._keep, members, own, flat, plans, residues)
+            self._reduce.submit(plans, flat, keep, residues)
+        if not self._engine.config.overlap:
+            self._reduce.drain()
+
+    def finish(self, used: Collection[int]) -> None:
+        """Wait for all reductions. `used` are the parameters for which any rank had a gradient."""
+        self._reduce.drain()
+        served, self._served, self._fed = self._served, {}, set()
+        for number in served.keys() & used:
+            self._add(self.parameters[number], served[number])
+
+    def adopt_gradients(self) -> None:
+        """Keep only this rank's rows of any whole gradient that the user has assigned."""
+        for parameter in self.parameters:
+            if not isinstance(gradient := parameter.grad, ShardedTensor | None):
+                parameter.grad = ShardedTensor.of(self._group.cut(gradient.to_dense()))
+
+    def _take(self, number: int) -> Tensor:
+        if number in self.pending:
+            return self.pending.pop(number).detach().to_dense().reshape(-1)
+        return self.parameters[number].new_zeros(self.parameters[number].numel())
+
+    def _make_plans(self, members: Sequence[int]) -> list[Plan]:
+        dtype, pieces = self.parameters[members[0]].dtype, []
+        for shape in (self.parameters[number].shape for number in members):
+            layout = tiling.parameter_layout(shape, self._engine.codec_for(dtype))
+            pieces += self._reduce.pieces(layout, rows_in(shape))
+        return self._reduce.plans(pieces, dtype)
+
+    def _views(self, members: Sequence[int], flat: Tensor) -> list[Tensor]:
+        shapes = [self.parameters[number].shape for number in members]
+        parts = flat.split([shape.numel() for shape in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def _feed(self, members: Sequence[int], own: set[int], flat: Tensor, residue: Tensor) -> None:
+        assert self._engine.residuals is not None
+        if not self._fed.isdisjoint(own):  # whose residuals are still being written
+            self._reduce.drain()
+        self._fed |= own
+        views = zip(members, self._views(members, flat), self._views(members, residue), strict=True)
+        for number, part, error in views:
+            if number in own:
+                named = [(self.names[number], self.parameters[number])]
+                self._engine.residuals.feed(named, part.view(-1), error.view(-1))
+
+    def _keep(
+        self,
+        members: Sequence[int],
+        own: set[int],
+        flat: Tensor,
+        plans: Sequence[Plan],
+        residues: Sequence[Tensor],
+    ) -> None:
+        rows_of = self._group.rows_of
+        for number, mean in zip(members, self._views(members, flat), strict=True):
+            if number in own:
+                self._add(self.parameters[number], rows_of(mean).clone())
+            else:
+                self._served[number] = rows_of(mean) + self._served.get(number, 0)
+        for first, *later in zip(*(self._views(members, each) for each in residues), strict=True):
+            if plans[0].is_direct:  # in which an owner rounds none of its own rows
+                rows_of(first).zero_()
+            for error in later:  # of the mean of a group, which one of its ranks must make up for
+                rows_of(first).add_(rows_of(error), alpha=self._group.degree)
+
+    def _add(self, parameter: Tensor, rows: Tensor) -> None:
+        if isinstance(held := parameter.grad, ShardedTensor):
+            shard_of(held).rows.add_(rows)
+            return
+        if held is not None:
+            rows += self._group.rows_of(held)
+        parameter.grad = ShardedTensor.of(Shard(rows, parameter.shape, self._group))

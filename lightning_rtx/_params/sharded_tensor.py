@@ -1,0 +1,486 @@
+"""A tensor of which each rank holds some rows, and on which every operation is that of the whole.
+
+It is a placeholder of the whole shape, so autograd and the user's hooks treat a parameter as before.
+An elementwise edit runs on this rank's rows, and a norm needs one number from each rank. Any other
+operation gathers the tensor first, for which all ranks must come to it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rtx._comm import Communicator, Turnstile
+from lightning_rtx._comm.hierarchy import row_counts
+from lightning_rtx._compat.autograd import version_of
+from lightning_rtx._compat.modules import map_tensors, tensors_in, without_subclass_dispatch
+from lightning_rtx._errors import ConfigError, RTXError
+from lightning_rtx._modules import untracked
+from lightning_rtx._params.collecting import collect_rows, placeholder
+from lightning_rtx._params.partition import rows_in, split_rows
+
+_DATA: Any = Tensor.data
+_KEY = "_lightning_rtx_shard"
+_METADATA = frozenset(
+    """__dir__ __hash__ __len__ _has_compatible_shallow_copy_type _is_view backward detach_ dim
+    element_size empty_like full_like get_device grad has_names is_complex is_conj is_floating_point
+    is_inference is_neg is_pinned is_same_size is_shared is_signed ndimension nelement new new_empty
+    new_full new_ones new_tensor new_zeros numel ones_like rand_like randint_like randn_like
+    register_hook register_post_accumulate_grad_hook requires_grad_ result_type retain_grad size
+    storage_offset untyped_storage zeros_like""".split()  # noqa: SIM905
+)
+_VALUE_PROPERTIES = ("data", "T", "mT", "H", "mH", "real", "imag")
+_CASTS = (
+    "to",
+    "cpu",
+    "cuda",
+    "contiguous",
+    "type",
+    "type_as",
+    "float",
+    "half",
+    "bfloat16",
+    "double",
+)
+_ELEMENTWISE = frozenset(
+    """__iadd__ __idiv__ __imul__ __isub__ __itruediv__ abs_ add_ addcdiv_ addcmul_ clamp_ clamp_max_
+    clamp_min_ clip_ copy_ div_ fill_ lerp_ masked_fill_ mul_ nan_to_num_ neg_ sign_ sub_
+    zero_""".split()  # noqa: SIM905
+)
+_OVERWRITING = ("normal_", "uniform_", "kaiming_uniform_", "constant_")
+
+
+class ShardGroup:
+    """The ranks among which tensors are cut. `world` may hold several such groups."""
+
+    def __init__(self, world: Communicator, degree: int) -> None:
+        self.world, self.degree, self.rank = world, degree, world.rank % degree
+        self.turnstile = Turnstile(world)
+        self.is_building = False
+        """While a model is being built, the first rank's values count."""
+
+    def counts(self, shape: torch.Size) -> list[int]:
+        return row_counts(rows_in(shape), self.degree)
+
+    def rows_of(self, whole: Tensor) -> Tensor:
+        """This rank's rows, as a view that may be empty."""
+        return split_rows(whole, self.counts(whole.shape))[self.rank]
+
+    def cut(self, whole: Tensor) -> "Shard":
+        rows = self.rows_of(whole.detach()).clone(memory_format=torch.contiguous_format)
+        return Shard(rows, whole.shape, self)
+
+    def meet(self, shape: torch.Size | None = None) -> None:
+        """Raise where a collective would wait for ever."""
+        if self.is_building:
+            self.world.require_same({"the tensor that building the model has come to": shape})
+        elif not self.turnstile.have_all_come():
+            raise RTXError(
+                f"Rank {self.world.rank} needs a whole tensor of which each rank holds some rows, "
+                "and another rank has not come to the same operation. With sharding, read, copy "
+                "and save such weights and gradients on all ranks. For a checkpoint, call the "
+                "front end's own save or get_state_dict on all ranks."
+            )
+
+    def of_first_rank(self, whole: Tensor) -> Tensor:
+        """Overwrite a tensor with the first rank's, and return it in contiguous form."""
+        self.world.share(values := whole.detach().contiguous(), 0)
+        return values
+
+
+class Owner(Protocol):
+    """The run that gathers a parameter for its module's calls."""
+
+    def fetch(self, shard: "Shard") -> Tensor | None:
+        """Inside a forward or a backward, give the whole tensor without waiting for all ranks."""
+
+    def on_edit(self, shard: "Shard") -> None: ...
+
+
+@dataclass(eq=False)
+class Shard:
+    """This rank's rows of a tensor. Aliases, such as `data` and `detach()`, share one."""
+
+    rows: Tensor
+    shape: torch.Size
+    group: ShardGroup
+    owner: Owner | None = None
+    edits: int = 0
+    is_exposed: bool = False
+    """Whether `data` has been read while the parameter was whole, so that it may be edited."""
+    loaded: Tensor | None = None
+    """While the model is being built, the whole tensor that was last copied into it."""
+
+    def gather(self, device: torch.device | None) -> Tensor:
+        counts = self.group.counts(self.shape)
+        return collect_rows(
+            self.group.world, self.rows, counts, self.shape, self.rows.dtype, device
+        )
+
+    def note_edit(self) -> None:
+        self.edits, self.loaded = self.edits + 1, None
+        if self.owner:
+            self.owner.on_edit(self)
+
+
+def reads_only_metadata(func: Any) -> bool:
+    """Whether a function that `__torch_function__` is given does not depend on any values."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        return getattr(func.__self__, "__name__", "") not in _VALUE_PROPERTIES
+    return name in _METADATA
+
+
+def shard_of(tensor: Tensor) -> Shard:
+    return vars(tensor)[_KEY]
+
+
+def set_data(tensor: Tensor, values: Tensor) -> None:
+    """Assign to `data` past any subclass."""
+    with untracked():
+        _DATA.__set__(tensor, values)
+
+
+def whole_data(tensor: Tensor) -> Tensor:
+    with untracked():
+        return _DATA.__get__(tensor)
+
+
+def become_sharded(tensor: Any, shard: Shard) -> None:
+    """Turn a parameter into a sharded one in place, or give a sharded tensor other rows."""
+    if isinstance(tensor, nn.Parameter):
+        tensor.__class__ = ShardedParameter
+    vars(tensor)[_KEY] = shard
+    set_data(tensor, placeholder(shard.shape, shard.rows.dtype, shard.rows.device))
+
+
+def become_whole(tensor: Any, values: Tensor) -> None:
+    tensor.__class__ = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
+    del vars(tensor)[_KEY]
+    set_data(tensor, values)
+
+
+class ShardedTensor(Tensor):
+    """A gradient in stages 2 and 3, or an alias of a parameter in stage 3."""
+
+    @staticmethod
+    def of(shard: Shard) -> "ShardedTensor":
+        with untracked():
+            tensor = placeholder(shard.shape, shard.rows.dtype, shard.rows.device).data
+        tensor.__class__ = ShardedTensor
+        vars(tensor)[_KEY] = shard
+        return tensor  # type: ignore[return-value]
+
+    @property
+    def _local_tensor(self) -> Tensor:
+        return shard_of(self).rows
+
+    def to_local(self) -> Tensor:
+        """This rank's rows."""
+        return shard_of(self).rows
+
+    def full_tensor(self) -> Tensor:
+        """A copy of the whole tensor, through which gradients flow. All ranks call this."""
+        return self.clone()
+
+    def _plain(self) -> Tensor:
+        values = self.detach().clone()
+        plain = nn.Parameter(values, False) if isinstance(self, nn.Parameter) else values
+        vars(plain).update({name: value for name, value in vars(self).items() if name != _KEY})
+        return plain.requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self._plain())
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"sharded tensor of shape {list(self.shape)} and {self.dtype}"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if reads_only_metadata(func):
+            with without_subclass_dispatch():
+                return func(*args, **kwargs)
+        if name == "__set__":
+            return _assign(*args)
+        name = func.__self__.__name__ if name == "__get__" else name
+        if name.startswith("_foreach_") and hasattr(Tensor, op := name.removeprefix("_foreach_")):
+            rows = (
+                [each[i] if isinstance(each, list | tuple) else each for each in args]
+                for i in range(len(args[0]))
+            )
+            return [getattr(first, op)(*rest, **kwargs) for first, *rest in rows]
+        with without_subclass_dispatch():
+            result = _without_gathering(func, name, args, kwargs) if args else NotImplemented
+            return _on_wholes(func, name, args, kwargs) if result is NotImplemented else result
+
+
+class ShardedParameter(ShardedTensor, nn.Parameter):
+    """The user's own parameter in stage 3, outside the calls of its module."""
+
+
+class _Exposing(Tensor):
+    """Notes the use of `data`, since an edit through it leaves no other trace."""
+
+    __torch_function__ = nn.Parameter.__torch_function__
+
+    @property
+    def data(self) -> Tensor:
+        shard_of(self).is_exposed = True
+        return whole_data(self)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        shard_of(self).is_exposed = True
+        set_data(self, values)
+
+
+class UnshardedParameter(_Exposing, nn.Parameter):
+    """The same parameter while its module is being called, when it holds the whole values."""
+
+    def alias(self) -> Tensor:
+        """A view that keeps these values after the call."""
+        view = self.view_as(self)
+        view.__class__ = _Exposing
+        vars(view).update(vars(self))
+        return view
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+def _assign(tensor: Tensor, values: Tensor) -> None:
+    """Rebind `data`. As in torch, aliases from before keep the old values."""
+    if not isinstance(tensor, ShardedTensor):
+        set_data(tensor, values.clone())
+        return
+    old = shard_of(tensor)
+    is_alike = (values.shape, values.device) == (old.shape, old.rows.device)
+    if old.owner and not (is_alike and values.dtype == old.rows.dtype):
+        raise ConfigError(
+            "A sharded parameter cannot change its shape, dtype or device during the run. Change "
+            "the model before it is set up, or use sharding.stage 1."
+        )
+    if isinstance(values, ShardedTensor):
+        new = replace(shard_of(values))
+    elif is_alike:
+        new = old.group.cut(values)
+    else:
+        become_whole(tensor, values)
+        return
+    new.owner, new.edits, old.owner = old.owner, old.edits, None
+    become_sharded(tensor, new)
+    if values.dtype == old.rows.dtype:
+        new.note_edit()
+
+
+def _without_gathering(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Give the result of an operation that needs no other rank's rows, else `NotImplemented`."""
+    tensor, *rest = args
+    if not isinstance(tensor, ShardedTensor):
+        return (
+            func(*args, **kwargs)
+            if name in _CASTS and isinstance(tensor, Tensor)
+            else NotImplemented
+        )
+    shard, needs_grad = shard_of(tensor), tensor.requires_grad and torch.is_grad_enabled()
+    if name in ("data", "detach"):
+        return ShardedTensor.of(shard)
+    if name in ("stride", "is_contiguous"):
+        return func(torch.empty(shard.shape, device="meta"), *rest, **kwargs)
+    if name in ("data_ptr", "storage", "set_", "resize_"):
+        raise RTXError(
+            f"A sharded tensor has no memory of its own for {name}. Use its full_tensor(), on all "
+            "ranks, or the front end's get_state_dict."
+        )
+    if name in _CASTS:
+        cast = func(empty := shard.rows.new_empty(0), *map_tensors(Tensor.detach, rest), **kwargs)
+        if cast is empty or not isinstance(cast, Tensor):
+            return tensor if cast is empty else cast
+        if cast.device == empty.device and cast.dtype != empty.dtype and not needs_grad:
+            return ShardedTensor.of(Shard(shard.rows.to(cast.dtype), shard.shape, shard.group))
+    if name in _ELEMENTWISE:
+        return _edit(func, name, args, kwargs)
+    if name in ("norm", "linalg_vector_norm") and not needs_grad:
+        return _norm(shard, rest, kwargs)
+    return NotImplemented
+
+
+def _edit(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    shard, others = shard_of(args[0]), tensors_in((args[1:], kwargs))
+    if any(isinstance(each, ShardedTensor) and each.shape != shard.shape for each in others):
+        return NotImplemented
+    if any(isinstance(each, _GatheredView) for each in others):
+        return NotImplemented
+
+    def rows(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, ShardedTensor):
+            return shard_of(tensor).rows
+        return shard.group.rows_of(tensor.expand(shard.shape)) if tensor.dim() else tensor
+
+    with torch.no_grad():
+        func(*map_tensors(rows, args), **map_tensors(rows, kwargs))
+    shard.note_edit()
+    if shard.group.is_building and name == "copy_" and not isinstance(others[0], ShardedTensor):
+        shard.loaded = others[0].expand(shard.shape) if shard.group.world.rank == 0 else None
+    return args[0]
+
+
+def _norm(shard: Shard, rest: list[Any], kwargs: dict[str, Any]) -> Any:
+    order = rest[0] if rest else kwargs.get("p", kwargs.get("ord", 2))
+    order = 2 if order in ("fro", None) else order
+    options = [*rest[1:], *(kwargs[key] for key in kwargs.keys() - {"p", "ord", "dtype"})]
+    if (
+        isinstance(order, str)
+        or order <= 0
+        or any(o is not None and o is not False for o in options)
+    ):
+        return NotImplemented
+    rows, group = shard.rows, shard.group
+    group.meet(shard.shape)
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    own = torch.linalg.vector_norm(rows if rows.numel() else rows.new_zeros(1), order, dtype=wide)
+    found = group.world.all_gather_numbers(own.double().view(1), ())[: group.degree]
+    norm = torch.linalg.vector_norm(torch.tensor(found, dtype=torch.float64, device="cpu"), order)
+    return norm.to(rows.device, kwargs.get("dtype") or rows.dtype)
+
+
+class _Whole:
+    """A gathered copy of a sharded tensor. It follows the shard, and its edits go back there."""
+
+    def __init__(self, shard: Shard, *, is_overwritten: bool) -> None:
+        self.shard, self._is_overwritten = shard, is_overwritten
+        if is_overwritten and shard.group.is_building:
+            shard.group.meet(shard.shape)
+        self.values = shard.rows.new_empty(shard.shape) if is_overwritten else self._gather()
+        self._note()
+
+    def _gather(self) -> Tensor:
+        shard = self.shard
+        if shard.owner and (held := shard.owner.fetch(shard)) is not None:
+            return held.detach().clone()
+        shard.group.meet(shard.shape)
+        return shard.gather(shard.rows.device)
+
+    def _note(self) -> None:
+        self._seen = self.shard.edits, version_of(self.shard.rows)
+        self._rows = self.shard.group.rows_of(self.values).clone()
+
+    def refresh(self) -> None:
+        if self._seen != (self.shard.edits, version_of(self.shard.rows)):
+            self.values.data.copy_(self._gather())
+            self._note()
+
+    @torch.no_grad()
+    def write_back(self) -> None:
+        """Copy only what has changed, since the weights of a forward may have been rounded."""
+        shard, group = self.shard, self.shard.group
+        rows = group.rows_of(group.of_first_rank(self.values) if group.is_building else self.values)
+        shard.rows.copy_(
+            rows if self._is_overwritten else rows.where(rows != self._rows, shard.rows)
+        )
+        shard.note_edit()
+        self._note()
+
+
+class _GatheredView(Tensor):
+    """A view of a gathered tensor, such as one row, which stays a view of the sharded one."""
+
+    source: _Whole
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, _: Any) -> Tensor:
+        return self.detach().clone()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        with without_subclass_dispatch():
+            if reads_only_metadata(func):
+                return func(*args, **kwargs)
+            return _on_wholes(func, "numpy" * (name == "numpy"), args, kwargs)
+
+
+class _Gather(torch.autograd.Function):
+    """Lets the gradient of a gathered copy reach the parameter."""
+
+    @staticmethod
+    def forward(_: Any, __: Tensor, whole: _Whole) -> Tensor:
+        return whole.values.data
+
+    @staticmethod
+    def backward(_: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0], None
+
+
+def _on_wholes(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operation on gathered copies."""
+    wholes: dict[Shard, _Whole] = {}
+    used: list[tuple[Tensor, Tensor, int, _Whole]] = []
+
+    def gathered(given: Tensor) -> Tensor:
+        if isinstance(given, _GatheredView):
+            (whole := given.source).refresh()
+            values: Tensor = given
+        elif isinstance(given, ShardedTensor):
+            if (shard := shard_of(given)) not in wholes:
+                with torch.inference_mode(False):  # whose tensors have no version
+                    wholes[shard] = _Whole(shard, is_overwritten=name in _OVERWRITING)
+            whole = wholes[shard]
+            values = _Gather.apply(given, whole) if given.requires_grad else whole.values
+        else:
+            return given
+        used.append((given, values, version_of(values), whole))
+        return values
+
+    def as_given(result: Tensor) -> Tensor:
+        for given, values, _, whole in used:
+            if result is values:
+                return given
+            if type(result) is Tensor and _shares_memory(result, whole.values):
+                result.__class__ = _GatheredView
+                result.source = whole  # type: ignore[attr-defined]
+        return result
+
+    result = func(*map_tensors(gathered, args), **map_tensors(gathered, kwargs))
+    for whole in dict.fromkeys(w for _, values, seen, w in used if version_of(values) != seen):
+        whole.write_back()
+    if name in ("numpy", "__array__"):
+        result.flags.writeable = False  # an edit could not reach the shard
+    return map_tensors(as_given, result)
+
+
+def _shares_memory(first: Tensor, second: Tensor) -> bool:
+    if first.layout != torch.strided or not first.numel():
+        return False
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
+_offers: list[object] = []
+
+
+@contextlib.contextmanager
+def offering_full_tensor() -> Iterator[None]:
+    """Let ordinary tensors answer `full_tensor()` too, during a run in stage 2 or 3.
+
+    Scripts call it on weights and norms, which are whole here and `DTensor`s in version 0.2.
+    """
+    _offers.append(token := object())
+    Tensor.full_tensor = Tensor.clone  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        _offers.remove(token)
+        if not _offers:
+            del Tensor.full_tensor  # type: ignore[attr-defined]
