@@ -24,8 +24,8 @@ _MIB = {"gloo": 16, "nccl": 128}
 
 def report_on(setup: measure.Setup, timeout: float, *, as_json: bool) -> None:
     outcome = measure.run(_examine, setup, timeout)
-    link: dict[str, Any]
-    machines, link = outcome.result or (None, {})
+    result: tuple[Any, dict[str, Any]] = outcome.result or (None, {})
+    machines, link = result
     machines = machines or [_machine()]
     found = findings.of_machines(machines)
     if outcome.fault:

@@ -275,8 +275,9 @@ class Turnstile:
                 )
             time.sleep(min(waited / 4, POLL_SECONDS))
             count = store.add("come", 0)
-            if is_over and count < full:  # this rank leaves, unless the last has just come
-                if int(store.compare_set("come", str(count), str(count - 1))) == count - 1:
-                    return False
+            # This rank leaves, unless the last has just come.
+            leaves, fewer = is_over and count < full, str(count - 1)
+            if leaves and store.compare_set("come", str(count), fewer) == fewer.encode():
+                return False
         self._passed += 1
         return True

@@ -112,10 +112,8 @@ class Materialised:
         done: set[Any],
         inherited: Callable[..., Any] | None,
     ) -> None:
-        """Go from the inside out, as construction does. Of tied weights, the first layer's count."""
-        each_module = getattr(
-            module, "_init_weights", inherited
-        )  # as transformers and nanoGPT have
+        """Go from the inside out, as construction does. Of tied weights, the first counts."""
+        each_module = getattr(module, "_init_weights", inherited)  # as in transformers and nanoGPT
         each_module = each_module if _takes(each_module, 1) else inherited
         done.add(module)
         earlier = {p for p in module.parameters(recurse=False) if p in done}
@@ -143,7 +141,7 @@ class Materialised:
                     call()  # type: ignore[misc]
 
     def check_filled(self) -> None:
-        """Raise if a tensor has got its values neither from an initialiser nor from a checkpoint."""
+        """Raise if neither an initialiser nor a checkpoint has given a tensor its values."""
         empty = {p for p in self.parameters if not shard_of(p).edits}
         names = [name for name, parameter in self._model.named_parameters() if parameter in empty]
         for name, buffer in ((name, self._model.get_buffer(name)) for name in self._buffers):

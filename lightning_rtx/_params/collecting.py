@@ -38,7 +38,7 @@ def collect_rows(
     dtype: torch.dtype,
     device: torch.device | None = _CPU,
 ) -> Tensor:
-    """Give the whole tensor on `device`. With None, this rank only sends, and gets a placeholder."""
+    """Give the whole tensor on `device`. With None, only send, and give a placeholder."""
     whole = torch.empty(tuple(shape), dtype=dtype, device=device or _META)
     for owner, rows in enumerate(split_rows(whole, counts)):
         if owner == world.rank and rows.numel():

@@ -1,10 +1,11 @@
 """Stages 2 and 3: put every rank's transfers into one order, even if the ranks run other layers.
 
-A pass lasts until the end of a backward. All ranks begin it with the same list of the transfers that
-they expect, and run that list without asking each other. A rank that needs one of them runs those
-before it too. One that needs anything else runs the whole list, and then asks for a vote, in which
-every rank says what it needs and all serve all of it. So no rank waits for a transfer in vain, where
-FSDP would hang or pair the wrong ones, and a pass that goes as expected has one vote, at its end.
+A pass lasts until the end of a backward. All ranks begin it with the same list of the transfers
+that they expect, and run that list without asking each other. A rank that needs one of them runs
+those before it too. One that needs anything else runs the whole list, and then asks for a vote, in
+which every rank says what it needs and all serve all of it. So no rank waits for a transfer in
+vain, where FSDP would hang or pair the wrong ones. A pass that goes as expected has one vote, at
+its end.
 
 This module knows no tensors.
 """
@@ -55,7 +56,7 @@ class Predictor:
             self._successors[last] = seen if seen == latest else usual, seen
             if len(self._successors) > _KEPT_PASSES:
                 self._successors.popitem(last=False)
-        if seen in self._successors:
+        if seen is not None and seen in self._successors:
             self._guess = self._successors[seen][0]
         elif self._guess is None:
             self._guess = seen

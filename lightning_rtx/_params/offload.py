@@ -33,5 +33,5 @@ def check_offload(optimizer: Optimizer, masters: Masters, world: Communicator) -
             raise ConfigError(
                 f"offload.enable needs {sum(needs) / 2**30:.3g} GiB more of host memory for the "
                 f"{len(needs)} rank(s) on {host}, which has {max(free) / 2**30:.3g} GiB free. Free "
-                "some, or train fewer parameters. Without sharding, each rank holds all of the state."
+                "some, or train fewer parameters. Without sharding, each rank holds all the state."
             )

@@ -69,7 +69,7 @@ class OptimizerStates:
         optimizer.register_state_dict_post_hook(mark)
 
     def drop_others(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
-        """Free what a `load_state_dict` that runs no hooks has loaded for other ranks' parameters."""
+        """Free what a `load_state_dict` without hooks has loaded for other ranks' parameters."""
         for parameter in parameters:
             if parameter in optimizer.state and self._masters.rows_of(parameter) is None:
                 del optimizer.state[parameter]

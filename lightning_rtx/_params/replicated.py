@@ -1,7 +1,7 @@
 """Stages 1 and 2: every rank holds whole weights, and gets the rows that the others have stepped.
 
-With `param_compression`, an owner sends the difference between its master and the weight. All ranks,
-the owner too, add the same rounded difference, and what the rounding loses is part of the next one.
+With `param_compression`, an owner sends the difference between its master and the weight. All
+ranks, the owner too, add the same rounded difference. What the rounding loses is part of the next.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -55,7 +55,7 @@ class _Arriving(nn.Parameter):
 def _arrive(tensors: Sequence[Any]) -> None:
     for tensor in tensors:
         if type(tensor) is _Arriving:
-            tensor.__class__ = nn.Parameter
+            tensor.__class__ = nn.Parameter  # type: ignore[assignment]
             _waits.pop(tensor)()
 
 

@@ -1,4 +1,4 @@
-"""Stages 2 and 3: take whole gradients through the ring, and keep this rank's rows of their mean."""
+"""Stages 2 and 3: send whole gradients, and keep this rank's rows of their mean."""
 
 import functools
 from collections.abc import Collection, Sequence

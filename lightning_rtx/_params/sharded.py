@@ -1,4 +1,4 @@
-"""Stages 2 and 3, in place of DDP: follow backward, and reduce each gradient to its rows' owners."""
+"""Stages 2 and 3, in place of DDP: follow backward, and reduce each gradient to its owners."""
 
 import contextlib
 import warnings
@@ -72,7 +72,7 @@ class ShardedModels:
     def add(
         self, model: nn.Module, number: int, bucket_mb: float, *, shares_buffers: bool
     ) -> list[Tensor]:
-        """Give all ranks the first one's values, on the device. Returns the parameters to deal out."""
+        """Give all ranks the first one's values, on the device. Returns the parameters to shard."""
         ignored = ignored_by_ddp(model)
         named = {p: name for name, p in model.named_parameters(str(number)) if p not in ignored}
         _check(model, named, is_cut=self.unsharder is not None)
@@ -82,7 +82,7 @@ class ShardedModels:
         for parameter in () if self.unsharder else named:
             self._world.share(values := parameter.data.contiguous(), 0)
             parameter.data.copy_(values)
-        chosen = [p for p in named if p.is_floating_point()]
+        chosen: list[Tensor] = [p for p in named if p.is_floating_point()]
         for parameter in chosen:
             if not any(parameter is known for known in self._reducer.parameters):
                 self._follow(parameter, named[parameter])
@@ -110,9 +110,9 @@ class ShardedModels:
         parameter = self._reducer.parameters[number]
         with untracked():
             self._earlier[number], parameter.grad = parameter.grad, None
-            if number in self._used or self._earlier[number] is not None:
-                if has_post_accumulate_hooks(parameter):
-                    warnings.warn(_HOOK_SEES_PART, stacklevel=1)
+            is_later = number in self._used or self._earlier[number] is not None
+            if is_later and has_post_accumulate_hooks(parameter):
+                warnings.warn(_HOOK_SEES_PART, stacklevel=1)
 
     def _after_gradient(self, number: int, *_: object) -> None:
         parameter = self._reducer.parameters[number]

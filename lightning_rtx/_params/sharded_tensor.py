@@ -1,6 +1,6 @@
 """A tensor of which each rank holds some rows, and on which every operation is that of the whole.
 
-It is a placeholder of the whole shape, so autograd and the user's hooks treat a parameter as before.
+It is a placeholder of the whole shape, so autograd and hooks treat a parameter as they did before.
 An elementwise edit runs on this rank's rows, and a norm needs one number from each rank. Any other
 operation gathers the tensor first, for which all ranks must come to it.
 """
@@ -46,9 +46,9 @@ _CASTS = (
     "double",
 )
 _ELEMENTWISE = frozenset(
-    """__iadd__ __idiv__ __imul__ __isub__ __itruediv__ abs_ add_ addcdiv_ addcmul_ clamp_ clamp_max_
-    clamp_min_ clip_ copy_ div_ fill_ lerp_ masked_fill_ mul_ nan_to_num_ neg_ sign_ sub_
-    zero_""".split()  # noqa: SIM905
+    """__iadd__ __idiv__ __imul__ __isub__ __itruediv__ abs_ add_ addcdiv_ addcmul_ clamp_
+    clamp_max_ clamp_min_ clip_ copy_ div_ fill_ lerp_ masked_fill_ mul_ nan_to_num_ neg_ sign_
+    sub_ zero_""".split()  # noqa: SIM905
 )
 _OVERWRITING = ("normal_", "uniform_", "kaiming_uniform_", "constant_")
 

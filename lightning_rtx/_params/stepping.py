@@ -105,7 +105,7 @@ class Stepper:
             yield [], []
 
     def watch(self, optimizer: Optimizer) -> None:
-        """Swap the rows in for an optimizer's further methods too, such as a schedule-free `eval`."""
+        """Swap the rows in for an optimizer's other methods too, such as schedule-free `eval`."""
         reference = weakref.ref(optimizer)
         for name, method in inspect.getmembers(type(optimizer), inspect.isfunction):
             is_static = isinstance(inspect.getattr_static(optimizer, name), staticmethod)
@@ -169,9 +169,7 @@ class Stepper:
                 gradient = masters.copy(parameter, gradient)
             if parameter in masters.low_precision and multiplier != 1:
                 gradient.mul_(multiplier)
-        if (
-            parameter not in self._stand_ins
-        ):  # always the same one, for an optimizer that keys by it
+        if parameter not in self._stand_ins:  # always the same one: an optimizer may key by it
             self._stand_ins[parameter] = nn.Parameter(values.new_empty(0))
         tensor = self._stand_ins[parameter]
         vars(tensor).update(vars(parameter))

@@ -112,7 +112,7 @@ class ParameterStore:
         return ShardGroup(self._world, self.layout.degree)
 
     def have_all_come(self) -> bool:
-        """Wait for the other ranks of a sharded run to make this call, unless they go on past it."""
+        """Wait for the other ranks of a sharded run to make this call, unless they pass it by."""
         return not self._distributed or self._group.turnstile.have_all_come()
 
     # Setup
@@ -130,7 +130,7 @@ class ParameterStore:
         )
 
     def materialise(self, model: nn.Module) -> None:
-        """In stage 3, give values to a model on the meta device. Otherwise make a sharded one whole."""
+        """In stage 3, give a model on the meta device values. Else make a sharded one whole."""
         if not self._shards_early:
             make_whole(model)
         elif building.has_meta_tensors(model):
@@ -169,7 +169,7 @@ class ParameterStore:
         In stages 2 and 3, this also moves the model to `device`.
         """
         ignored, masters, number = ignored_by_ddp(model), self._masters, self._distributed
-        shared = [parameter for parameter in model.parameters() if parameter not in ignored]
+        shared: list[Tensor] = [p for p in model.parameters() if p not in ignored]
         masters.broadcast(shared, comm)
         if self.layout.stage and not number:
             assert engine is not None
@@ -386,7 +386,7 @@ class ParameterStore:
         self._undo.close()
 
     def restore_exact(self) -> None:
-        """After `close`, give the models their exact weights. With sharding, all ranks call this."""
+        """After `close`, give the models their exact weights. All ranks call this together."""
         masters, (downcast, self._downcast) = self._masters, (self._downcast, {})
         # A set's order differs between the ranks.
         followed = self.replicated.parameters if self.replicated else ()

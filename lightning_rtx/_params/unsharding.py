@@ -115,7 +115,7 @@ class Unsharder:
         blocks, left, units = repeated_blocks(model, layers=True), dict.fromkeys(parameters), []
         for block in blocks:
             places = {id(parameter_dict(module)) for module in block.modules()}
-            own = [p for p in block.parameters() if p in left]
+            own: list[Tensor] = [p for p in block.parameters() if p in left]
             if own := [p for p in own if all(id(owner) in places for owner, _ in self._slots[p])]:
                 units.append(_Unit(own))
             for parameter in own:
@@ -280,19 +280,13 @@ class Unsharder:
         def source_of(tensor: Tensor) -> Tensor | None:
             if type(tensor) not in (Tensor, UnshardedParameter) or tensor.layout != torch.strided:
                 return None
-            base = base_of(tensor)
-            if (
-                node := base.grad_fn
-            ) is not None and node.name() == "ToCopyBackward0":  # autocast's
-                found = getattr(node.next_functions[0][0], "variable", None)
-                is_cast = (
-                    found in addresses and base.is_contiguous() and base.device == found.device
-                )
-                return found if is_cast else None
-            is_view = base in addresses and tensor.dtype == base.dtype
-            return (
-                base if is_view and tensor.untyped_storage().data_ptr() == addresses[base] else None
-            )
+            node = (base := base_of(tensor)).grad_fn
+            if node is not None and node.name() == "ToCopyBackward0":  # autocast's
+                found: Any = getattr(node.next_functions[0][0], "variable", None)
+                is_cast = found in addresses and base.is_contiguous()
+                return found if is_cast and base.device == found.device else None
+            is_view = addresses.get(base) == tensor.untyped_storage().data_ptr()
+            return base if is_view and tensor.dtype == base.dtype else None
 
         def pack(tensor: Tensor) -> Any:
             if (source := source_of(tensor)) is None:
