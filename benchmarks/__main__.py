@@ -16,6 +16,7 @@ SUITES = [
     "front_ends",
     "memory",
     "options",
+    "sharding",
     "shapes",
     "quality",
 ]

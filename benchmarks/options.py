@@ -1,5 +1,6 @@
 """Each memory option's peak memory and step time, beside stock DDP and FSDP."""
 
+import contextlib
 import ctypes
 import gc
 import re
@@ -52,6 +53,7 @@ def contenders(options, size, *, half):
         return training(partial(rtx.RTXStrategy, config))
 
     o2, overlap = {"dtype": "bf16", "level": "o2"}, {"enable_overlap": True}
+    int8 = overlap | {"param_compression": "int8"}
     peers = {
         "DDP": training(partial(Peer, 4), precision="bf16-mixed" if half else "32-true"),
         "FSDP2 as stage 2": fsdp(reshard_after_forward=False),
@@ -69,7 +71,7 @@ def contenders(options, size, *, half):
         "rtx, recompute": ours(recompute={}),
         "rtx, qat": ours(qat={}),
         **{f"rtx, stage {n}": ours(sharding={"stage": n}) for n in (1, 2, 3)},
-        **{f"rtx, stage {n}, overlap": ours(sharding=overlap | {"stage": n}) for n in (1, 2, 3)},
+        **{f"rtx, stage {n}, int8": ours(sharding=int8 | {"stage": n}) for n in (1, 2, 3)},
     }
 
 
@@ -86,6 +88,16 @@ def memory(device, *, restart_peak=False):
     return [int(re.search(rf"{name}:\s+(\d+)", status)[1]) * 1024 for name in ("VmRSS", "VmHWM")]
 
 
+@contextlib.contextmanager
+def returning_freed_memory():
+    """In this block, a freed tensor leaves the process."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, 1 << 16)
+    yield
+    libc.mallopt(M_MMAP_THRESHOLD, 1 << 25)
+    libc.mallopt(M_TRIM_THRESHOLD, 1 << 26)
+
+
 def run(options):
     for half in (True, False):
         compare(options, SIZES[options.device][half], half=half)
@@ -94,23 +106,20 @@ def run(options):
 def compare(options, size, *, half):
     makers = contenders(options, size, half=half)
     makers = {name: make for name, make in makers.items() if re.search(options.only or "", name)}
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_MMAP_THRESHOLD, 1 << 16)  # so that a freed tensor leaves the process
     trainings, peaks = {}, {}
-    if options.device == "cpu":  # what is imported and compiled on the way is nobody's memory
-        for make in contenders(options, (2, 48, 1), half=half).values():
-            (first := make())()
-            first.finish()
-    for name, make in makers.items():
-        gc.collect()
-        before, _ = memory(options.device, restart_peak=True)
-        (training := make())()
-        gc.collect()
-        memory(options.device, restart_peak=True)
-        training()
-        trainings[name], peaks[name] = training, (memory(options.device)[1] - before) / 2**20
-    libc.mallopt(M_MMAP_THRESHOLD, 1 << 25)
-    libc.mallopt(M_TRIM_THRESHOLD, 1 << 26)
+    with returning_freed_memory():
+        if options.device == "cpu":  # what is imported and compiled on the way is nobody's memory
+            for make in contenders(options, (2, 48, 1), half=half).values():
+                (first := make())()
+                first.finish()
+        for name, make in makers.items():
+            gc.collect()
+            before, _ = memory(options.device, restart_peak=True)
+            (training := make())()
+            gc.collect()
+            memory(options.device, restart_peak=True)
+            training()
+            trainings[name], peaks[name] = training, (memory(options.device)[1] - before) / 2**20
     times = workload.race(trainings, options)
     layers, width, batch_size = size
     base_peak, base_time = peaks.get("DDP", torch.nan), times.get("DDP", torch.nan)

@@ -1,4 +1,4 @@
-"""`lightning-rtx plan` shows how a global batch is split on each world size."""
+"""`lightning-rtx plan` shows how a global batch is split, or which memory options fit a card."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
+from lightning_rtx._cli import memory_plan
 from lightning_rtx._config import ElasticityConfig, RTXConfig, resolve_config
 from lightning_rtx._config.deepspeed import BATCH_KEYS, is_deepspeed
 from lightning_rtx._config.root import PATH_VARIABLE, opened
@@ -39,9 +40,23 @@ def plan(
     ] = None,
     world_size: Annotated[int | None, Option(min=1, help="Show only this one, or fail.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    parameters: Annotated[float | None, Option(help="Plan memory for so many, as 7e9.")] = None,
+    cards: Annotated[int | None, Option(min=1, help="The cards that share them.")] = None,
+    memory: Annotated[float | None, Option(help="GiB on the smallest card.")] = None,
 ) -> None:
-    """Show the micro batch and the accumulation for each world size. Flags override the file."""
+    """Show the micro batch and the accumulation for each world size. Flags override the file.
+
+    With --parameters, --cards and --memory, show which memory options fit instead.
+    """
     flags: dict[str, Any] = dict(locals())
+    if (parameters, cards, memory) != (None, None, None):
+        given = {name for name, value in flags.items() if value not in (None, [])}
+        if others := sorted(given - {"parameters", "cards", "memory", "as_json"}):
+            raise ConfigError(
+                f"A plan of memory takes no {others[0]}. Plan the batch in a command of its own."
+            )
+        memory_plan.show(parameters, cards, memory, as_json)
+        return
     if micro_batch_sizes:
         flags["micro_batch_sizes"] = re.findall(r"[^\s,\[\]]+", " ".join(micro_batch_sizes))
     with warnings.catch_warnings(record=True) as caught:

@@ -162,7 +162,7 @@ class CommScheduler:
         pending = self._transfers.pending if bucket is None else ()
         bits = [*(first_pending + n for n in pending), *(first_used + n for n in used)]
         bits += [] if bucket is None else [bucket]
-        mine = sum(1 << bit for bit in bits) | (not digest) << last
+        mine = sum(1 << bit for bit in set(bits)) | (not digest) << last
         found = self._vote(digest.ljust(_DIGEST_BYTES) + mine.to_bytes(last // 8 + 1, "big"))
         votes, wanted = 0, None
         for each in found:

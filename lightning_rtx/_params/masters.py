@@ -153,10 +153,13 @@ def reconciled(master: Tensor | None, weight: Tensor, unedited: Tensor | None = 
     if master is None:
         return weight.to(torch.promote_types(weight.dtype, torch.float32))
     master = master.to(weight.device)
-    unedited = master.to(weight.dtype) if unedited is None else unedited.to(weight.device)
-    if weight.is_cpu and unedited.equal(weight):  # on a card, the host would wait for the answer
+    before = master.to(weight.dtype) if unedited is None else unedited.to(weight.device)
+    if weight.is_cpu and before.equal(weight):  # on a card, the host would wait for the answer
         return master
-    return torch.where(unedited == weight, master, weight)
+    is_edited = before != weight
+    if unedited is not None:  # a pruned weight stays zero if its difference was rounded away
+        is_edited |= (weight == 0) & is_edited.any()
+    return torch.where(is_edited, weight, master)
 
 
 def _set_gradient(parameter: Any, gradient: Tensor | None) -> None:

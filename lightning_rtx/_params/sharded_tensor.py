@@ -264,6 +264,8 @@ def _assign(tensor: Tensor, values: Tensor) -> None:
         set_data(tensor, values.clone())
         return
     old = shard_of(tensor)
+    if isinstance(values, ShardedTensor) and shard_of(values) is old:  # as in `Module.to`
+        return
     is_alike = (values.shape, values.device) == (old.shape, old.rows.device)
     if old.owner and not (is_alike and values.dtype == old.rows.dtype):
         raise ConfigError(

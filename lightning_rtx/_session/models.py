@@ -63,6 +63,8 @@ class World:
 
     def __post_init__(self) -> None:
         check_device(self.device)
+        if self.device.type == "cpu":  # Accelerate says "cpu:0", to which every move is a copy
+            object.__setattr__(self, "device", torch.device("cpu"))
 
     def comm(self, group: ProcessGroup | None = None, timeout: float | None = None) -> Communicator:
         """A run on one device waits for nobody, also in a process that has a group."""
@@ -310,18 +312,18 @@ class Models:
 
     def check_all_ranks_save(self) -> None:
         """Raise within seconds where gathering the shards would wait for ever."""
-        if self.layout.stage and not self._have_all_come():
+        if self.layout.stage and (absent := self._absent_rank()):
             raise RTXError(
                 "With sharding, each rank holds a part of the state, so all must save together. "
-                "Another rank has not made the same call. Move the call out of `if "
+                f"{absent} has not made the same call. Move the call out of `if "
                 "accelerator.is_main_process`: only the main process writes the shared files."
             )
 
-    def _have_all_come(self) -> bool:
+    def _absent_rank(self) -> str | None:
         if not self._allows_lone_saves:
-            return self.monitor is None or self.store.have_all_come()
+            return None if self.monitor is None or self.store.have_all_come() else "Another rank"
         self.barrier.check_none_lost(meeting := self.barrier.meet(""))
-        return not meeting.missing
+        return f"Rank {meeting.missing[0]}" if meeting.missing else None
 
     def warn_of_no_optimizer(self) -> None:
         if self.store.moves_state and not self._optimizers:

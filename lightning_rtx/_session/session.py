@@ -525,9 +525,13 @@ class Session:
         for model, ranges in zip(self.models, saved.get("ranges", ()), strict=False):
             qat.load_ranges(model, ranges)
 
-    def load_replicated_weights(self, saved: Mapping[str, Any]) -> None:
+    def load_replicated_weights(
+        self, saved: Mapping[str, Any], *, is_model_loaded: bool = False
+    ) -> None:
         if replicated := self.models.store.replicated:
             replicated.load_state_dict(saved.get("replicated_weights", {}))
+            if is_model_loaded:
+                replicated.restore_saved()
 
     @contextlib.contextmanager
     def saving(self, *, writes: bool) -> Iterator[None]:

@@ -123,3 +123,11 @@ def test_a_mixed_file_and_a_typo_are_refused(tmp_path, content, message):
     (tmp_path / "bad.json").write_text(json.dumps(content))
     with pytest.raises(rtx.ConfigError, match=rf"bad\.json: .*{message}"):
         rtx.RTXStrategy(tmp_path / "bad.json")
+
+
+def test_the_zero_stage_and_offload_are_carried_over_only_on_request():
+    block = {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": True}}
+    config = rtx.RTXConfig.from_deepspeed({"zero_optimization": block}, zero=True)
+    assert (config.sharding.enable, config.sharding.stage, config.offload.enable) == (True, 2, True)
+    with pytest.warns(UserWarning, match="zero_optimization"):
+        assert rtx.RTXConfig.from_deepspeed({"zero_optimization": block}) == rtx.RTXConfig()

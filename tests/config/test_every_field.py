@@ -36,7 +36,11 @@ UNUSUAL = {
         "model_parallel_size": 1,
     },
     "recompute": {"checkpoints": ["blocks.*", "0"]},
-    "sharding": {"partition_algor": "use_order", "tuning_range": [3, 1]},
+    "sharding": {
+        "partition_algor": "use_order",
+        "tuning_range": [3, 1],
+        "param_compression": "int4",
+    },
     "qat": {"not_quant_pattern": [], "algo": "abs_max"},
 }
 

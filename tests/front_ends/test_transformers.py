@@ -5,10 +5,11 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import lightning_rtx as rtx
 from tests.compare import assert_same_on_all_ranks, error
-from tests.harness import EXACT, assert_close, fresh_accelerate
+from tests.harness import EXACT, assert_close, fresh_accelerate, sharded, shared_folder
 from tests.harness.frameworks import training_arguments
 
 
@@ -102,3 +103,49 @@ def test_o2_saves_the_masters_and_they_load_unrounded(tmp_path):
     loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path).lm_head.weight
     assert loaded.half().equal(model.lm_head.weight)
     assert not loaded.equal(model.lm_head.weight.float())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("stage", "has_lora", "offloads"),
+    [(1, False, False), (2, True, False), (2, False, True), (3, True, True), (3, False, False)],
+)
+def test_sharding_and_offload_train_evaluate_resume_and_save_as_without(stage, has_lora, offloads):
+    import peft
+    import transformers
+
+    @fresh_accelerate()
+    def train(config, name, resume=None):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=64, num_attention_heads=2, **sizes)
+        )
+        if has_lora:
+            lora = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+            model = peft.get_peft_model(model, lora)
+        arguments = training_arguments(
+            folder / name,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            gradient_checkpointing=has_lora,
+            learning_rate=0.01,
+            adam_epsilon=1e-4,
+            num_train_epochs=2,
+            save_strategy="steps",
+            save_steps=1,
+        )
+        data = {"train_dataset": text(8), "eval_dataset": text(8)}
+        trainer = rtx.transformers.RTXTrainer(model, arguments, **data, rtx=config)
+        trainer.train(resume and str(resume))
+        loss = torch.tensor(trainer.evaluate()["eval_loss"])
+        trainer.save_model()
+        trainer.accelerator.wait_for_everyone()
+        trainer.accelerator.ring.close()
+        (path,) = (folder / name).glob("*.safetensors")
+        return load_file(path) | {"loss": loss}
+
+    folder, config = shared_folder(), sharded(stage) | {"offload": {"enable": offloads}}
+    expected = train(EXACT, "plain")
+    assert_close(train(config, "whole"), expected, 1e-4)
+    assert_close(train(config, "resumed", folder / "whole/checkpoint-2"), expected, 1e-4)

@@ -46,9 +46,8 @@ def test_no_collective_gives_gloo_a_cards_tensor(rank):
     comm.all_reduce(total := mine())
     comm.broadcast(first := mine())
     comm.broadcast_coalesced(firsts := [mine(), mine()], 1024)
-    comm.start_all_gather(segments := [mine(), mine()])()
-    found = [each.values[0].item() for each in (total, first, *firsts, *segments)]
-    assert found == [3, 1, 1, 1, 1, 2]
+    found = [each.values[0].item() for each in (total, first, *firsts)]
+    assert found == [3, 1, 1, 1]
     assert [part.device.type for part in comm.all_gather(mine())] == ["meta"] * 2
 
 

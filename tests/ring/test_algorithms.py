@@ -67,8 +67,9 @@ def test_nccl_groups_run_at_high_priority():
     with (
         mock.patch.object(groups.c10d, "high_priority_nccl") as options,
         mock.patch.object(dist, "new_group") as new_group,
+        mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
     ):
-        groups.new_group(5.0, backend="nccl")
+        groups.new_group(5.0)
     assert new_group.call_args.kwargs["pg_options"] is options.return_value
 
 

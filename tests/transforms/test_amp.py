@@ -138,15 +138,14 @@ def test_o2_keeps_updates_and_gradients_that_fp16_cannot_hold(device, run, stage
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_stepping_in_pieces_changes_no_bit(stage):
-    def hooked(parameters):
-        """A hook would notice several calls, so this optimizer is stepped in one."""
-        optimizer = job.optimizer(parameters)
-        optimizer.register_step_post_hook(lambda *_: None)
-        return optimizer
+    class Own(torch.optim.AdamW):
+        """An optimizer that is not torch's own is stepped in one call."""
 
     def train(job):
+        calls = []
+        job = replace(job, watch=lambda *_: calls.append(update.call_count))
         with mock.patch("torch.optim.adam.adam", wraps=adam) as update:
-            return core(job, sharded(stage) | amp(level="o2")).weights, update.call_count
+            return core(job, sharded(stage) | amp(level="o2")).weights, calls[1] - calls[0]
 
     job = Job(
         lambda: nn.Sequential(*(nn.Linear(400, 400) for _ in range(4))),
@@ -155,8 +154,11 @@ def test_stepping_in_pieces_changes_no_bit(stage):
         micro_batch=lambda index, rank: noise(2 * index + rank, 2, 400),
         clip=0.05,
     )
-    (pieced, many), (whole, few) = train(job), train(replace(job, optimizer=hooked))
-    assert many > few == 2
+    (pieced, many), (whole, few) = (
+        train(job),
+        train(replace(job, optimizer=partial(Own, lr=1e-2, eps=1e-4))),
+    )
+    assert many > few == 1
     assert_close(pieced, whole, 0)
 
 

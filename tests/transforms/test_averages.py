@@ -98,7 +98,14 @@ def fit(module, config, action="error", **kwargs):
 
 
 @pytest.mark.parametrize(
-    ("update", "stage"), [*((name, 0) for name in UPDATES), ("lerp_", 1), ("assignment", 1)]
+    ("update", "stage"),
+    [
+        *((name, 0) for name in UPDATES),
+        ("lerp_", 1),
+        ("assignment", 1),
+        ("lerp_", 2),
+        ("foreach", 2),
+    ],
 )
 def test_a_teacher_follows_its_student_under_o2_and_is_saved_unrounded(update, stage):
     trainer = fit(module := Distilled(update), half(stage=stage))
@@ -202,14 +209,13 @@ def test_an_update_that_has_no_master_gives_a_warning():
         train(*prepared(half(), net), lambda: net.codebook.data.mul_(0.9), steps=4)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_sharded_teacher_gives_a_warning(stage):
+def test_a_sharded_teacher_gives_a_warning():
     module = Distilled("lerp_")
     module.on_train_batch_end = torch.no_grad()(
         lambda *_: UPDATES["lerp_"](module.teacher, module.net)
     )
     with pytest.warns(match="'teacher.* mirror the trained ones"):
-        fit(module, half(stage=stage), action="always")
+        fit(module, half(stage=3), action="always")
 
 
 def test_a_sharded_model_with_frozen_blocks_is_not_taken_for_a_teacher():

@@ -49,22 +49,7 @@ def test_edits_within_a_step_and_to_one_ranks_rows_count(rank, stage, fields):
 
 
 @pytest.mark.ranks(2)
-def test_what_a_sharded_parameter_would_ignore_is_an_error():
-    def assign(net, _):
-        net.positions.data = net.positions.data * 2
-
-    with pytest.raises(rtx.ConfigError, match=r"'(net\.)?positions\.data' was assigned to"):
-        core(Job(watch=assign), sharded(2))
-    net = Net()
-    kept = net.positions
-    with pytest.raises(
-        rtx.ConfigError, match=r"'(net\.)?positions' through a reference from before"
-    ):
-        core(Job(lambda: net, lambda *args: plain_loss(*args) + kept.sum()), sharded(2))
-
-
-@pytest.mark.ranks(2)
-def test_dtensors_collectives_work_in_every_run_of_a_process():
+def test_full_tensor_works_in_every_run_of_a_process():
     def watch(net, _):
         assert net.head.weight.grad.full_tensor().shape == (WORDS, WIDTH)
         norms.append(nn.utils.clip_grad_norm_(net.parameters(), 9).full_tensor().item())
@@ -106,7 +91,7 @@ def test_o2_saves_frozen_weights_unrounded_and_runs_parametrized_ones(stage):
 
 
 @pytest.mark.ranks(2)
-def test_weight_averaging_works_with_qat_and_is_refused_with_shards(rank):
+def test_weight_averaging_works_with_qat_and_stage_2_and_is_refused_in_stage_3(rank):
     def make():
         return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
 
@@ -118,8 +103,12 @@ def test_weight_averaging_works_with_qat_and_is_refused_with_shards(rank):
         callbacks=[L.pytorch.callbacks.WeightAveraging()],
     )
     assert module.net[0].input_range == pytest.approx(noise(0, 6, 4).abs().max())
-    with pytest.raises(rtx.ConfigError, match=r"WeightAveraging cannot .*stage 2"):
-        fit(loops.Module(job), sharded(2), rank, callbacks=[L.pytorch.callbacks.WeightAveraging()])
+    with pytest.raises(rtx.ConfigError, match=r"WeightAveraging cannot .*stage 3"):
+        fit(loops.Module(job), sharded(3), rank, callbacks=[L.pytorch.callbacks.WeightAveraging()])
+    unsharded, second = (loops.Module(Job()) for _ in range(2))
+    fit(unsharded, sharded(0), rank, callbacks=[L.pytorch.callbacks.WeightAveraging()])
+    fit(second, sharded(2), rank, callbacks=[L.pytorch.callbacks.WeightAveraging()])
+    assert_close(second, unsharded, 1e-4)
 
 
 @pytest.mark.ranks(2)

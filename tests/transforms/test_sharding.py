@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_rtx as rtx
+from lightning_rtx._comm import RingEngine
 from lightning_rtx._params.partition import greedy_even, use_order
 from tests.compare import bits, error, gathered
 from tests.harness import (
@@ -56,7 +57,9 @@ def test_a_stage_follows_one_process_and_holds_its_share(device, run, stage):
     shares, job = [], Job(accumulation=2, clip=0.05, watch=watch)
     found = run(job, sharded(stage), device)
     assert_close(found.weights, one_process(job, device), 1e-4)
-    assert shares[-1] == pytest.approx([0.5, *[1 if stage == 1 else 0.5] * 2], rel=0.15)
+    assert shares[-1] == pytest.approx(
+        [0.5, 1 if stage < 3 else 0.5, 1 if stage < 2 else 0.5], rel=0.15
+    )
     Net().load_state_dict(found.weights)
 
 
@@ -84,15 +87,25 @@ def test_any_degree_and_hierarchy_follow_one_process(run, stage, degree, machine
 def test_the_hierarchy_sends_less_between_machines_and_keeps_replicas_identical(rank, run, stage):
     def crossing(is_tiered):
         def send(group, tensors, to, tag):
-            is_gradient = tag != 0  # parameters are gathered alike, with or without it
+            is_gradient = group not in of_parameters  # which travel alike, with or without it
             is_far = dist.get_global_rank(group, to) // 2 != rank // 2
             sent.append(sum(tensor.nbytes for tensor in tensors) * is_gradient * is_far)
             return stock(group, tensors, to, tag)
 
-        sent, steps, stock = [], [], dist.ProcessGroup.send
+        def branch(engine, subgroups, role="", **settings):
+            found = stock_branch(engine, subgroups, role, **settings)
+            of_parameters.extend([found.comm.group] * (role == "parameters"))
+            return found
+
+        sent, steps, of_parameters = [], [], []
+        stock, stock_branch = dist.ProcessGroup.send, RingEngine.branch
         job = comparing_replicas(Job(optimizer=SGD, watch=lambda *_: steps.append(sum(sent))))
         sharding = {"enable": True, "stage": stage, "enable_hierarchical_comm": is_tiered}
-        with on_machines_of(2), mock.patch.object(dist.ProcessGroup, "send", send):
+        with (
+            on_machines_of(2),
+            mock.patch.object(dist.ProcessGroup, "send", send),
+            mock.patch.object(RingEngine, "branch", branch),
+        ):
             found = run(job, {"sharding": sharding})
         assert_close(found.weights, one_process(Job(optimizer=SGD)), 5e-3)
         return sum(gathered(steps[-1] - steps[-2]))
@@ -128,7 +141,8 @@ def test_gradients_are_compressed_and_transfer_settings_change_no_bit(device, st
         for fields in ({}, TRANSFERS)
     )
     assert_close(tuned.weights, plain.weights, 0)
-    assert plain.ring.stats.compression_ratio > 2.7
+    sharding = {"enable": True, "stage": stage, "param_compression": "int8"}
+    assert core(job, {"sharding": sharding}, device).ring.stats.compression_ratio > 2.7
     start, expected = job.build(0).state_dict(), one_process(job, device).cpu().state_dict()
     for name in ["embedding.weight", "blocks.2.up.weight"]:
         assert 0 < error(plain.weights[name] - start[name], expected[name] - start[name]) < 0.03
@@ -375,7 +389,6 @@ def test_the_model_is_whole_after_an_error_that_all_ranks_raise(rank, fault):
     [
         (sharded(1, degree=2), "degree=2 does not divide 3 ranks.* 1, 3"),
         (sharded(2) | {"ring": {"enable": False}}, "ring.enable=False cannot"),
-        (sharded(3) | {"ring": {"error_feedback": True}}, "error_feedback cannot"),
         (sharded(1, enable_tuning=True), "needs sharding.enable and tuning.enable"),
         (sharded(1, grad_bucket_size_numel=9) | {"ring": {"bucket_mb": 1}}, "in one place"),
     ],
@@ -407,3 +420,10 @@ def test_the_two_ways_to_deal_parameters():
     assert greedy_even([1, 5, 2, 2], [0, 0]) == [1, 0, 1, 1]
     assert greedy_even([3], [4, 1]) == [1]
     assert use_order([4, 1, 2, 2], [0, 0]) == [0, 0, 1, 1]
+
+
+@pytest.mark.ranks(4)
+def test_error_feedback_is_refused_with_the_hierarchy():
+    config = sharded(2, enable_hierarchical_comm=True) | {"ring": {"error_feedback": True}}
+    with on_machines_of(2), pytest.raises(rtx.ConfigError, match="error_feedback cannot"):
+        core(Job(), config)

@@ -300,7 +300,7 @@ class TrainerPrecision(PrecisionBase, _Base):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._due:
             self._due.load(checkpoint)
-        self._session.load_replicated_weights(checkpoint.get(_KEY, {}))
+        self._session.load_replicated_weights(checkpoint.get(_KEY, {}), is_model_loaded=True)
         for key in (_KEY, _STOCK_KEY, "native_amp_scaling_state"):
             if key in checkpoint:
                 self.load_state_dict(checkpoint[key])
