@@ -13,8 +13,8 @@ from benchmarks.harness import show
 from benchmarks.options import FullySharded, memory, returning_freed_memory
 from benchmarks.step import Peer
 
-LAYERS = (2, 10)
-"""Of the two models, from whose peaks come the bytes for each parameter and the fixed part."""
+LAYERS = (20, 40)
+"""Of two models whose buckets have reached their full size, so that only the rest grows."""
 
 
 def sharded(stage, codec, **sections):
@@ -23,8 +23,10 @@ def sharded(stage, codec, **sections):
 
 
 def run(options):
-    speed(options)
-    offload(options)
+    if options.only != "offload":
+        speed(options)
+    if options.only in (None, "offload"):
+        offload(options)
 
 
 def speed(options):
@@ -45,7 +47,7 @@ def speed(options):
         "FSDP2 as stage 3": fsdp(),
         **{name: workload.Training(make, options) for name, make in ours.items()},
     }
-    times = workload.race(trainings, options)
+    times = workload.race(trainings, options, steps=5)
     peers = [times.get(name, torch.nan) for name in ("DDP", "FSDP2 as stage 3")]
     show(
         f"Sharded step, {workload.TOKENS} tokens a rank",

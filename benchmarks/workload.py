@@ -50,7 +50,8 @@ def loader(batch_size=1):
 class Training(L.Callback):
     """A `Trainer.fit` that runs one step for each call, so that several can take turns."""
 
-    warm_up = WARM_UP
+    warm_up, steps = WARM_UP, 1
+    """`steps` is the number that a call runs."""
 
     def __init__(
         self, make_strategy, options, make_module=Transformer, batch_size=1, **trainer_kwargs
@@ -61,7 +62,10 @@ class Training(L.Callback):
         self._fit = greenlet(self._run)
 
     def __call__(self):
-        self._fit.switch()
+        for _ in range(self.steps):
+            self._fit.switch()
+        if session := getattr(self.trainer.strategy, "_session", None):
+            session.models.store.wait()  # or weights would travel in another contender's time
 
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step >= self.warm_up and trainer.global_step != self._step:
@@ -89,9 +93,11 @@ class Training(L.Callback):
         self.trainer.fit(self._make_module(), loader(self._batch_size))
 
 
-def race(trainings, options):
-    """Each training's median step."""
-    times = take_turns(trainings, options)
+def race(trainings, options, steps=1):
+    """Each training's median time for a step, over turns of so many `steps`."""
+    for training in trainings.values():
+        training.steps = steps
+    times = {name: seconds / steps for name, seconds in take_turns(trainings, options).items()}
     for training in trainings.values():
         training.finish()
     return times

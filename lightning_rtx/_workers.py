@@ -4,6 +4,8 @@ The rank needs them to finish its step. torch ends a worker on any SIGTERM, and 
 rank. So each worker leaves the group, and ends when the rank does.
 """
 
+import functools
+import gc
 import multiprocessing
 import multiprocessing.util
 import os
@@ -16,6 +18,14 @@ from typing import Any
 def shelter_forked_workers(owner: object) -> None:
     """Act on the workers of every loader that this process forks while `owner` lives."""
     multiprocessing.util.register_after_fork(owner, _after_fork)
+    _keep_garbage_in_children()
+
+
+@functools.cache
+def _keep_garbage_in_children() -> None:
+    """A child that collected a closed ring's group would wait for threads that it does not have."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
 
 
 def _after_fork(_: object) -> None:

@@ -28,7 +28,7 @@ from lightning_rtx import _notices
 from lightning_rtx._run import bare_ddp, obstacles, patches
 from lightning_rtx._session.models import _open_rings
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered
-from tests.harness import EXACT, fresh_accelerate, shared_folder
+from tests.harness import EXACT, fresh_accelerate, sharded, shared_folder
 from tests.run import stock
 
 
@@ -152,6 +152,16 @@ def test_a_stock_script_sends_a_third_of_the_bytes_and_ends_at_the_same_weights(
     assert ("no skipping of bad steps" in line) == name.startswith("bare")
     with under_run(EXACT):
         assert error(moved(run(TAKEN[name])[0]), moved(expected)) < 1e-5
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["auto", "Fabric", "Accelerator", "transformers"])
+def test_a_stock_script_gets_sharding_and_offload(name):
+    expected, _ = run(TAKEN[name])
+    with under_run(sharded(2) | {"offload": {"enable": True}}) as lines:
+        found, _ = run(TAKEN[name])
+    assert "sharding stage 2" in lines[0]
+    assert error(moved(found), moved(expected)) < 1e-5
 
 
 def add_hook(model):
