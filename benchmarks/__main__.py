@@ -18,7 +18,6 @@ SUITES = [
     "options",
     "sharding",
     "shapes",
-    "quality",
 ]
 # What else a run with no suite measures, each on a link of its own.
 OTHER_LINKS = [
@@ -26,10 +25,11 @@ OTHER_LINKS = [
     "all_reduce --ranks 8 --rate 500mbit --rounds 7",
     "all_reduce --rate 10gbit",
     "all_reduce step --rate loopback",
+    "local_steps --rate 50mbit --rounds 3",
     "peak shares --rate loopback",
     "shares --ranks 3 --rate loopback",
 ]
-ON_REQUEST = ["scaling", "peak", "shares"]
+ON_REQUEST = ["scaling", "peak", "shares", "local_steps", "quality"]
 
 
 def parse_options():
@@ -45,13 +45,21 @@ def parse_options():
     parser.add_argument("--buckets", type=float, nargs="+", default=[1, 2, 4, 8, 25], help="in MiB")
     parser.add_argument("--rounds", type=int, default=20, help="turns that each contender gets")
     parser.add_argument("--only", help="time only the contenders whose name matches this regex")
-    parser.add_argument("--plot", help="a file for the quality suite's picture")
+    parser.add_argument("--machines", type=int, help="group the ranks into so many machines")
+    parser.add_argument("--delay", type=float, default=0, help="ms each way, between two machines")
+    quality = parser.add_argument_group("the quality suite")
+    quality.add_argument("--task", default="Text", help="Text, Images, GPT2 or ResNet")
+    quality.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    quality.add_argument("--steps", type=int, help="in place of the task's own number")
+    quality.add_argument("--results", help="a file to which each run adds a line, for plot_quality")
     parser.add_argument("--as-rank", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.suites) - {*SUITES, *ON_REQUEST}:
         parser.error(f"unknown suite {', '.join(unknown)}: choose from {', '.join(SUITES)}")
     if options.ranks < 2:
         parser.error("--ranks must be at least 2")
+    if options.delay and (options.machines or options.ranks) != 2:
+        parser.error("--delay needs two machines")
     options.suites = options.suites or SUITES
     return options
 
@@ -65,7 +73,7 @@ def main():
         return 0
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     command = [sys.executable, "-m", "benchmarks", *sys.argv[1:]]
-    status = network.launch(command, options.ranks, options.rate)
+    status = network.launch(command, options.ranks, options.rate, options.machines, options.delay)
     for arguments in OTHER_LINKS if len(sys.argv) == 1 and not network.is_inside() else ():
         status |= subprocess.call([*command, *arguments.split()])
     return status

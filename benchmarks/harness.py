@@ -22,9 +22,11 @@ from lightning_rtx.testing._cards import claim_card
 def join_ranks(options):
     """Start the default group, and give the name of this rank's hardware."""
     rank = options.as_rank
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(options.ranks))
-    os.environ["LOCAL_WORLD_SIZE"] = str(options.ranks)
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    machine, place = divmod(rank, size := options.ranks // (options.machines or 1))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(place), WORLD_SIZE=str(options.ranks))
+    os.environ.update(NODE_RANK=str(machine), LOCAL_WORLD_SIZE=str(size))
+    for name in ("pytorch", "fabric", "pytorch.utilities.rank_zero"):
+        logging.getLogger(f"lightning.{name}").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning.*")
     backend, hardware = "gloo", "CPU"
     if options.device == "cuda":

@@ -20,6 +20,8 @@ from lightning_rtx._comm import Communicator, kernel_name
 _PACKAGES = ("lightning-rtx", "torch", "lightning", "accelerate", "numba", "triton")
 _MIB = {"gloo": 16, "nccl": 128}
 """About one of the largest buckets that each backend's runs send."""
+_TOKENS = {"cpu": 128, "cuda": 8192}
+"""What a rank is taken to train on in a step."""
 
 
 def report_on(setup: measure.Setup, timeout: float, *, as_json: bool) -> None:
@@ -95,6 +97,7 @@ def _examine(device: torch.device, say: measure.Say) -> tuple[list[Any] | None, 
         "damaged_ranks": [],
         "kernels": sorted({kernels for _, kernels in everyone}),
         "gigaflops": speeds,
+        "tokens": _TOKENS[device.type],
         "latency_ms": latency * 1e3,
         "gigabits_per_second": 8 * sent,
         "all_reduce": results,

@@ -7,8 +7,9 @@ from lightning_rtx._cli.measure import BF16_HOOK
 
 # An all-reduce alone must gain this much, since in training the codec also competes with backward.
 _WORTH_THE_RING = 1.15
-_WORTH_INT4, _WORTH_SHARES = 1.5, 1.15
-_SLOW_GBIT = 2.0
+_WORTH_SHARES = 1.15
+_UTILISATION = 0.5
+"""The share of its speed at large products that a rank reaches in training."""
 _P2P_FIX = "On GeForce cards, try NCCL_P2P_DISABLE=1."
 
 
@@ -64,7 +65,7 @@ def of_link(link: Mapping[str, Any]) -> list[Finding]:
     if "torch" in link["kernels"]:
         text = "The fast kernels do not load on some rank, so the codec is ten times slower."
         found.append(Finding("warning", "slow-kernels", text))
-    int8, _, hook = _speedups(link)
+    int8, hook = _speedups(link)
     if int8 < _WORTH_THE_RING * max(hook, 1):
         text = (
             f"Compression would gain nothing on this link: int8 has {int8:.2f} times the speed of "
@@ -86,12 +87,12 @@ def of_speeds(speeds: Sequence[float]) -> list[Finding]:
 
 
 def _speedups(link: Mapping[str, Any]) -> list[float]:
-    return [link["all_reduce"][way]["speedup"] for way in ("int8", "int4", BF16_HOOK)]
+    return [link["all_reduce"][way]["speedup"] for way in ("int8", BF16_HOOK)]
 
 
 def recommend(link: Mapping[str, Any]) -> dict[str, Any]:
     """Choose the fastest of plain DDP, torch's bf16 hook and int8, with a bias to the simpler."""
-    int8, int4, hook = _speedups(link)
+    int8, hook = _speedups(link)
     kept = "This keeps the guarded steps and elasticity."
     if hook >= _WORTH_THE_RING and int8 < _WORTH_THE_RING * hook:
         reason = f"Use torch's bf16 hook, which has {hook:.1f} times the backend's speed. {kept}"
@@ -103,12 +104,27 @@ def recommend(link: Mapping[str, Any]) -> dict[str, Any]:
         f"Use the default, int8: its all-reduce has {int8:.1f} times the speed of the backend's, "
         f"and {int8 / hook:.1f} times that of torch's bf16 hook."
     )
-    if int4 >= _WORTH_INT4 * int8 and link["gigabits_per_second"] < _SLOW_GBIT:
-        reason += (
-            f" If rtx/comm_wait_ms stays a large part of a step, try int4 with error_feedback, "
-            f"which has {int4:.1f} times."
+    if _needs_local_steps(link):
+        config = {"ring": {"compression": "int4"}, "local_steps": {"enable": True}}
+        reason = (
+            f"At {link['gigabits_per_second']:.2g} Gbit/s, even "
+            "int4 would take far longer than computing a usual step. Use local steps. They are another "
+            "algorithm, which needs a long run and may cost a few percent of loss. To keep DDP's "
+            f"result, use the default, int8, with {int8:.1f} times the backend's speed."
         )
+        return {"config": config, "reason": reason, "code": f"RTXStrategy({config})"}
     return _advice({"compression": "int8"}, reason)
+
+
+def _needs_local_steps(link: Mapping[str, Any]) -> bool:
+    """Whether an int4 all-reduce of a model would take twice as long as its step.
+
+    For each parameter, the first averages 4 bytes, and the second takes 6 operations a token.
+    """
+    if not link.get("gigaflops"):
+        return False
+    sending = 4 / link["all_reduce"]["int4"]["gigabytes_per_second"]
+    return sending > 2 * 6 * link["tokens"] / (_UTILISATION * min(link["gigaflops"]))
 
 
 def _advice(ring: dict[str, Any], reason: str, keywords: str = "") -> dict[str, Any]:

@@ -27,6 +27,7 @@ from lightning_rtx._comm.residuals import Residuals
 from lightning_rtx._comm.self_check import check_link
 from lightning_rtx._comm.stopwatch import Stopwatch
 from lightning_rtx._comm.tensors import as_real
+from lightning_rtx._comm.workers import Workers
 
 __all__ = [
     "Communicator",
@@ -42,6 +43,7 @@ __all__ = [
     "Stopwatch",
     "StoreBarrier",
     "Turnstile",
+    "Workers",
     "activity",
     "as_real",
     "bypass_in",

@@ -22,6 +22,8 @@ from lightning_rtx._comm.monitor import POLL_SECONDS, Monitor, read, read_status
 from lightning_rtx._compat.distributed import store_of
 from lightning_rtx._errors import RingError
 
+PATIENCE_SECONDS = 10.0
+"""How long rank 0 waits for a rank that has neither come to a save nor gone past it."""
 _GONE_SECONDS = 1.0
 """Once one rank seems to have gone on, the others have this long to show what they do."""
 _SILENT_SECONDS = 10.0
@@ -92,6 +94,11 @@ class StoreBarrier:
             self._store: Any = _BoundedStore(monitor.store, monitor.comm.timeout)
             ranks = monitor.comm.members
             monitor.keys += ["outcome", *(f"{key}/{r}" for key in ("round", "post") for r in ranks)]
+
+    @property
+    def patience(self) -> float | None:
+        """For `meet`, at a call that scripts often make on the main process alone."""
+        return None if self.rank else PATIENCE_SECONDS
 
     def missing_ranks(self, patience: float | None = None) -> list[int]:
         return self.meet("", patience).missing

@@ -1,5 +1,6 @@
 """Own a ring's process group, and a planner and an executor for each device that it serves."""
 
+import contextlib
 import os
 import warnings
 import weakref
@@ -89,8 +90,8 @@ class RingEngine:
         is_monitored: bool = False,
     ) -> None:
         self.config, self._is_monitored = config, is_monitored
-        self._monitor: Monitor | None = None
-        self._machine_size = machine_size or int(os.environ.get("LOCAL_WORLD_SIZE") or 0) or None
+        self.monitor: Monitor | None = None
+        self.machine_size = machine_size or int(os.environ.get("LOCAL_WORLD_SIZE") or 0) or None
         self._settings = flatten(config)
         self._owns_group = group is None or parent is not None
         self._comm: Communicator | None
@@ -110,6 +111,8 @@ class RingEngine:
         """The state of error feedback. The object that knows which steps are taken assigns it."""
         self.on_last_bucket: Callable[[], None] = lambda: None
         """It is called when backward has no more to compute, and before it waits for the ranks."""
+        self.before_close: Callable[[], Callable[[], None] | None] = lambda: None
+        """A weak reference to a call that waits for exchanges which outlast a step."""
         self.all_reduce_calls = 0
         self._tensors = TensorReducer()
         self._bucket_views: weakref.WeakKeyDictionary[BucketViews, None]
@@ -121,7 +124,7 @@ class RingEngine:
         if self.comm.has_gloo:
             try:
                 self.comm.require_same(self._settings)
-                self.comm.learn_hosts(self._machine_size)
+                self.comm.learn_hosts(self.machine_size)
                 self._start_monitor(torch.device("cpu"))
             except RingError:
                 self.close()
@@ -166,13 +169,15 @@ class RingEngine:
         number: int | None = None,
         *,
         is_provisional: bool = False,
+        within: "RingEngine | None" = None,
     ) -> hook.BucketReducer | None:
         """Send a model's gradients through this ring.
 
         `number` is the prefix of its residuals' names. By default it counts the models so far.
+        `within` is the ring of some of the ranks, if the gradients are averaged only over those.
         """
         number = self._attached if number is None else number
-        reducer = hook.attach(self, ddp, number, hierarchy, is_provisional=is_provisional)
+        reducer = hook.attach(self, ddp, number, hierarchy, within, is_provisional=is_provisional)
         if reducer and reducer.views:
             self._bucket_views[reducer.views] = None
         self._attached += 1
@@ -180,7 +185,7 @@ class RingEngine:
 
     def explain(self, error: BaseException | None) -> None:
         """If one of DDP's own collectives has failed so, raise an error that names the cause."""
-        if self._monitor and self._monitor.annotate(error):
+        if self.monitor and self.monitor.annotate(error):
             raise RingError(str(error)) from None
 
     def before_backward(self) -> None:
@@ -202,7 +207,7 @@ class RingEngine:
         if key not in self._branches:
             group = new_group(self.comm.timeout, subgroups)
             config = self.config.model_copy(update=settings)
-            self._branches[key] = RingEngine(group, config, self._machine_size, parent=self.comm)
+            self._branches[key] = RingEngine(group, config, self.machine_size, parent=self.comm)
         return self._branches[key]
 
     def codec_for(self, dtype: torch.dtype) -> Codec:
@@ -243,14 +248,14 @@ class RingEngine:
             comm.device = device
         if not comm.hosts:
             unless_hung(
-                comm, comm.comm_device(device), partial(comm.learn_hosts, self._machine_size)
+                comm, comm.comm_device(device), partial(comm.learn_hosts, self.machine_size)
             )
             self._start_monitor(device)
 
     def _start_monitor(self, device: torch.device) -> None:
         if self._is_monitored and self.comm.size > 1:
-            self._monitor = Monitor(self.comm, device)
-            weakref.finalize(self, self._monitor.close, lingers=False).atexit = False
+            self.monitor = Monitor(self.comm, device)
+            weakref.finalize(self, self.monitor.close, lingers=False).atexit = False
 
     def _new_route(self, device: torch.device) -> Route:
         comm, config, is_direct = self.comm, self.config, self.algorithm == "direct"
@@ -304,12 +309,15 @@ class RingEngine:
         to read our last message.
         """
         orderly = orderly and (error is None or isinstance(error, AGREED_ERRORS | SystemExit))
+        if orderly and self._comm and (finish := self.before_close()):
+            with contextlib.suppress(RingError):  # nobody needs their result any more
+                finish()
         comm, self._comm = self._comm, None
         if comm is None:
             return
         comm.before_collective = None
-        if monitor := self._monitor:
-            self._monitor = None
+        if monitor := self.monitor:
+            self.monitor = None
             monitor.close(error)
         for branch in self._branches.values():
             branch.close(orderly=orderly)

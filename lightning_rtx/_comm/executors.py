@@ -21,7 +21,15 @@ from lightning_rtx._errors import ConfigError, RingError
 
 _STOP_SECONDS = 2.0
 _CPU = torch.device("cpu")
-Task = Callable[[Callable[[Plan, Tensor], None]], None]
+
+
+class Exchange(Protocol):
+    """Runs one exchange to its end. The arguments are those of a `Job`."""
+
+    def __call__(self, plan: Plan, data: Tensor, residue: Tensor | None = None, /) -> None: ...
+
+
+Task = Callable[[Exchange], None]
 """Work before and after exchanges. It is given the function that runs one to its end."""
 
 
@@ -165,8 +173,10 @@ class _Started:
     def run(self, pipeline: Pipeline, side: SideStreams | None) -> None:
         """On a card, all of the task's own work goes to the first side stream."""
 
-        def exchange(plan: Plan, data: Tensor) -> None:
-            pipeline.run(Job(plan, data, ready=side and side.mark()))
+        def exchange(plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
+            job = Job(plan, data, residue)
+            job.ready = side and side.mark()
+            pipeline.run(job)
             if side:
                 side.switch(0, self.mark)
                 side.rejoin()

@@ -41,6 +41,7 @@ def attach(
     model: DistributedDataParallel,
     number: int,
     hierarchy: Hierarchy | None = None,
+    within: "RingEngine | None" = None,
     *,
     is_provisional: bool = False,
 ) -> "BucketReducer | None":
@@ -62,7 +63,9 @@ def attach(
     if not engine.config.enable:
         return None
     _check_no_bypass(engine, model)
-    reducer = BucketReducer(engine, model, number, hierarchy, is_provisional=is_provisional)
+    reducer = BucketReducer(
+        engine, within or engine, model, number, hierarchy, is_provisional=is_provisional
+    )
     if not hand_over(model, reducer.reduce):
         c10d.register_unlisted_comm_hook(model, reducer, ring_hook)
     _reducers[model] = weakref.ref(reducer)
@@ -135,10 +138,14 @@ def _layout(engine: "RingEngine", parameter: Tensor) -> tiling.Layout:
 
 
 class BucketReducer:
-    """Averages one DDP model's buckets, in one ring or in the stages of a hierarchy."""
+    """Averages one DDP model's buckets, in one ring or in the stages of a hierarchy.
+
+    `owner` is the ring of all the model's ranks, and `engine` that of those which average.
+    """
 
     def __init__(
         self,
+        owner: "RingEngine",
         engine: "RingEngine",
         model: DistributedDataParallel,
         number: int,
@@ -147,7 +154,7 @@ class BucketReducer:
         is_provisional: bool,
     ) -> None:
         self._engine, self._device, self._model = engine, model.device, weakref.ref(model)
-        self.is_provisional, self._members = is_provisional, engine.comm.members
+        self._owner, self.is_provisional, self._members = owner, is_provisional, owner.comm.members
         self.successor: Hook | None = None
         self.on_first_use: Callable[[], None] | None = _notices.note_training
         parameters = c10d.reduced_parameters(model)
@@ -174,7 +181,7 @@ class BucketReducer:
         """Start to average a bucket. At the last bucket of a backward, wait for all of them."""
         started, engine, buffer = time.perf_counter(), self._engine, bucket.buffer()
         if bucket.is_last():
-            engine.on_last_bucket()
+            self._owner.on_last_bucket()
         if self.views:
             self.views.on_bucket(bucket)
         if self.successor:
@@ -190,7 +197,7 @@ class BucketReducer:
             self._held.append(partial(engine.backend_mean, buffer))
         else:
             self._held.append(self._prepare(bucket, buffer))
-        engine.meter.host_seconds += time.perf_counter() - started
+        self._owner.meter.host_seconds += time.perf_counter() - started
         if engine.config.overlap or bucket.is_last():
             held, self._held = self._held, []
             for submit in held:
@@ -243,13 +250,13 @@ class BucketReducer:
         return [plan], torch.empty_like(flat) if has_residue else None
 
     def _feed_residuals(self, parameters: list[Tensor], flat: Tensor, residue: Tensor) -> None:
-        if self._engine.residuals is None:
+        if self._owner.residuals is None:
             raise ConfigError(
                 "ring.error_feedback=True needs to know which steps are taken. Step through "
                 "LossScaler(ring=ring), with enable=False outside fp16."
             )
         named = [(self._names[id(parameter)], parameter) for parameter in parameters]
-        self._engine.residuals.feed(named, flat, residue)
+        self._owner.residuals.feed(named, flat, residue)
 
 
 def ring_hook(state: BucketReducer, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

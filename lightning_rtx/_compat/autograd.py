@@ -47,6 +47,14 @@ def local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values lie in memory as those of an ordinary tensor do."""
+    is_special = torch.nn.parameter.is_lazy(tensor) or has_own_dispatch(tensor)
+    return not (
+        is_special or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized
+    )
+
+
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Whether it is of a subclass that implements torch's ops itself."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

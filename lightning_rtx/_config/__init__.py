@@ -8,6 +8,7 @@ from lightning_rtx._config.sections import (
     CASTING_FIELDS,
     AmpConfig,
     GradientMergeConfig,
+    LocalStepsConfig,
     RingConfig,
     accumulation_for,
     check_op_lists,

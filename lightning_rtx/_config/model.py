@@ -41,6 +41,7 @@ def listed(value: object) -> object:
 
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 _Name = Annotated[str, Field(min_length=1), BeforeValidator(_name)]

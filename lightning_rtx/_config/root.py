@@ -15,7 +15,12 @@ from typing_extensions import Self
 from lightning_rtx._config import deepspeed
 from lightning_rtx._config.elasticity import ElasticityConfig
 from lightning_rtx._config.model import Settings
-from lightning_rtx._config.sections import AmpConfig, GradientMergeConfig, RingConfig
+from lightning_rtx._config.sections import (
+    AmpConfig,
+    GradientMergeConfig,
+    LocalStepsConfig,
+    RingConfig,
+)
 from lightning_rtx._config.transforms import (
     OffloadConfig,
     QatConfig,
@@ -40,6 +45,7 @@ class RTXConfig(Settings):
     recompute: RecomputeConfig = Field(default_factory=RecomputeConfig)
     sharding: ShardingConfig = Field(default_factory=ShardingConfig)
     offload: OffloadConfig = Field(default_factory=OffloadConfig)
+    local_steps: LocalStepsConfig = Field(default_factory=LocalStepsConfig)
     qat: QatConfig = Field(default_factory=QatConfig)
     tuning: TuningConfig = Field(default_factory=TuningConfig)
 

@@ -5,7 +5,16 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from lightning_rtx._config.model import Count, Names, Positive, Settings, changed, lower_case
+from lightning_rtx._config.model import (
+    Count,
+    Names,
+    NonNegative,
+    Positive,
+    Settings,
+    Whole,
+    changed,
+    lower_case,
+)
 from lightning_rtx._errors import ConfigError
 
 _YEAR_SECONDS = 365 * 24 * 3600
@@ -129,6 +138,35 @@ class GradientMergeConfig(Settings):
     """Micro-batches in a step. Their gradients are exchanged once."""
     avg: bool = True
     """False sums the micro-batches' gradients, where true averages them."""
+
+
+class LocalStepsConfig(Settings):
+    """Workers train apart, and now and then exchange the change in their weights."""
+
+    prefix = "local_steps."
+
+    enable: bool = False
+    """Turns the section on. It is another algorithm than DDP's, and ends at another loss."""
+    every: Count = 30
+    """Steps between two exchanges of a parameter."""
+    outer_lr: Positive = 0.8
+    """The learning rate of the Nesterov step that applies the workers' mean change."""
+    outer_momentum: Annotated[NonNegative, Field(lt=1)] = 0.7
+    """The momentum of that step."""
+    overlap_steps: Whole = 2
+    """Steps for which training goes on while an exchange travels. At most `every` - 1 count."""
+
+    @property
+    def delay(self) -> int:
+        return min(self.overlap_steps, self.every - 1)
+
+    def _check(self) -> None:
+        if "overlap_steps" in changed(self) and self.overlap_steps >= self.every:
+            raise ConfigError(
+                f"local_steps.overlap_steps={self.overlap_steps} is not allowed with local_steps."
+                f"every={self.every}: an exchange must end before the next of the same parameter "
+                f"begins. Give at most {self.every - 1}."
+            )
 
 
 def precision_for(flag: str, amp: AmpConfig) -> str:

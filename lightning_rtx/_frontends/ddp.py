@@ -11,13 +11,22 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from typing_extensions import Self
 
-from lightning_rtx._comm import Communicator, ProcessGroup, RingEngine, RingStats
-from lightning_rtx._config import CASTING_FIELDS, AmpConfig, RingConfig, changed
+from lightning_rtx._comm import (
+    Communicator,
+    ProcessGroup,
+    Residuals,
+    RingEngine,
+    RingStats,
+    StoreBarrier,
+)
+from lightning_rtx._config import CASTING_FIELDS, AmpConfig, RTXConfig, changed, flatten
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._frontends.loop import Loop
-from lightning_rtx._session import RunState, Session
+from lightning_rtx._session import RunState, Session, World
+from lightning_rtx._session.models import Models
 from lightning_rtx._session.state import as_scale
 from lightning_rtx._step.counts import MicroBatch, as_num_items
+from lightning_rtx._transforms import Amp
 
 
 class Ring:
@@ -25,17 +34,34 @@ class Ring:
 
     Args:
         group: With none, all ranks make a new group together. A given group is left open.
+        local_steps: The fields of the config's `local_steps` section, with `enable`. The optimizer
+            must then be stepped by a `LossScaler` that was given this ring.
         **ring_fields: The fields of the config's `ring` section.
     """
 
-    def __init__(self, group: ProcessGroup | None = None, **ring_fields: Any) -> None:
-        config = RingConfig(**ring_fields)
+    _models: Models | None = None
+    """Under local steps, the ring keeps the attached models, and its scalers share them."""
+
+    def __init__(
+        self,
+        group: ProcessGroup | None = None,
+        *,
+        local_steps: Mapping[str, Any] | None = None,
+        **ring_fields: Any,
+    ) -> None:
+        whole = RTXConfig(ring=ring_fields, local_steps=local_steps)
+        config = whole.ring
         if config.bucket_mb is not None:
             raise ConfigError(
                 f"bucket_mb={config.bucket_mb:g} is not allowed here, since you make DDP and its "
                 "buckets. Give DistributedDataParallel bucket_cap_mb."
             )
+        models = None
+        if whole.local_steps.enable:
+            models = Models(whole, Amp(AmpConfig(), "32-true"), World(None), Residuals())
         self._start(RingEngine(group, config, is_monitored=True))
+        if models is not None and self._engine.world_size > 1:
+            self._models, models.ring = models, self._engine
 
     def _start(self, engine: RingEngine) -> None:
         self._engine = engine
@@ -62,14 +88,47 @@ class Ring:
 
     def attach(self, ddp_model: DistributedDataParallel) -> None:
         """Send the model's gradients through this ring. Call it before the first backward."""
+        if self._models is not None and isinstance(ddp_model, DistributedDataParallel):
+            self._attach_locally(self._models, ddp_model)
+            return
         self._engine.attach(ddp_model)
         self._attached.add(ddp_model)
         for loop in self._scalers:
-            _watch(loop.session, ddp_model)
+            _watch(loop.session.models, ddp_model)
+
+    def _attach_locally(self, models: Models, model: DistributedDataParallel) -> None:
+        engine, scalers = self._engine, self._scalers
+
+        def check_scaler() -> None:
+            if not scalers:
+                raise ConfigError(
+                    "local_steps needs to know when the optimizer steps. Step through "
+                    "LossScaler(ring=ring), with enable=False outside fp16."
+                )
+
+        engine.require_same(flatten(models.config.local_steps), model.device)
+        models.begin_local_steps(StoreBarrier(engine.monitor), model.device)
+        reducer = engine.attach(model, within=models.worker_ring)
+        assert reducer is not None
+        reducer.on_first_use = check_scaler
+        _watch(models, model)
+
+    def synchronize_workers(self) -> None:
+        """Under local steps, complete an exchange, so that all ranks hold one model.
+
+        All ranks call this together. Without local steps it does nothing.
+        """
+        loop = self._loop and self._loop()
+        if (models := loop.session.models if loop else self._models) is not None:
+            models.synchronize(is_joint=True)
 
     def close(self) -> None:
         """Free the thread, the buffers and a group that the ring made. `stats` stays readable."""
-        self._engine.close()
+        try:
+            if self._models is not None:
+                self._models.sync.end_run()
+        finally:
+            self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -82,13 +141,15 @@ class Ring:
     ) -> None:
         try:
             self._engine.explain(error)
+            if error is None:
+                self.close()
         finally:
             self._engine.close(error)
 
 
-def _watch(session: Session, model: DistributedDataParallel) -> None:
-    session.models.convert(model.module)
-    session.models.watch(model)
+def _watch(models: Models, model: DistributedDataParallel) -> None:
+    models.convert(model.module)
+    models.watch(model)
 
 
 class LossScaler:
@@ -103,6 +164,9 @@ class LossScaler:
         **amp_fields: The fields of the config's `amp` section. With `dtype="bfloat16"` or
             `enable=False` the scale is fixed at 1, and bad steps are still skipped.
     """
+
+    _has_local_steps = False
+    """Whether its ring has them. Another front end saves their state by itself."""
 
     def __init__(
         self, *, ring: Ring | None = None, group: ProcessGroup | None = None, **amp_fields: Any
@@ -121,13 +185,14 @@ class LossScaler:
                 "RTXPrecision, RTXStrategy or RTXAccelerator."
             )
         state.follow(amp, is_enabled=amp.enable)
-        self._loop = Loop(Session.bare(state, size=None, ring=ring._engine if ring else None))
-        self._session.models.group = group
+        engine, models = (ring._engine, ring._models) if ring else (None, None)
+        self._loop = Loop(Session.bare(state, size=None, ring=engine, models=models))
+        self._session.models.group, self._has_local_steps = group, models is not None
         if ring is not None:
-            ring._loop = weakref.ref(self._loop)
+            ring._loop, ring._engine.residuals = weakref.ref(self._loop), state.residuals
             ring._scalers.add(self._loop)
             for model in ring._attached:
-                _watch(self._session, model)
+                _watch(self._session.models, model)
 
     @property
     def _session(self) -> Session:
@@ -205,12 +270,18 @@ class LossScaler:
         """Plain numbers, which `GradScaler` can load too.
 
         With error feedback it also holds this rank's residuals, so each rank saves its own state.
+        Under local steps, that of rank 0 also holds the outer optimizer's.
         """
-        return self._session.state.scaler_state(self._session.world.comm(), gathers=False)
+        session = self._session
+        state = session.state.scaler_state(session.world.comm(), gathers=False)
+        outer = session.models.sync.state_dict() if self._has_local_steps else None
+        return state | {"local_steps": outer} if outer else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the scale and the counters from our state or `GradScaler`'s. Settings stay."""
         self._session.state.load_scaler_state(state_dict, self._session.world.comm())
+        if self._has_local_steps:
+            self._session.models.sync.load_state_dict(state_dict.get("local_steps", {}))
 
 
 class Faces:

@@ -148,6 +148,12 @@ class FabricStrategy(StrategyBase, _Base):
         """
         return self._plugin._loop.should_stop
 
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        """Scripts call it before they save on one rank."""
+        if self._plugin:
+            self._session.models.synchronize(is_joint=True, may_defer=True)
+        super().barrier(*args, **kwargs)
+
     def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
         with self._collective():
             return super().all_reduce(*args, **kwargs)
@@ -248,6 +254,8 @@ class FabricStrategy(StrategyBase, _Base):
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
+        is_joint = is_called_by(*(fabric.save for fabric in _FABRICS))
+        self._session.models.synchronize(is_joint=is_joint)
         with self._session.saving(writes=self.is_global_zero):
             content = private.fabric_convert_state(self)(state, filter=filter or {})
         if any(isinstance(each, Optimizer) or _is_optimizer_state(each) for each in state.values()):
@@ -255,7 +263,6 @@ class FabricStrategy(StrategyBase, _Base):
         for name, model in _models_in(state).items():
             if ranges := qat.ranges_of(model):
                 content.setdefault(qat.CHECKPOINT_KEY, {})[name] = ranges
-        is_joint = is_called_by(*(fabric.save for fabric in _FABRICS))
         self._save(content, path, storage_options, is_joint=is_joint)
 
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:

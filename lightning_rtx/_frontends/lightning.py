@@ -212,6 +212,14 @@ class StrategyBase:
     def register_strategies(cls, strategy_registry: Any) -> None:
         _registry.register(strategy_registry, cls)
 
+    def synchronize_workers(self) -> None:
+        """Under local steps, complete an exchange, so that all ranks hold one model.
+
+        All ranks call this together. Without local steps it does nothing.
+        """
+        if self._plugin:
+            self._session.models.synchronize(is_joint=True)
+
     def _take_plugin(self, plugin: Any) -> Any:
         """The framework assigns the plugin that its flag stands for, and gets ours in its place.
 

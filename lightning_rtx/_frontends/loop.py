@@ -143,6 +143,7 @@ class Loop:
         """As `Models.convert`. A run's first model frees what was kept for those of the last."""
         if self._has_old_models:
             self._has_old_models, old = False, self.session
+            old.models.synchronize()
             if model in old.models:
                 old.models.release(orderly=True)
                 old.models.store.restore_exact()

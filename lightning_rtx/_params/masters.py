@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm import Communicator
+from lightning_rtx._comm import Communicator, as_real
 from lightning_rtx._compat.autograd import local_shard
 from lightning_rtx._params.partition import Partition
 
-_CPU = torch.device("cpu")
+_CPU, _ALL = torch.device("cpu"), slice(None)
 
 
 class Masters:
@@ -127,6 +127,22 @@ class Masters:
         if not self.is_followed(parameter) and stepped.data_ptr() != rows.data_ptr():
             rows.copy_(stepped)
 
+    def shape_of(self, parameter: Tensor) -> torch.Size:
+        """The shape of what `read` gives."""
+        return _real_rows(parameter).shape
+
+    def read(self, parameter: Tensor, rows: slice = _ALL) -> Tensor:
+        """Give rows of an unsharded weight, real and in at least fp32. They may be a view."""
+        master = self.values.get(parameter)
+        found = None if master is None else _real_rows(master)[rows]
+        return reconciled(found, _real_rows(parameter)[rows])
+
+    def write(self, parameter: Tensor, values: Tensor, rows: slice = _ALL) -> None:
+        """Set rows of an unsharded weight and of its master. It does not count as an edit."""
+        for tensor in (parameter, self.values.get(parameter)):
+            if tensor is not None:
+                (target := _real_rows(tensor)[rows]).copy_(values.view(target.shape))
+
     def note_published(self, parameter: Tensor, rows: Tensor) -> None:
         if parameter in self._published:
             self._published[parameter].copy_(rows)
@@ -160,6 +176,10 @@ def reconciled(master: Tensor | None, weight: Tensor, unedited: Tensor | None = 
     if unedited is not None:  # a pruned weight stays zero if its difference was rounded away
         is_edited |= (weight == 0) & is_edited.any()
     return torch.where(is_edited, weight, master)
+
+
+def _real_rows(tensor: Tensor) -> Tensor:
+    return torch.atleast_1d(as_real(tensor.data))
 
 
 def _set_gradient(parameter: Any, gradient: Tensor | None) -> None:

@@ -83,9 +83,9 @@ class ShardedModels:
             self._world.share(values := parameter.data.contiguous(), 0)
             parameter.data.copy_(values)
         chosen: list[Tensor] = [p for p in named if p.is_floating_point()]
-        for parameter in chosen:
-            if not any(parameter is known for known in self._reducer.parameters):
-                self._follow(parameter, named[parameter])
+        for each, name in named.items():
+            if each.is_floating_point() and not any(each is p for p in self._reducer.parameters):
+                self._follow(each, name)
         if chosen:
             self._least_reduced = int(bucket_mb * 2**20 / max(chosen, key=Tensor.numel).itemsize)
         self._share_buffers([model])

@@ -64,8 +64,8 @@ class ParameterStore:
         self.replicated: ReplicatedWeights | None = None
         """What keeps the whole weights the same in stages 1 and 2."""
         self._world, self._level, self._steps_in_fp32 = world, level, steps_in_fp32
-        self._masters = Masters(keeps_fp32=level == "o2", offloads=config.offload.enable)
-        self._states, self._stepper = OptimizerStates(self._masters, world), Stepper(self._masters)
+        self.masters = Masters(keeps_fp32=level == "o2", offloads=config.offload.enable)
+        self._states, self._stepper = OptimizerStates(self.masters, world), Stepper(self.masters)
         self._downcast: dict[Tensor, str] = {}
         """Each low-precision parameter, with its name in quotes."""
         self._frozen: set[Tensor] = set()
@@ -87,18 +87,18 @@ class ParameterStore:
     @property
     def moves_state(self) -> bool:
         """Whether a card holds less than the whole state of the optimizers."""
-        return bool(self.layout.stage) or self._masters.offloads
+        return bool(self.layout.stage) or self.masters.offloads
 
     @property
     def shards(self) -> int:
         """How many ranks hold one copy of the gradients between them."""
-        partition = self._masters.partition
+        partition = self.masters.partition
         return partition.degree if partition.splits_tensors else 1
 
     @property
     def gathers_weights(self) -> bool:
         """Whether a checkpoint's weights may need the rows of other ranks."""
-        masters = self._masters
+        masters = self.masters
         return self.layout.stage == 3 or masters.keeps_fp32 or masters.sends_differences
 
     @property
@@ -149,7 +149,7 @@ class ParameterStore:
         self._frozen.update(p for p in downcast if not p.requires_grad)
         self._undo.enter_context(watch_copies(model, downcast))
         if self._steps_in_fp32:
-            self._masters.add(downcast)
+            self.masters.add(downcast)
         if self._level == "o2" or self.layout.stage:
             self._undo.enter_context(model.register_load_state_dict_pre_hook(RunHook(self._load)))
 
@@ -168,7 +168,7 @@ class ParameterStore:
 
         In stages 2 and 3, this also moves the model to `device`.
         """
-        ignored, masters, number = ignored_by_ddp(model), self._masters, self._distributed
+        ignored, masters, number = ignored_by_ddp(model), self.masters, self._distributed
         shared: list[Tensor] = [p for p in model.parameters() if p not in ignored]
         masters.broadcast(shared, comm)
         if self.layout.stage and not number:
@@ -198,7 +198,7 @@ class ParameterStore:
             self.config.sharding,
             self.layout,
             self._group,
-            self._masters,
+            self.masters,
         )
         firsts = range(0, self._world.size, layout.degree)
         is_limited = "segment_broadcast_MB" in changed(config)
@@ -229,7 +229,7 @@ class ParameterStore:
         self._optimizers[optimizer] = 0
         if self._steps_in_fp32:
             check_masters_supported(optimizer, f"amp.level={self._level!r}")
-        if self._masters.offloads:
+        if self.masters.offloads:
             check_masters_supported(optimizer, "offload.enable")
         if self.steps_on_masters:
             self._states.watch(optimizer)
@@ -240,27 +240,27 @@ class ParameterStore:
     def _admit(self, optimizer: Optimizer) -> None:
         self._check_groups(optimizer)
         self._states.admit(optimizer)
-        if self._masters.offloads:
-            check_offload(optimizer, self._masters, self._world)
+        if self.masters.offloads:
+            check_offload(optimizer, self.masters, self._world)
 
     def _check_groups(self, optimizer: Optimizer) -> None:
         if (stage := self.layout.stage) and (parameters := parameters_of(optimizer)):
-            check_shardable(optimizer, stage, self._masters.device_of(parameters[0]))
+            check_shardable(optimizer, stage, self.masters.device_of(parameters[0]))
         self._optimizers[optimizer] = len(optimizer.param_groups)
 
     # Steps
 
     def master_of(self, parameter: Tensor) -> Tensor | None:
         """This rank's part of a parameter's fp32 master, if it has one."""
-        return self._masters.values.get(parameter)
+        return self.masters.values.get(parameter)
 
     def upcast(self, parameters: Sequence[Tensor]) -> None:
         """Give low-precision parameters fp32 gradients, so that these can be unscaled in place."""
-        self._masters.upcast(parameters)
+        self.masters.upcast(parameters)
 
     def downcast(self, parameters: Sequence[Tensor]) -> None:
         """Undo `upcast`, before a backward adds to the gradients again."""
-        self._masters.downcast(parameters)
+        self.masters.downcast(parameters)
 
     def step(self, optimizer: Optimizer, run: Callable[[], Any], multiplier: float) -> Any:
         """Call `run`, which steps the optimizer, on the gradients times `multiplier`.
@@ -309,7 +309,7 @@ class ParameterStore:
     def _find_averages(self, trained: set[Tensor]) -> None:
         """Any other weight of a trained one's shape may be its moving average, so gets a master."""
         self._release(trained)
-        shapes, masters = {p.shape for p in trained}, self._masters
+        shapes, masters = {p.shape for p in trained}, self.masters
         for parameter in self._downcast.keys() - trained:
             if type(parameter) is nn.Parameter and parameter.shape in shapes:
                 masters.mastered.discard(parameter)
@@ -322,7 +322,7 @@ class ParameterStore:
         for parameter in self._averages.intersection(parameters):
             self._averages.remove(parameter)
             if isinstance(parameter, Average) and (values := remove_master(parameter)) is not None:
-                self._masters.load(parameter, values)
+                self.masters.load(parameter, values)
 
     # Checkpoints
 
@@ -347,7 +347,7 @@ class ParameterStore:
         return self._states.whole(optimizer, is_wanted=is_wanted)
 
     def _exact(self, tensor: Tensor, device: torch.device | None) -> Tensor:
-        masters = self._masters
+        masters = self.masters
         if isinstance(tensor, Average) and masters.keeps_fp32:
             with untracked():
                 return reconciled(tensor.master.values, tensor.detach().cpu()).clone()
@@ -369,8 +369,8 @@ class ParameterStore:
             if not isinstance(value, Tensor) or value.shape != parameter.shape:
                 continue  # torch says what is wrong
             is_finer = value.dtype != parameter.dtype and not isinstance(parameter, Average)
-            if is_finer or (self._masters.is_followed(parameter) and parameter.requires_grad):
-                self._masters.load(parameter, value)
+            if is_finer or (self.masters.is_followed(parameter) and parameter.requires_grad):
+                self.masters.load(parameter, value)
 
     def close(self, *, orderly: bool) -> None:
         """Remove the hooks, and unshard the models unless the ranks are out of step.
@@ -387,7 +387,7 @@ class ParameterStore:
 
     def restore_exact(self) -> None:
         """After `close`, give the models their exact weights. All ranks call this together."""
-        masters, (downcast, self._downcast) = self._masters, (self._downcast, {})
+        masters, (downcast, self._downcast) = self.masters, (self._downcast, {})
         # A set's order differs between the ranks.
         followed = self.replicated.parameters if self.replicated else ()
         for parameter in dict.fromkeys(

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm import activity
+from lightning_rtx._comm import Communicator, activity
 from lightning_rtx._compat import autograd
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._errors import ConfigError
@@ -182,9 +182,14 @@ class BackwardPasses:
             # The step's total is not known yet, so each rank goes by its own share of it.
             mine = counts_of(self.grads.accumulation.sharing(record))
             unit = 1 / (multiplier * micro_batch.factor(mine, 1)) if mine.weight else 0.0
-            if self.data and (sampler := self.data.sampler) and micro_batch.index is not None:
-                unit /= sampler.relative_share(sampler.step_of(micro_batch.index)) or 1
+            unit /= self.relative_share(micro_batch) or 1
             self.state.residuals.begin_backward(unit, multiplier)
+
+    def relative_share(self, micro_batch: MicroBatch) -> float:
+        """How many times an even share of the micro-batch's step this rank has."""
+        if self.data and (sampler := self.data.sampler) and micro_batch.index is not None:
+            return sampler.relative_share(sampler.step_of(micro_batch.index))
+        return 1.0
 
     def _end_compute(self) -> None:
         self.models.stopwatch.stop()
@@ -208,7 +213,7 @@ class BackwardPasses:
         comm, states, width = self.models.comm, self.grads.states, len(Counts._fields)
         self.models.sync.complete_gradients(comm)
         mine = [number for state in states for number in self.grads.counts(state)]
-        rows = self.all_gather(mine)
+        rows = self.all_gather(mine, comm := self.models.sync.averaging(comm))
         for index, state in enumerate(states):
             total = Counts.total(Counts._make(row[index * width :][:width]) for row in rows)
             if total.weight and state.phase is Phase.ACCUMULATING:
@@ -261,8 +266,10 @@ class BackwardPasses:
             if total.weight and self._is_out_of_range(total.heaviest):
                 self.state.normaliser = total.normaliser
 
-    def all_gather(self, numbers: Sequence[float]) -> list[list[float]]:
+    def all_gather(
+        self, numbers: Sequence[float], comm: Communicator | None = None
+    ) -> list[list[float]]:
         parameter = next(self.models.parameters(), None)
         device = self.models.world.device if parameter is None else parameter.device
         nothing = torch.zeros(0, dtype=torch.float64, device=device)
-        return self.models.comm.all_gather_numbers(nothing, numbers)
+        return (comm or self.models.comm).all_gather_numbers(nothing, numbers)

@@ -1,16 +1,21 @@
-"""How and when the ranks' gradients meet: in DDP's buckets, or at the owners of shards."""
+"""How and when the ranks' gradients meet: in DDP's buckets, or at the owners of shards.
+
+The third way, local steps, is in `local_sync`.
+"""
 
 import contextlib
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from lightning_rtx._comm import Communicator, Stopwatch
 from lightning_rtx._compat import ddp as private
@@ -19,6 +24,8 @@ from lightning_rtx._params.sharded import ShardedModels
 from lightning_rtx._session.ddp import check_static_graph
 from lightning_rtx._session.reducer import Reducer
 from lightning_rtx._step import gradients
+from lightning_rtx._step.counts import MicroBatch
+from lightning_rtx._step.decision import Report, StepDecision
 
 _Model = weakref.ref[DistributedDataParallel]
 _MOST_FORWARDS = 64
@@ -70,6 +77,66 @@ class GradSync:
     def accumulating(self, *, syncs: bool) -> AbstractContextManager[None]:
         """The context of a forward and its backward. Unless it `syncs`, nothing is exchanged."""
         return contextlib.nullcontext()
+
+    # What matters only where not all ranks average their gradients
+
+    def groups(self, comm: Communicator) -> Sequence[range]:
+        """The runs of `comm`'s ranks that have one gradient each."""
+        return [range(comm.size)]
+
+    def averaging(self, comm: Communicator) -> Communicator:
+        """This rank's one of the `groups`."""
+        return comm
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the groups have trained apart, so that their weights may differ."""
+        return False
+
+    def row(self, optimizer: Optimizer, share: float) -> Sequence[float]:
+        """What to add to the agreement. This rank has `share` times an even part of the step."""
+        return ()
+
+    def follow(
+        self,
+        decision: StepDecision,
+        reports: Sequence[Report],
+        rows: Sequence[Sequence[float]],
+        last: MicroBatch,
+    ) -> StepDecision:
+        """Take what all ranks have added to the agreement, and give the final decision."""
+        return decision
+
+    def stepping(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        """The context of a step that is not skipped."""
+        return contextlib.nullcontext()
+
+    def end_batch(self, decisions: Sequence[StepDecision]) -> None:
+        """All optimizers have stepped or skipped."""
+
+    def synchronize(self, *, is_joint: bool = False, may_defer: bool = False) -> None:
+        """Give all groups one model. Unless the call `is_joint`, some ranks may never make it.
+
+        With `may_defer`, it does nothing between a forward and its backward.
+        """
+
+    def check_replicas(self) -> None:
+        """Raise on all ranks if they differ in what the groups share."""
+
+    def expect(self, steps: float) -> None:
+        """The run will end after so many steps."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """An empty state stands for a checkpoint that has none."""
+
+    def end_run(self) -> None:
+        """The run ends without an error."""
+
+    def close(self) -> None:
+        """Remove the hooks."""
 
 
 @dataclass
@@ -136,6 +203,10 @@ class DDPSync(GradSync):
     @property
     def would_sync(self) -> bool:
         return all(model.require_backward_grad_sync for model in self._living())
+
+    def close(self) -> None:
+        for reducer in self.reducers:
+            reducer.unfollow()
 
     def forget_forwards(self) -> None:
         self._forwards.clear()

@@ -38,6 +38,7 @@ from lightning_rtx._hooks import RunHook
 from lightning_rtx._params import ParameterStore, ShardingLayout, ignored_by_ddp
 from lightning_rtx._session.ddp import LazyDDP, ddp_arguments, shares_buffers
 from lightning_rtx._session.grad_sync import DDPSync, GradSync, ShardedSync
+from lightning_rtx._session.local_sync import LocalSync
 from lightning_rtx._step.rollback import BufferSnapshot
 from lightning_rtx._transforms import Amp, ModelTransforms
 
@@ -51,6 +52,17 @@ def check_device(device: torch.device) -> None:
             "Apple's MPS cannot be used with lightning-rtx: it has no float64, in which the ranks "
             "agree on a step, and it is one device. Use the stock classes there, or the CPU."
         )
+
+
+def _check_local_steps(config: RTXConfig) -> None:
+    check(config.local_steps)
+    conflicts = {
+        "ring.enable=False, since the ring carries its exchanges": not config.ring.enable,
+        "sharding.enable, since each rank steps the whole model": config.sharding.enable,
+        "tuning.enable, which times an exchange of all ranks at every step": config.tuning.enable,
+    }
+    for conflict in filter(conflicts.get, conflicts) if config.local_steps.enable else ():
+        raise ConfigError(f"local_steps.enable cannot be used with {conflict}. Drop one of them.")
 
 
 @dataclass(frozen=True)
@@ -90,6 +102,7 @@ class Models:
         check(config.tuning)
         if config.tuning.enable and not config.ring.enable:
             raise ConfigError("tuning times the ring's settings, so it needs ring.enable.")
+        _check_local_steps(config)
         self.config, self.amp, self.world = config, amp, world
         self.transforms = ModelTransforms(config, amp)
         self.store = ParameterStore(
@@ -102,6 +115,8 @@ class Models:
         self.sync: GradSync = self.ddp_sync
         self.ring = ring
         """It is made when first needed. With `ring.enable` off, only sharding needs it."""
+        self.worker_ring: RingEngine | None = None
+        """Under local steps, the ring in which this rank's gradients are averaged."""
         self.group: ProcessGroup | None = None
         """The ranks that average gradients and agree on steps, if those are not all."""
         self.monitor: Monitor | None = None
@@ -182,6 +197,11 @@ class Models:
         with self.explaining():
             yield
 
+    def synchronize(self, *, is_joint: bool = False, may_defer: bool = False) -> None:
+        """See `GradSync.synchronize`."""
+        with self.explaining():
+            self.sync.synchronize(is_joint=is_joint, may_defer=may_defer)
+
     def close_monitor(self, error: BaseException | None = None) -> None:
         monitor, self.monitor, self._allows_lone_saves = self.monitor, None, False
         if monitor:
@@ -223,12 +243,15 @@ class Models:
         if isinstance(wrapper, DistributedDataParallel):
             if wrapper.process_group is not Communicator.of().group:
                 self.group = wrapper.process_group
+            if config.local_steps.enable and self.comm.size > 1:
+                self.allow_lone_saves()
+                self.begin_local_steps(self.barrier, self.world.device)
             self.watch(wrapper)
             self.stopwatch.is_on = True
             if config.ring.enable:
                 streams = config.sharding.grad_comm_stream_num
                 hierarchy = Hierarchy(layout.local_size, streams) if is_hierarchical else None
-                self.open_ring().attach(wrapper, hierarchy, self._attached)
+                self.open_ring().attach(wrapper, hierarchy, self._attached, within=self.worker_ring)
                 self.open_ring().on_last_bucket = self.stopwatch.stop
                 self._attached += 1
         engine = self.open_ring() if layout.stage else None
@@ -245,6 +268,20 @@ class Models:
         if self.store.sharded is not None:
             self.local_parameters.update(map(id, ignored_by_ddp(model)))
             self.sync = ShardedSync(self.store.sharded, self.local_parameters)
+
+    def begin_local_steps(self, barrier: StoreBarrier, device: torch.device) -> None:
+        """All ranks call this together, before the first model is watched."""
+        if self.worker_ring is None:
+            sync = LocalSync(
+                self.config.local_steps,
+                self.open_ring(),
+                self.store.masters,
+                barrier,
+                self.stopwatch,
+                device,
+            )
+            self.sync = self.ddp_sync = sync
+            self.worker_ring = sync.workers.inner
 
     def watch(self, wrapper: Any) -> None:
         """Follow the calls of `wrapper`, in which the forward passes of a model start."""
@@ -340,8 +377,7 @@ class Models:
         """
         self.sync = self.ddp_sync
         self.buffers.clear()
-        for reducer in self.ddp_sync.reducers:
-            reducer.unfollow()
+        self.ddp_sync.close()
         self.store.close(orderly=orderly)
         self.transforms.close()
         self._hooks.close()

@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_rtx._comm import as_real
-from lightning_rtx._compat.autograd import has_own_dispatch, local_shard
+from lightning_rtx._compat.autograd import is_dense, local_shard
 from lightning_rtx._errors import AgreedRingError
 from lightning_rtx._session.models import Models
 from lightning_rtx._step.gradients import checksum, parameters_of
 
 EVERY_STEPS, _EVERY_SECONDS = 100, 600.0
 _ROUNDING = 1e-3
-_Key = tuple[str, int]
-"""A name, and the number of ranks between which the value is sharded."""
+_Key = tuple[str, bool]
+"""A name, and whether only some ranks hold the same value: those of one shard, or of one worker."""
 _Values = dict[_Key, Any]
 _FROZEN = "the frozen weights"
 
@@ -60,22 +60,24 @@ class ReplicaCheck:
         """
         self._steps_left, self._deadline = EVERY_STEPS - 1, time.monotonic() + _EVERY_SECONDS
         models.store.wait()
+        models.sync.check_replicas()
         comm = models.comm
-        values: _Values = {(name, 1): value for name, value in facts.items()}
+        values: _Values = {(name, False): value for name, value in facts.items()}
         values |= _replicated(models, optimizers, only_models=only_models)
         values = {key: value for key, value in values.items() if key not in self._written}
         tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
         mine = values | dict(zip(tensors, _numbers(map(checksum, tensors.values())), strict=True))
         degree = models.layout.degree if models.layout.stage else 1
-        parts = ([item for item in mine.items() if (item[0][1] > 1) == s] for s in (False, True))
+        firsts = [group.start + i % degree for group in models.sync.groups(comm) for i in group]
+        parts = ([item for item in mine.items() if item[0][1] == s] for s in (False, True))
         digest = b"".join(hashlib.sha256(repr(part).encode()).digest() for part in parts)
         found, last, self._last = comm.gather(digest, models.world.device), self._last, mine
-        if all(d[:32] == found[0][:32] and d == found[i % degree] for i, d in enumerate(found)):
+        if all(d[:32] == found[0][:32] and d == found[firsts[i]] for i, d in enumerate(found)):
             return
         norms = dict(zip(tensors, _numbers(map(_norm, tensors.values())), strict=True))
         kept = {key for key, value in mine.items() if last.get(key) == value}
         rows = comm.all_gather_object(_Row(mine, norms, kept, _card(models.world.device)))
-        differences = dict(_differences(rows))
+        differences = dict(_differences(rows, firsts))
         # A fault in memory changes one frozen tensor, on some ranks. A script changes more.
         frozen = [key for key in differences if key[0].startswith(_FROZEN)]
         if len(frozen) > 1 or not any(row.kept.issuperset(frozen) for row in rows):
@@ -95,10 +97,12 @@ class _Row(NamedTuple):
     card: str
 
 
-def _differences(rows: Sequence[_Row]) -> Iterator[tuple[_Key, tuple[int, int]]]:
+def _differences(
+    rows: Sequence[_Row], firsts: Sequence[int]
+) -> Iterator[tuple[_Key, tuple[int, int]]]:
     for key in dict.fromkeys(key for row in rows for key in row.sums):
         for rank, row in enumerate(rows):
-            if repr(row.sums.get(key)) != repr(rows[first := rank % key[1]].sums.get(key)):
+            if repr(row.sums.get(key)) != repr(rows[first := firsts[rank] * key[1]].sums.get(key)):
                 yield key, (first, rank)
 
 
@@ -121,7 +125,7 @@ def _report(key: _Key, *sides: tuple[int, _Row], rows: Sequence[_Row]) -> None:
 
 
 def _replicated(models: Models, optimizers: Sequence[Optimizer], *, only_models: bool) -> _Values:
-    degree = models.layout.degree if models.layout.stage else 1
+    is_split = bool(models.layout.stage or models.worker_ring)
     names = dict(_named_parameters(models))
     own = {id(p) for model in models for p in model.parameters()}
     values: _Values = {}
@@ -131,20 +135,22 @@ def _replicated(models: Models, optimizers: Sequence[Optimizer], *, only_models:
                 names.setdefault(parameter, f"{index} of optimizer {number}")
         for index, group in enumerate(optimizer.param_groups):
             if isinstance(rate := group.get("lr"), float | Tensor):
-                values[f"the learning rate of group {index} of optimizer {number}", 1] = float(rate)
+                values[f"the learning rate of group {index} of optimizer {number}", False] = float(
+                    rate
+                )
         for parameter in filter(names.__contains__, parameters_of(optimizer)):
             state = optimizer.state.get(parameter, {})
             for kind in sorted(state, key=str) if isinstance(state, dict) else ():
                 name = f"optimizer {number}'s '{kind}' for parameter {names[parameter]}"
-                values[name, degree] = state[kind]
+                values[name, is_split] = state[kind]
     # Lightning freezes trained parameters too, while another optimizer has its turn.
     stepped = {parameter for optimizer in optimizers for parameter in optimizer.state}
     for parameter, name in names.items():
-        shards = 1 if local_shard(parameter) is parameter else degree
+        is_own = local_shard(parameter) is not parameter or models.sync.has_begun
         is_frozen = not parameter.requires_grad and parameter not in stepped
-        values[f"{_FROZEN if is_frozen else 'the weights'} of parameter {name}", shards] = parameter
+        values[f"{_FROZEN if is_frozen else 'the weights'} of parameter {name}", is_own] = parameter
         if not is_frozen:
-            values[f"the fp32 master of {name}", degree] = models.store.master_of(parameter)
+            values[f"the fp32 master of {name}", is_split] = models.store.master_of(parameter)
     plain = {key: _plain(value) for key, value in values.items()}
     return {key: value for key, value in plain.items() if value is not None}
 
@@ -168,9 +174,7 @@ def _plain(value: object) -> Tensor | float | None:
     """A number, or a dense tensor without a subclass. Other values are not compared."""
     if not isinstance(value, Tensor):
         return value if isinstance(value, int | float) else None
-    if nn.parameter.is_lazy(value) or has_own_dispatch(value := local_shard(value)):
-        return None
-    if value.layout != torch.strided or value.is_meta or value.is_quantized:
+    if nn.parameter.is_lazy(value) or not is_dense(value := local_shard(value)):
         return None
     with torch.no_grad():
         return as_real(Tensor.as_subclass(value, Tensor).detach())

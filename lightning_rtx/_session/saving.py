@@ -14,9 +14,6 @@ from lightning_rtx._durable import Draft
 from lightning_rtx._errors import RTXError, SaveError
 from lightning_rtx._session.models import Models
 
-PATIENCE_SECONDS = 10.0
-"""How long rank 0 waits for a rank that has neither come to a save nor gone past it."""
-
 
 class FolderSave:
     """One save into a folder. Each rank that takes part writes its files under `path`.
@@ -37,8 +34,9 @@ class FolderSave:
         # Ranks may give folders of their own, but not one "best" and the others "last".
         purpose = "save " + re.sub(r"\d", "", folder.name) * (not models.layout.stage)
         # After a known failure, a script may want to rescue what rank 0 has.
-        is_rescue, patience = barrier.has_lost_a_rank, None if barrier.rank else PATIENCE_SECONDS
-        meeting = barrier.meet(purpose, patience, expects_all=barrier.was_joint and not is_rescue)
+        is_rescue = barrier.has_lost_a_rank
+        expects_all = barrier.was_joint and not is_rescue
+        meeting = barrier.meet(purpose, barrier.patience, expects_all=expects_all)
         if (barrier.was_joint or len(meeting.present) > 1) and not is_rescue:
             # A save without a lost rank's files must not replace a whole one.
             barrier.check_none_lost(meeting)

@@ -32,6 +32,8 @@ from lightning_rtx._step.decision import Outcome, Report, Request, StepDecision,
 from lightning_rtx._step.grad_state import GradState, GradStates, Phase
 from lightning_rtx._transforms import Amp, qat
 
+WEIGHTS_STATE = frozenset({"replicated_weights", "local_steps"})
+"""The optional parts of a session's state that go with the models' weights."""
 _NOT_AVERAGED = (
     "The ranks' gradients differ at the optimizer's step, so the replicas will drift apart. DDP "
     "averages only the parameters of a prepared model, in a backward that follows a call of that "
@@ -114,10 +116,12 @@ class Session:
         size: int | None,
         amp: Amp | None = None,
         ring: RingEngine | None = None,
+        models: Models | None = None,
     ) -> "Session":
         """One that only guards steps, for a scaler by itself or a plugin before its run."""
         amp = amp or Amp(AmpConfig(), "32-true")
-        return cls(RTXConfig(ring={"enable": False}), amp, World(size), state, ring=ring)
+        config = RTXConfig(ring={"enable": False})
+        return cls(config, amp, World(size), state, ring=ring, models=models)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is outside the run. It has the same scale, and knows no model."""
@@ -173,11 +177,20 @@ class Session:
     def start_line(self) -> str:
         parts = [f"precision {self.amp.precision}"]
         parts += [f"sharding stage {stage}"] if (stage := self.models.layout.stage) else []
+        if self.models.worker_ring:
+            workers, every = (
+                self.models.sync.groups(self.models.comm),
+                self.config.local_steps.every,
+            )
+            parts += [f"local steps on {len(workers)} workers, exchanging every {every}"]
         parts += [str(self.data)] if self.data else []
         return start_line(self.config.ring, self.world, self.models.ring, *parts)
 
     def close(self, error: BaseException | None = None) -> None:
         """End the exchange. After an `error` of this rank alone, the others are not waited for."""
+        if error is None:
+            with self.models.explaining():
+                self.models.sync.end_run()
         self.models.close_monitor(error)
         self.models.close_ring(error)
 
@@ -225,14 +238,14 @@ class Session:
             return state.decision
         if error := models.sync.unfinished():  # other ranks may be waiting for those gradients
             raise error
-        comm, scale = models.comm, self.state.scale.value
+        comm, scale, last = models.comm, self.state.scale.value, self.passes.last
         models.sync.complete_gradients(comm)
         records, parameters = self.grads.records(state), state.parameters()
         check_device(parameters[0].device)  # a scaler by itself has known no device until now
         is_stale = state.phase is Phase.STEPPED and self.runs_every_backward
         if state.phase is Phase.STEPPED:
             state.accumulate(
-                self.passes.normaliser * self.passes.last.accumulation / (1 if is_stale else scale)
+                self.passes.normaliser * last.accumulation / (1 if is_stale else scale)
             )
         self.grads.claim(state)
         # Half gradients stay scaled if they can, so that no fp32 copy of all of them is needed.
@@ -255,12 +268,17 @@ class Session:
             scale,
             self.passes.normaliser,
             *counts_of(records),
-            *(pace := self._pace.row(self.data, self.passes.last.index)),
         )
-        rows = comm.all_gather_numbers(torch.stack(measured), known)
-        reports = [Report.from_row(row[: -len(pace)]) for row in rows]
-        self._pace.follow(self.data, [Row._make(row[-len(pace) :]) for row in rows])
-        decision = decide(reports, comm.members, self.passes.last, models.store.shards)
+        pace = self._pace.row(self.data, last.index)
+        added = models.sync.row(optimizer, self.passes.relative_share(last))
+        rows = comm.all_gather_numbers(torch.stack(measured), (*known, *pace, *added))
+        first = len(measured) + len(known)
+        second = first + len(pace)
+        reports = [Report.from_row(row[:first]) for row in rows]
+        self._pace.follow(self.data, [Row._make(row[first:second]) for row in rows])
+        groups = models.sync.groups(comm)
+        decision = decide(reports, comm.members, last, models.store.shards, groups, comm.rank)
+        decision = models.sync.follow(decision, reports, [row[second:] for row in rows], last)
         state.agree(decision)
         for record in records if decision.outcome in (Outcome.OVERFLOW, Outcome.BAD_LOSS) else ():
             record.overflowed = record.overflowed.union(parameters)
@@ -384,10 +402,13 @@ class Session:
             self.unscale(optimizer)
         multiplier = state.unscale(in_step=True)
         if decision.is_clean and store.steps_on_masters:
-            with self.models.transforms.stepping():
+            with self.models.sync.stepping(optimizer), self.models.transforms.stepping():
                 returned = store.step(optimizer, run, multiplier)
         elif decision.is_clean:
-            with optimizers.multiplying(optimizer, multiplier):
+            with (
+                self.models.sync.stepping(optimizer),
+                optimizers.multiplying(optimizer, multiplier),
+            ):
                 if is_final:
                     with self.models.transforms.stepping():
                         returned = run()
@@ -461,6 +482,7 @@ class Session:
             _notices.note_training()
             self.grads.end_batch()
             self.state.end_batch(decisions)
+            self.models.sync.end_batch(decisions)
             for decision in decisions:
                 self.stop |= decision.requests & (Request.STOP | Request.REQUEUE)
             self._read_metrics()
@@ -501,6 +523,7 @@ class Session:
         optional = {
             "ranges": any(ranges) and ranges,
             "replicated_weights": replicated and replicated.state_dict(),
+            "local_steps": self.models.sync.state_dict(),
         }
         return {name: part for name, part in optional.items() if part} | {
             "format": FORMAT,
@@ -520,14 +543,16 @@ class Session:
         if "scaler" in saved:
             self.state.load_scaler_state(saved["scaler"], self.world.comm())
         self.state.steps = saved.get("steps", self.state.steps)
-        self.load_replicated_weights(saved)
+        self.load_weights_state(saved)
         self.models.buffers.clear()
         for model, ranges in zip(self.models, saved.get("ranges", ()), strict=False):
             qat.load_ranges(model, ranges)
 
-    def load_replicated_weights(
+    def load_weights_state(
         self, saved: Mapping[str, Any], *, is_model_loaded: bool = False
     ) -> None:
+        """Load the parts that `WEIGHTS_STATE` names."""
+        self.models.sync.load_state_dict(saved.get("local_steps", {}))
         if replicated := self.models.store.replicated:
             replicated.load_state_dict(saved.get("replicated_weights", {}))
             if is_model_loaded:
@@ -547,6 +572,7 @@ class Session:
 
         With sharding, all ranks call this together.
         """
+        self.models.synchronize()
         if self.models.store.gathers_weights:
             self.models.check_all_ranks_save()
         weights = self.models.store.state_dict(model, is_wanted=self._wants_whole)

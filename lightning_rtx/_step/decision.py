@@ -85,15 +85,29 @@ class StepDecision:
 
 
 def decide(
-    reports: Sequence[Report], ranks: Sequence[int], last: MicroBatch, shards: int = 1
+    reports: Sequence[Report],
+    ranks: Sequence[int],
+    last: MicroBatch,
+    shards: int = 1,
+    groups: Sequence[range] = (),
+    own: int = 0,
 ) -> StepDecision:
-    """`last` is the step's last micro-batch. Each run of `shards` ranks holds one gradient."""
+    """`last` is the step's last micro-batch. Each run of `shards` ranks holds one gradient.
+
+    If gradients are averaged only within `groups`, the outcome is still the same for all. The
+    factor, the norm and the loss are those of the group of the report `own`.
+    """
     _check_one_scale(reports, ranks)
     total, size = Counts.total(report.counts for report in reports), len(reports)
     # Gradients from a backward that was not entered count as those of a usual micro-batch.
     unweighted = 1 / (reports[0].normaliser * last.accumulation)
-    factor = last.factor(total, size) if total.weight else unweighted
-    squares = [r.squares * (r.multiplier * factor) ** 2 for r in reports]
+    factors, peers = list[float](), list[range]()
+    for group in groups or [range(size)]:
+        counts = Counts.total(reports[i].counts for i in group)
+        factors += [last.factor(counts, len(group)) if counts.weight else unweighted] * len(group)
+        peers += [group] * len(group)
+    factor, mine = factors[own], peers[own]
+    squares = [r.squares * (r.multiplier * factors[i]) ** 2 for i, r in enumerate(reports)]
     copies = [sum(squares[i : i + shards]) for i in range(0, size, shards)]
     bad_losses = [i for i, r in enumerate(reports) if not math.isfinite(r.loss)]
     overflows = [
@@ -106,13 +120,16 @@ def decide(
         outcome = Outcome.EMPTY
     elif overflows:
         outcome = Outcome.OVERFLOW
-    gaps = (abs(r.checksum - reports[i % shards].checksum) for i, r in enumerate(reports))
+    gaps = (
+        abs(r.checksum - reports[peers[i].start + i % shards].checksum)
+        for i, r in enumerate(reports)
+    )
     return StepDecision(
         outcome,
         total,
         factor,
-        norm=math.sqrt(max(copies)),
-        loss=sum(report.loss for report in reports) * factor / size,
+        norm=math.sqrt(max(copies[i // shards] for i in mine)),
+        loss=sum(reports[i].loss for i in mine) * factor / len(mine),
         non_finite_ranks=tuple(ranks[i] for i in bad_losses or overflows),
         worst=int(reports[overflows[0] if overflows else 0].worst),
         requests=Request(functools.reduce(operator.or_, (int(r.requests) for r in reports))),

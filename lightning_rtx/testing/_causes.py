@@ -147,6 +147,17 @@ def compression(codec: str, step: int, gap: float, exact_gap: float) -> Cause:
     )
 
 
+def local_steps(every: int, step: int, gap: float, plain_gap: float) -> Cause:
+    """Describe a gap between the losses that a rerun without local steps has closed."""
+    return Cause(
+        "local_steps",
+        f"The workers train apart, and exchange each weight every {every} steps. At step {step} "
+        f"the losses differ by {gap:.3g}, and by {plain_gap:.3g} in a rerun without that.",
+        "Local steps are another algorithm, whose losses never match one rank's. Compare the "
+        "held-out loss at the end of a long run, or turn local_steps off.",
+    )
+
+
 def first_difference(single: Run, multi: Run) -> Difference | None:
     """Find the earliest step in which a gradient differs, and the first such parameter."""
     for step, ones in sorted(single.gradients.items()):

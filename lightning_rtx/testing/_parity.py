@@ -6,6 +6,7 @@ import os
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -143,7 +144,7 @@ def compare_losses(
 
     Step k takes the dataset's next `global_batch_size` samples, in order, and wraps around at its
     end. `make_module` and `dataset` must be picklable. `timeout` is in seconds, for each run.
-    If the losses diverge, up to four more runs look for the report's `causes`.
+    If the losses diverge, up to five more runs look for the report's `causes`.
     """
     trainer_kwargs = {"accelerator": "cpu", **_QUIET, **trainer_kwargs, "max_epochs": 1}
     config = resolve_config(config)
@@ -185,6 +186,9 @@ class _Comparison:
     def __init__(self, one: RankPool, many: RankPool, trial: Trial, timeout: float) -> None:
         self._one, self._many, self._trial, self._timeout = one, many, trial, timeout
         config = copy.copy(trial.config)
+        config.local_steps.enable = False
+        self._in_step = replace(trial, config=config)
+        config = copy.copy(config)
         self._is_lossy = config.ring.enable and config.ring.compression != "none"
         config.ring.compression = "none"
         self._exact = replace(trial, config=config)
@@ -200,15 +204,24 @@ class _Comparison:
         report = ParityReport(single.losses, multi.losses, world_size, delta)
         if (step := report.first_divergent_step) is None:
             return report
-        causes = []
-        if self._is_lossy and step > 0:  # the first loss comes before any exchange
-            multi = self._run(self._many, self._exact)
-            exact = replace(report, multi=multi.losses)
-            gap, exact_gap = report._gaps[step], exact._gaps[step]
-            if exact_gap <= min(delta, gap / 2) or exact.first_divergent_step is None:
-                codec = self._trial.config.ring.compression
-                causes.append(_causes.compression(codec, step, gap, exact_gap))
-            if (step := exact.first_divergent_step) is None:
+        causes, before, config = [], report, self._trial.config
+        reruns = [
+            (
+                config.local_steps.enable,
+                self._in_step,
+                partial(_causes.local_steps, config.local_steps.every),
+            ),
+            (self._is_lossy, self._exact, partial(_causes.compression, config.ring.compression)),
+        ]
+        for applies, trial, describe in reruns:
+            if not (applies and step):  # the first loss comes before any exchange
+                continue
+            multi = self._run(self._many, trial)
+            after = replace(report, multi=multi.losses)
+            gap, new_gap = before._gaps[step], after._gaps[step]
+            if new_gap <= min(delta, gap / 2) or after.first_divergent_step is None:
+                causes.append(describe(step, gap, new_gap))
+            if (step := (before := after).first_divergent_step) is None:
                 return replace(report, causes=causes)
         causes += _causes.recorded(single, multi, world_size, step)
         causes += self._call(self._one, probe, self._exact, world_size, step)[0]

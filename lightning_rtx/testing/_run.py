@@ -142,6 +142,7 @@ def fit(rank: int, trial: Trial, callback: pl.Callback) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.simplefilter("ignore", PossibleUserWarning)
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"lightning\.")
+    warnings.filterwarnings("ignore", "A run of .* is too short for local_steps")
     mine = trial.shares(dist.get_world_size())[:, :, rank].flatten(0, 1)
     loader = DataLoader(trial.dataset, batch_sampler=mine.tolist())
     seed_all(0)

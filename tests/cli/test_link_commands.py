@@ -6,6 +6,7 @@ import pytest
 import torch.distributed as dist
 from typer.testing import CliRunner
 
+import lightning_rtx as rtx
 from lightning_rtx._cli import app, doctor, findings, measure
 from tests.package.scripts import torchrun
 
@@ -96,7 +97,7 @@ def test_mismatched_cards_and_versions_are_findings():
         ((0.9, 1, 1), {"enable": False}, "plain DDP", ["no-gain"]),
         ((1.8, 1.9, 1.9), {"enable": False}, "ddp_comm_hook=bf16_compress_hook", ["no-gain"]),
         ((3.7, 3.9, 1.9), {"compression": "int8"}, "1.9 times that of torch's bf16 hook", []),
-        ((3.7, 7, 1.9), {"compression": "int8"}, "try int4", []),
+        ((3.7, 7, 1.9), {"compression": "int8"}, "Use the default", []),
     ],
 )
 def test_the_advice_follows_the_measurement(speedups, ring, said, codes):
@@ -106,8 +107,22 @@ def test_the_advice_follows_the_measurement(speedups, ring, said, codes):
     advice = findings.recommend(link)
     assert advice["config"]["ring"] == ring
     assert said in advice["reason"] + advice["code"]
-    assert ("int4" in advice["reason"]) == (said == "try int4")
+    assert "int4" not in advice["reason"]
     assert [finding.code for finding in findings.of_link(link)] == codes
+
+
+@pytest.mark.parametrize(("gigabits", "is_called_for"), [(1, True), (10, False), (100, False)])
+def test_local_steps_are_recommended_only_where_int4_would_outlast_the_step(
+    gigabits, is_called_for
+):
+    speedups = {"int8": 3.7, "int4": 7, measure.BF16_HOOK: 1.9}
+    timed = {
+        w: {"speedup": x, "gigabytes_per_second": gigabits / 8 * x} for w, x in speedups.items()
+    }
+    link = {"all_reduce": timed, "gigabits_per_second": gigabits}
+    advice = findings.recommend(link | {"gigaflops": [150_000] * 2, "tokens": 8192})
+    assert rtx.RTXConfig(**advice["config"]).local_steps.enable == is_called_for
+    assert ("may cost a few percent of loss" in advice["reason"]) == is_called_for
 
 
 @pytest.mark.parametrize("command", ["bench", "doctor"])

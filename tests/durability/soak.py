@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 
+from tests.compare import error
 from tests.durability import scripts
 from tests.durability.faults import KINDS, Fault
 from tests.durability.launcher import launch, partial_files, weights_of
@@ -24,11 +25,17 @@ from tests.durability.launcher import launch, partial_files, weights_of
 EPOCHS, TIMEOUT = 6, 6
 
 
-def draw_config(draw, script, *, is_exact):
+def draw_config(draw, *, is_exact, is_local):
     ring = {"compression": "none" if is_exact else draw.choice(["none", "int8", "int4"])}
-    stage = 0 if script is scripts.transformers else draw.choice([0, 0, 1, 2, 3])
-    ring["error_feedback"] = ring["compression"] != "none" and stage < 2 and draw.random() < 0.5
+    stage = 0 if is_local else draw.choice([0, 0, 1, 2, 3])
+    ring["error_feedback"] = ring["compression"] != "none" and draw.random() < 0.5
     config = {"ring": ring, "sharding": {"enable": True, "stage": stage} if stage else {}}
+    config["offload"] = {"enable": draw.random() < 0.2}
+    if stage and not is_exact:
+        codecs = ["none", "int8", "int4"][: 2 + (stage < 3)]
+        config["sharding"] |= {"param_compression": draw.choice(codecs), "enable_overlap": True}
+    if is_local:
+        config["local_steps"] = {"enable": True, "every": draw.randint(1, 5)}
     if not is_exact and draw.random() < 0.5:
         level = "o1" if ring["error_feedback"] else draw.choice(["o1", "o2"])
         config["amp"] = {"enable": True, "level": level, "incr_every_n_steps": 4}
@@ -46,10 +53,11 @@ def soak(seed, folder, faults=6):
     """One run with up to so many restarts. Gives the count of each kind of fault that struck."""
     draw, script = random.Random(seed), scripts.SCRIPTS[seed % len(scripts.SCRIPTS)]
     is_resized, size = draw.random() < 0.5, draw.randint(1, 4)
+    is_local = draw.random() < 0.25
     nan, overflow = draw.sample(range(EPOCHS * scripts.STEPS_PER_EPOCH), 2)
     run = scripts.Run(
         folder / "broken",
-        draw_config(draw, script, is_exact=is_resized),
+        draw_config(draw, is_exact=is_resized, is_local=is_local),
         EPOCHS,
         workers=draw.choice([0, 0, 1]),
         layout=draw.choice(["one folder", "by step", "automatic"]),
@@ -65,7 +73,10 @@ def soak(seed, folder, faults=6):
     struck, mark = Counter({"NaN batch": 1, "overflow": 1}), folder / "struck"
     for attempt in range(faults + 1):
         if is_resized:
-            size, run.config = draw.randint(1, 4), draw_config(draw, script, is_exact=True)
+            size, run.config = (
+                draw.randint(1, 4),
+                draw_config(draw, is_exact=True, is_local=is_local),
+            )
         if is_short:
             run.config = recovering(draw, run.config, size)
         kind, calls = draw.choice(KINDS), int(2 ** draw.uniform(4, 14))
@@ -82,17 +93,29 @@ def soak(seed, folder, faults=6):
         assert mark.exists(), f"It failed without a fault. {story}"
         mark.unlink()
         check_survivors(endings, victim, story)
-    tolerance = {"atol": 1e-5 * is_resized, "rtol": 0}
-    torch.testing.assert_close(
-        endings[0].result and list(endings[0].result.values()),
-        expected,
-        **tolerance,
-        msg=lambda text: f"{text} {story}",
-    )
+    found = list(endings[0].result.values())
+    if is_local:
+        check_local_steps(endings, None if is_resized else expected, story)
+    else:
+        tolerance = {"atol": 1e-5 * is_resized, "rtol": 0}
+        torch.testing.assert_close(found, expected, **tolerance, msg=lambda text: f"{text} {story}")
     assert not any(each.threads for each in endings), story
     assert not partial_files(run.folder), story
+    struck["runs with local steps"] += is_local
     struck["out of memory"] += len(list(run.folder.glob("out of memory *")))
     return struck
+
+
+def check_local_steps(endings, expected, story):
+    """A resume gives all workers rank 0's optimizer state, so the run can only end close."""
+    start = scripts.Net(None, None).state_dict().values()
+    first, *others = (
+        torch.cat([(new - old).flatten() for new, old in zip(weights, start, strict=True)])
+        for weights in [*(each.result.values() for each in endings), *filter(None, [expected])]
+    )
+    assert first.isfinite().all(), story
+    assert all(first.equal(theirs) for theirs in others[: len(endings) - 1]), story
+    assert expected is None or error(first, others[-1]) < 0.5, story
 
 
 def check_survivors(endings, victim, story):
@@ -123,9 +146,9 @@ def main():
                 total.update(soak(seed, folder), runs=1)
                 shutil.rmtree(folder)
                 print(f"Seed {seed} passed. So far: {dict(total)}", flush=True)
-            except AssertionError as error:
+            except AssertionError as failure:
                 failures.append(seed)
-                print(f"Seed {seed} FAILED, in {folder}. {error}", flush=True)
+                print(f"Seed {seed} FAILED, in {folder}. {failure}", flush=True)
                 if arguments.faults == 1:
                     return
 

@@ -19,7 +19,7 @@ from torch import nn
 import lightning_rtx as rtx
 from lightning_rtx._comm import Communicator
 from lightning_rtx._comm.barrier import StoreBarrier
-from lightning_rtx._session import receiving, saving
+from lightning_rtx._session import receiving
 from lightning_rtx.testing import spawn
 from tests.compare import bits
 from tests.durability import scripts
@@ -213,7 +213,10 @@ def test_ranks_that_have_prepared_no_model_do_not_remove_each_others_files(rank,
 
 @pytest.mark.ranks(2)
 def test_a_rank_that_comes_very_late_still_adds_its_files(rank, tmp_path):
-    with accelerator_for({}) as accelerator, mock.patch.object(saving, "PATIENCE_SECONDS", 0.1):
+    with (
+        accelerator_for({}) as accelerator,
+        mock.patch("lightning_rtx._comm.barrier.PATIENCE_SECONDS", 0.1),
+    ):
         with_rank_files(accelerator, prepared(accelerator, 1))
         time.sleep(rank)
         accelerator.save_state(tmp_path / "run")

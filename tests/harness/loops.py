@@ -287,13 +287,13 @@ def transformers(job, config, device="cpu"):
 
 
 def plain_ddp(job, config, device="cpu"):
-    """With `Ring` and `LossScaler`, which take only the config's `ring` and `amp` sections."""
+    """With `Ring` and `LossScaler`, which take only the sections `ring`, `amp` and `local_steps`."""
     path, is_ours = (job.folder or shared_folder()) / "saved.pt", config is not None
     sections = config if is_ours else {"ring": {"enable": False}}
     amp = sections.get("amp", {"enable": False})
     model = DistributedDataParallel(net := job.build(own_rank()).to(device), **job.ddp)
     optimizer, scheduler = job.optimize(net)
-    with rtx.Ring(**sections.get("ring", {})) as ring:
+    with rtx.Ring(local_steps=sections.get("local_steps"), **sections.get("ring", {})) as ring:
         ring.attach(model)
         scaler = (
             rtx.LossScaler(ring=ring, **amp) if is_ours else torch.amp.GradScaler(enabled=False)

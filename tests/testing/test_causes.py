@@ -60,6 +60,11 @@ def test_compression_is_told_by_a_rerun(tmp_path):
     assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_local_steps_are_told_by_a_rerun():
+    config = {"local_steps": {"enable": True}, "ring": {"compression": "none"}}
+    assert codes(compare(models.Convolutional, config=config)) == ["local_steps"]
+
+
 def test_several_faults_are_all_found():
     report = compare(models.Everything, world_size=4, accumulate_grad_batches=2)
     assert sorted(codes(report)) == ["batchnorm", "learning_rate", "randomness", "summed_loss"]

@@ -378,7 +378,16 @@ class RTXAccelerator(Checkpoints):
         with self._session.models.collective():
             return loader.gather_ragged(data, cursor, self.device, **how)
 
+    def synchronize_workers(self) -> None:
+        """Under local steps, complete an exchange, so that all ranks hold one model.
+
+        All ranks call this together. Without local steps it does nothing.
+        """
+        self._session.models.synchronize(is_joint=True)
+
     def wait_for_everyone(self) -> None:
+        """Scripts call it before they save on the main process."""
+        self._session.models.synchronize(is_joint=True, may_defer=True)
         with self._session.models.collective():
             super().wait_for_everyone()
 
@@ -405,6 +414,7 @@ class RTXAccelerator(Checkpoints):
         return super().join_uneven_inputs(*args, **kwargs)
 
     def free_memory(self, *objects: Any) -> Any:
+        self._session.models.synchronize()
         self._start_run()
         return super().free_memory(*objects)
 

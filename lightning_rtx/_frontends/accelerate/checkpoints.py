@@ -28,7 +28,7 @@ from lightning_rtx._frontends.loop import Loop
 from lightning_rtx._params import gather_for_save
 from lightning_rtx._session import Session
 from lightning_rtx._session.receiving import checkpoint_of_rank_zero
-from lightning_rtx._session.saving import PATIENCE_SECONDS, saving_folder
+from lightning_rtx._session.saving import saving_folder
 
 
 class Checkpoints(Accelerator):  # type: ignore[misc]
@@ -60,6 +60,7 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
 
     def save(self, obj: Any, *args: Any, **kwargs: Any) -> None:
         """Sharded tensors are gathered, so all ranks call this if there are any."""
+        self._session.models.synchronize()
         if self._session.models.store.shards > 1:
             obj = gather_for_save(obj, is_wanted=self._writes)
         super().save(obj, *args, **kwargs)
@@ -108,6 +109,7 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
                 "project_configuration.iteration to the number of the next checkpoint."
             )
         session.models.check_all_ranks_save()  # before the folder is touched
+        session.models.synchronize()
 
         def add_ours(_models: object, _weights: object, draft: str) -> None:
             save(session, draft, writes=writes, accelerator_step=self.step)
@@ -136,10 +138,7 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
         found = _by_number(numbered) if numbered else []
         path = found[-1] if found else input_dir and Path(input_dir).expanduser()
         barrier, comm = session.models.barrier, session.world.comm()
-        if (
-            len(barrier.meet("load", None if barrier.rank else PATIENCE_SECONDS).present)
-            < comm.size
-        ):
+        if len(barrier.meet("load", barrier.patience).present) < comm.size:
             comm = SingleRank()
         with checkpoint_of_rank_zero(comm, path, is_latest=bool(numbered)) as folder:
             self._load_folder(str(folder) if folder else None, *args, **kwargs)

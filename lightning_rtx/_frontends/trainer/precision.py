@@ -23,6 +23,7 @@ from lightning_rtx._frontends.lightning import PrecisionBase, unwrapped
 from lightning_rtx._frontends.trainer.resume import Due
 from lightning_rtx._frontends.trainer.training_step import WeightedStep
 from lightning_rtx._session import Session, World
+from lightning_rtx._session.session import WEIGHTS_STATE
 from lightning_rtx._step.counts import MicroBatch, as_num_items
 from lightning_rtx._step.optimizers import check_lbfgs
 
@@ -288,7 +289,7 @@ class TrainerPrecision(PrecisionBase, _Base):
         session = self._session
         # Lightning files a subclass's state under that class's name.
         checkpoint[_KEY] = self.state_dict() | (ours := session.state_dict())["scaler"]
-        checkpoint[_KEY] |= {name: ours[name] for name in ours.keys() & {"replicated_weights"}}
+        checkpoint[_KEY] |= {name: ours[name] for name in ours.keys() & WEIGHTS_STATE}
         if self._due:
             self._due.save(checkpoint)
         if self.scaler.is_enabled():
@@ -300,7 +301,7 @@ class TrainerPrecision(PrecisionBase, _Base):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._due:
             self._due.load(checkpoint)
-        self._session.load_replicated_weights(checkpoint.get(_KEY, {}), is_model_loaded=True)
+        self._session.load_weights_state(checkpoint.get(_KEY, {}), is_model_loaded=True)
         for key in (_KEY, _STOCK_KEY, "native_amp_scaling_state"):
             if key in checkpoint:
                 self.load_state_dict(checkpoint[key])

@@ -1,6 +1,7 @@
 """The Trainer's strategy. It begins and closes each `Session`, and lets it set DDP up."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -190,9 +191,15 @@ class TrainerStrategy(StrategyBase, _Base):
             }
             if self.world_size > 1:
                 Lockstep(trainer, self._session, self._overrides)
-                self._overrides.put(
-                    trainer.fit_loop.epoch_loop.val_loop, "on_run_end", self._end_validation
-                )
+                validation = trainer.fit_loop.epoch_loop.val_loop
+                self._overrides.put(validation, "on_run_start", self._with_one_model)
+                self._overrides.put(validation, "on_run_end", self._end_validation)
+                self._overrides.put(trainer.fit_loop, "on_run_end", self._with_one_model)
+
+    def _with_one_model(self, original: Callable[[], Any]) -> Any:
+        """This comes before the hooks, in which a callback may swap weights or save them."""
+        self.synchronize_workers()
+        return original()
 
     def _end_validation(self, original: Callable[[], Any]) -> Any:
         self._session.models.sync.end_evaluation()
@@ -200,6 +207,8 @@ class TrainerStrategy(StrategyBase, _Base):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        if self._session.models.worker_ring:
+            self._session.models.sync.expect(self._trainer.estimated_stepping_batches)
         self._plugin._due.catch_up(is_elastic=self._session.data is not None)
 
     def reduce(self, *args: Any, **kwargs: Any) -> Any:
@@ -276,6 +285,7 @@ class TrainerStrategy(StrategyBase, _Base):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None
+        self._session.models.synchronize(is_joint=is_called_by(*_SAVES) and not sys.exc_info()[1])
         with self._saving():
             return self._session.model_state_dict(self.lightning_module)
 
@@ -319,6 +329,7 @@ class TrainerStrategy(StrategyBase, _Base):
         if self._plugin:
             self._session.position = dict
             models = self._session.models
+            models.synchronize()  # a callback may have put each worker's own average in place
             models.release(orderly=not self._has_failed)
             if private.start_method(self) != "popen" and not self._has_failed:
                 models.store.restore_exact()  # the main process gets only the `state_dict`

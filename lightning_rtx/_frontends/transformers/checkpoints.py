@@ -56,6 +56,7 @@ class Checkpoints(Trainer):  # type: ignore[misc]
             overrides = stack.enter_context(contextlib.closing(Overrides()))
             overrides.put(self.callback_handler, "on_train_begin", self._begin_training)
             overrides.put(self.callback_handler, "on_epoch_end", self._end_epoch)
+            overrides.put(self.callback_handler, "on_train_end", self._end_training)
             stack.callback(lambda: self.accelerator._loop.release_signals())
             try:
                 return super().train(str(found) if found else given, *args, **kwargs)
@@ -67,6 +68,7 @@ class Checkpoints(Trainer):  # type: ignore[misc]
         """Do what was due when the checkpoint was saved, which the stock Trainer leaves out."""
         self.accelerator._loop.catch_signals()
         self._rtx_session.position = lambda: {"global_step": self.state.global_step}
+        self._rtx_session.models.sync.expect(self.state.max_steps)
         self.control, due = original(*args, **kwargs), self._rtx_due
         if due.get("evaluates"):
             self.control.should_evaluate = True
@@ -77,6 +79,14 @@ class Checkpoints(Trainer):  # type: ignore[misc]
                     self.control = event(self.args, self.state, self.control)
             self._run_due()
         return self.control
+
+    def _end_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.accelerator.synchronize_workers()
+        return original(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._rtx_session.models.synchronize()
+        return super().evaluation_loop(*args, **kwargs)
 
     def _run_due(self) -> None:
         loss, epoch = torch.zeros((), device=self.args.device), int(self.state.epoch)
@@ -91,6 +101,8 @@ class Checkpoints(Trainer):  # type: ignore[misc]
         self, loss: Any, norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
     ) -> None:
         control, stops = self.control, bool(self._rtx_session.stop)
+        if stops or control.should_evaluate or control.should_save or control.should_training_stop:
+            self.accelerator.synchronize_workers()
         is_last = self.state.epoch is not None and float(self.state.epoch).is_integer()
         ends_epoch = is_last and not getattr(self, "_rtx_due", {}).get("has_ended_epoch")
         # An evaluation may outlast the launcher's patience, so it waits for the resumed run.
@@ -124,6 +136,7 @@ class Checkpoints(Trainer):  # type: ignore[misc]
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """With sharding, all ranks call this together. The stock method acts on the first alone."""
         session = self._rtx_session
+        session.models.synchronize()
         if session.models.store.gathers_weights and (self.args.should_save or self._rtx_is_sharded):
             with session.saving(writes=self.args.should_save):
                 self._rtx_weights = self.accelerator.get_state_dict(self.model)
