@@ -1,4 +1,4 @@
-"""A Trainer step with local steps, beside int4 without them and beside a link that costs nothing."""
+"""A Trainer step with local steps, beside int4 without them and beside a free link."""
 
 from functools import partial
 

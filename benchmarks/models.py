@@ -12,46 +12,20 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-
-class Block(nn.Module):
-    def __init__(self, width, heads=4):
-        super().__init__()
-        self.heads, self.norm = heads, nn.LayerNorm(width)
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        wide = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), *wide)
-
-    def forward(self, hidden):
-        """Attention is written out, since `vmap` cannot batch torch's own."""
-        qkv = self.qkv(self.norm(hidden)).unflatten(-1, (3, self.heads, -1))
-        q, k, v = qkv.permute(2, 0, 3, 1, 4)
-        mask = hidden.new_full((hidden.shape[1],) * 2, -torch.inf).triu(1)
-        attended = (q @ k.mT / q.shape[-1] ** 0.5 + mask).softmax(-1) @ v
-        hidden = hidden + self.out(attended.transpose(1, 2).flatten(2))
-        return hidden + self.mlp(hidden)
+from lightning_rtx._cli.small_model import SmallModel, text
 
 
-class Text(nn.Module):
+class Text(SmallModel):
     """A language model of 0.28M parameters, on the bytes of Python's reference text."""
 
     batch, held_out, steps, rate, tokens = 16, 1000, 2000, 2e-3, 32
 
-    def __init__(self, width=96):
-        super().__init__()
-        self.embedding = nn.Embedding(256, width)
-        self.positions = nn.Parameter(torch.randn(self.tokens, width) * 0.1)
-        nn.init.normal_(self.embedding.weight, std=0.1)
-        self.blocks = nn.Sequential(Block(width), Block(width))
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
-
-    def forward(self, rows):
-        logits = self.head(self.blocks(self.embedding(rows[:, :-1]) + self.positions))
-        return nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
+    def __init__(self):
+        super().__init__(2, 96, self.tokens)
 
     @classmethod
     def data(cls):
-        text = torch.tensor(list("".join(topics.values()).encode()))
-        return (text.unfold(0, cls.tokens + 1, cls.tokens),)
+        return (text(cls.tokens),)
 
 
 class Images(nn.Sequential):
@@ -84,7 +58,7 @@ class Images(nn.Sequential):
 class GPT2(nn.Module):
     """All weights of pretrained distilgpt2, on Python's reference text."""
 
-    batch, held_out, steps, rate, tokens = 2, 16, 90, 1e-4, 96
+    batch, held_out, steps, rate, tokens = 2, 16, 60, 1e-4, 96
     name = "distilbert/distilgpt2"
 
     def __init__(self):
@@ -100,8 +74,8 @@ class GPT2(nn.Module):
     def data(cls):
         from transformers import AutoTokenizer
 
-        text = " ".join("".join(dict.fromkeys(topics.values())).split())
-        tokens = AutoTokenizer.from_pretrained(cls.name)(text, verbose=False).input_ids
+        words = " ".join("".join(dict.fromkeys(topics.values())).split())
+        tokens = AutoTokenizer.from_pretrained(cls.name)(words, verbose=False).input_ids
         return (torch.tensor(tokens).unfold(0, cls.tokens, cls.tokens),)
 
 
@@ -122,7 +96,7 @@ class Residual(nn.Module):
 class ResNet(nn.Module):
     """All weights of pretrained ResNet-18, on Zalando's Fashion-MNIST."""
 
-    batch, held_out, steps, rate = 32, 1000, 240, 1e-3
+    batch, held_out, steps, rate = 32, 1000, 200, 1e-3
     folder = Path("/usr/share/datasets/fashion-mnist")
     """Where Debian's package dataset-fashion-mnist puts the data."""
 

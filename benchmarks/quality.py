@@ -15,11 +15,11 @@ import lightning as L
 import torch
 import torch.distributed as dist
 from lightning.fabric.strategies import DDPStrategy
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import lightning_rtx as rtx
 from benchmarks import models
 from benchmarks.harness import show
+from lightning_rtx._cli.training import WithBf16Hook
 from lightning_rtx.testing._cards import trainer_shape
 
 LOOKS, UNTIMED = 5, 2
@@ -35,24 +35,19 @@ CONFIGS = {
 }
 
 
-def bf16_hook(_, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """torch's own, under another name: DDP refuses that one without NCCL."""
-    return default_hooks.bf16_compress_hook(None, bucket)
-
-
 def train(task, name, seed, steps, device):
     config, rank, size = CONFIGS[name], dist.get_rank(), dist.get_world_size()
-    stock = DDPStrategy(bucket_cap_mb=8, gradient_as_bucket_view=True)
+    stock = (WithBf16Hook if name == "bf16 hook" else DDPStrategy)(
+        bucket_cap_mb=8, gradient_as_bucket_view=True
+    )
     strategy = stock if config is None else rtx.fabric.RTXStrategy(config)
-    (fabric := L.Fabric(device, strategy, **trainer_shape())).launch()
+    (fabric := L.Fabric(accelerator=device, strategy=strategy, **trainer_shape())).launch()
     data, batches, held_out = models.split(task, seed, steps)
     torch.manual_seed(seed)
     optimizer, schedule = models.optimize(
         (module := task()).parameters(), task.rate, max(steps, 60)
     )
     model, optimizer = fabric.setup(module, optimizer)
-    if name == "bf16 hook":
-        model._forward_module.register_comm_hook(None, bf16_hook)
     torch.manual_seed(1000 * seed + rank)
     is_timing = steps < task.steps // 4
 

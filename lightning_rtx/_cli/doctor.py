@@ -4,6 +4,7 @@ import importlib.metadata
 import itertools
 import json
 import platform
+import re
 import socket
 from functools import partial
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import typer
+from rich import box
 from rich.console import Console
+from rich.table import Table
 
 from lightning_rtx._cli import findings, measure
 from lightning_rtx._cli.bench import speed_table
@@ -24,14 +27,20 @@ _TOKENS = {"cpu": 128, "cuda": 8192}
 """What a rank is taken to train on in a step."""
 
 
-def report_on(setup: measure.Setup, timeout: float, *, as_json: bool) -> None:
-    outcome = measure.run(_examine, setup, timeout)
+def report_on(setup: measure.Setup, timeout: float, train_seconds: float, *, as_json: bool) -> None:
+    """With `train_seconds`, it also trains, and the report names no host, so it can be shared."""
+    job = partial(_examine_and_train, seconds=train_seconds) if train_seconds else _examine
+    outcome = measure.run(job, setup, timeout)
     result: tuple[Any, dict[str, Any]] = outcome.result or (None, {})
     machines, link = result
     machines = machines or [_machine()]
-    found = findings.of_machines(machines)
-    if outcome.fault:
-        found.append(findings.of_failure(outcome.stage, outcome.fault, outcome.has_hung))
+    training, fault = link.pop("training", None), outcome.fault
+    if train_seconds:
+        machines = [each | {"host": f"Machine {number}"} for number, each in enumerate(machines)]
+        fault = fault and re.sub(r"(?<=ank )(\d+) on \S+?(?=[.,]?( |$))", r"\1", fault)
+    found = findings.of_machines(machines) + (findings.of_training(training) if training else [])
+    if fault:
+        found.append(findings.of_failure(outcome.stage, fault, outcome.has_hung))
     else:
         found += findings.of_link(link) + findings.of_speeds(link.get("gigaflops", ()))
     is_sound = all(finding.level != "error" for finding in found)
@@ -42,6 +51,7 @@ def report_on(setup: measure.Setup, timeout: float, *, as_json: bool) -> None:
         "backend": setup.backend,
         "machines": machines,
         "link": link or None,
+        "training": training,
         "findings": [finding._asdict() for finding in found],
         "recommendation": findings.recommend(link) if is_sound else None,
     }
@@ -105,6 +115,30 @@ def _examine(device: torch.device, say: measure.Say) -> tuple[list[Any] | None, 
     return list({repr(machine): machine for machine, _ in everyone}.values()), link
 
 
+def _examine_and_train(
+    device: torch.device, say: measure.Say, seconds: float
+) -> tuple[list[Any] | None, dict[str, Any]]:
+    from lightning_rtx._cli import training  # which imports Lightning
+
+    machines, link = _examine(device, say)
+    if not link["damaged_ranks"]:
+        link["training"] = training.examine(device, say, seconds)
+    return machines, link
+
+
+def _print_training(training: dict[str, Any], device: str) -> None:
+    """Print Markdown, which reads well in a terminal and in a report."""
+    memory = "Peak MiB on a card" if device == "cuda" else "Peak MiB resident"
+    table = Table("", "ms a step", "Times DDP's speed", memory, "Held-out loss", box=box.MARKDOWN)
+    for name, run in training["runs"].items():
+        cells = f"{run['step_ms']:.1f} {run['speedup']:.2f} {run['peak_mib']:.0f} {run['loss']:.4f}"
+        table.add_row(name, *cells.split())
+    typer.echo(f"{training['steps']} steps of {training['parameters'] / 1e6:.1f}M parameters:")
+    Console(width=100, highlight=False).print(table)
+    for name, has_passed in training["checks"].items():
+        typer.echo(f"- {findings.CHECKS[name]}: {'yes' if has_passed else 'NO'}")
+
+
 def _print(report: dict[str, Any]) -> None:
     for machine in report["machines"]:
         versions = (f"{name} {version}" for name, version in machine["versions"].items() if version)
@@ -121,6 +155,8 @@ def _print(report: dict[str, Any]) -> None:
             f"{link['gigabits_per_second']:.2f} Gbit/s, latency {link['latency_ms']:.2f} ms"
         )
         Console().print(speed_table(link["all_reduce"], report["backend"]))
+    if report["training"]:
+        _print_training(report["training"], report["device"])
     for finding in report["findings"]:
         typer.echo(f"{finding['level'].capitalize()}: {finding['text']}")
     if advice := report["recommendation"]:

@@ -86,6 +86,22 @@ def of_speeds(speeds: Sequence[float]) -> list[Finding]:
     return [Finding("note", "unequal-speeds", text)]
 
 
+CHECKS = {
+    "loss_agrees": "The held-out loss is within 3% of DDP's",
+    "replicas_identical": "All ranks hold the same weights and optimizer state",
+    "overflow_skipped": "An overflow on one rank is skipped on all",
+    "resume_exact": "A resumed run goes on bit for bit",
+}
+
+
+def of_training(training: Mapping[str, Any]) -> list[Finding]:
+    return [
+        Finding("error", "training", f"This check has failed: {CHECKS[name]}. Please report it.")
+        for name, has_passed in training["checks"].items()
+        if not has_passed
+    ]
+
+
 def _speedups(link: Mapping[str, Any]) -> list[float]:
     return [link["all_reduce"][way]["speedup"] for way in ("int8", BF16_HOOK)]
 
@@ -107,10 +123,10 @@ def recommend(link: Mapping[str, Any]) -> dict[str, Any]:
     if _needs_local_steps(link):
         config = {"ring": {"compression": "int4"}, "local_steps": {"enable": True}}
         reason = (
-            f"At {link['gigabits_per_second']:.2g} Gbit/s, even "
-            "int4 would take far longer than computing a usual step. Use local steps. They are another "
-            "algorithm, which needs a long run and may cost a few percent of loss. To keep DDP's "
-            f"result, use the default, int8, with {int8:.1f} times the backend's speed."
+            f"At {link['gigabits_per_second']:.2g} Gbit/s, even int4 would take far longer than "
+            "computing a usual step. Use local steps. They are another algorithm, which needs a "
+            "long run and may cost a few percent of loss. To keep DDP's result, use the default, "
+            f"int8, with {int8:.1f} times the backend's speed."
         )
         return {"config": config, "reason": reason, "code": f"RTXStrategy({config})"}
     return _advice({"compression": "int8"}, reason)

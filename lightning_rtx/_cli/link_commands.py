@@ -17,14 +17,20 @@ def doctor(
     device: DeviceOption = None,
     backend: BackendOption = None,
     timeout: Annotated[
-        float, Option(min=1, max=1e6, help="Seconds until it counts as a hang.")
-    ] = 180,
+        float | None,
+        Option(min=1, max=1e6, help="Seconds until it is a hang. Default: 180, plus --seconds."),
+    ] = None,
     as_json: JsonOption = False,
+    train: Annotated[
+        bool, Option("--train", help="Also train a small model beside DDP, and check the result.")
+    ] = False,
+    seconds: Annotated[float, Option(min=1, max=1e5, help="About how long --train trains.")] = 100,
 ) -> None:
     """Check the machines and their link, and recommend a config. Use torchrun across machines."""
     from lightning_rtx._cli import doctor, measure
 
-    doctor.report_on(measure.Setup.choose(device, backend, local_ranks), timeout, as_json=as_json)
+    setup, seconds = measure.Setup.choose(device, backend, local_ranks), seconds * train
+    doctor.report_on(setup, timeout or 180 + seconds, seconds, as_json=as_json)
 
 
 def bench(

@@ -1,13 +1,17 @@
 import json
+import logging
+import re
+import socket
 import time
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from typer.testing import CliRunner
 
 import lightning_rtx as rtx
-from lightning_rtx._cli import app, doctor, findings, measure
+from lightning_rtx._cli import app, doctor, findings, measure, training
 from tests.package.scripts import torchrun
 
 ON_CPU = ["--device", "cpu"]
@@ -130,3 +134,59 @@ def test_a_bad_device_is_refused(command):
     result = invoke(command, "--device", "cpu", "--backend", "nccl")
     assert (result.exit_code, result.stdout) == (1, "")
     assert "is not allowed" in result.stderr
+
+
+@pytest.mark.slow
+def test_doctor_trains_and_prints_a_table_without_host_names(tmp_path):
+    arguments = "-m", "lightning_rtx", "doctor", *ON_CPU, "--train", "--seconds", "1"
+    output = torchrun(*arguments, folder=tmp_path)
+    report = output[output.index("Machine 0: python") :]
+    assert report.count(": yes") == len(findings.CHECKS)
+    assert re.findall(r"^\| (\S.*?) +\| +\d", report, re.M) == [
+        "DDP",
+        "DDP, bf16 hook",
+        "lightning-rtx",
+    ]
+    assert output.count("... training under lightning-rtx, at step 0 of 20") == 1
+    assert socket.gethostname() not in report.split()
+    assert not list(tmp_path.iterdir())
+
+
+def zero_the_mean(self, bucket):
+    (future := torch.futures.Future()).set_result(bucket.buffer().zero_())
+    return future
+
+
+def keep_the_own(self, bucket):
+    (future := torch.futures.Future()).set_result(bucket.buffer())
+    return future
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:The ranks' gradients differ")
+@pytest.mark.parametrize(
+    ("target", "fault", "failed"),
+    [
+        (
+            "lightning_rtx._comm.hook.BucketReducer.reduce",
+            zero_the_mean,
+            {"loss_agrees", "overflow_skipped"},
+        ),
+        (
+            "lightning_rtx._comm.hook.BucketReducer.reduce",
+            keep_the_own,
+            {"replicas_identical", "resume_exact"},
+        ),
+        ("lightning.fabric.Fabric.load", None, {"resume_exact"}),
+    ],
+)
+def test_each_check_of_the_training_can_fail(target, fault, failed):
+    with (
+        mock.patch(target, fault or mock.DEFAULT),
+        mock.patch("lightning_rtx._session.replicas.ReplicaCheck.run"),
+        mock.patch.dict(training._SIZES, cpu=training._Size(1, 32, 8, 64)),
+        mock.patch.object(logging.Logger, "setLevel"),
+    ):
+        report = training.examine(torch.device("cpu"), print, 0)
+    assert {name for name, has_passed in report["checks"].items() if not has_passed} == failed
+    assert [finding.level for finding in findings.of_training(report)] == ["error"] * len(failed)

@@ -216,7 +216,7 @@ def accelerate(job, config, device="cpu", *, resumed=None, is_careless=False):
         ours = () if config is None else (accelerator.config, accelerator.ring, accelerator.scaler)
     weights = load_file(folder / "model.safetensors")
     if "embedding.weight" in weights:  # safetensors stores tied weights once
-        weights["head.weight"] = weights["embedding.weight"]
+        weights.setdefault("head.weight", weights["embedding.weight"])
     return Result(net, weights, _read(folder / "optimizer.bin"), folder, *ours)
 
 
@@ -287,7 +287,7 @@ def transformers(job, config, device="cpu"):
 
 
 def plain_ddp(job, config, device="cpu"):
-    """With `Ring` and `LossScaler`, which take only the sections `ring`, `amp` and `local_steps`."""
+    """With `Ring` and `LossScaler`, which take the sections `ring`, `amp` and `local_steps`."""
     path, is_ours = (job.folder or shared_folder()) / "saved.pt", config is not None
     sections = config if is_ours else {"ring": {"enable": False}}
     amp = sections.get("amp", {"enable": False})
