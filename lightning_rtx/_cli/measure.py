@@ -15,7 +15,8 @@ from typing import Any, NoReturn, get_args
 import torch
 import torch.distributed as dist
 
-from lightning_rtx._comm.communicator import Communicator, duration
+from lightning_rtx._comm.communicator import Communicator
+from lightning_rtx._comm.timeouts import duration
 from lightning_rtx._config import RingConfig
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._frontends.ddp import Ring

@@ -9,24 +9,19 @@ from torch.distributed import ProcessGroup
 
 from lightning_rtx._comm.barrier import Meeting, StoreBarrier, Turnstile
 from lightning_rtx._comm.codecs import kernel_name
-from lightning_rtx._comm.communicator import (
-    Communicator,
-    SingleRank,
-    activity,
-    duration,
-    starting_group,
-    timeout_for,
-)
+from lightning_rtx._comm.communicator import Communicator, SingleRank
 from lightning_rtx._comm.engine import RingEngine, RingStats
 from lightning_rtx._comm.groups import order_nccl_launches, usable_backend
 from lightning_rtx._comm.hierarchy import Hierarchy
 from lightning_rtx._comm.hook import bypass_in, hand_over, parameter_facts
 from lightning_rtx._comm.monitor import Monitor, close_monitors
 from lightning_rtx._comm.plan import PlanCache
+from lightning_rtx._comm.progress import activity
 from lightning_rtx._comm.residuals import Residuals
 from lightning_rtx._comm.self_check import check_link
 from lightning_rtx._comm.stopwatch import Stopwatch
 from lightning_rtx._comm.tensors import as_real
+from lightning_rtx._comm.timeouts import duration, starting_group, timeout_for
 from lightning_rtx._comm.workers import Workers
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Wrap a process group: its timeout, its small collectives, and errors that name a lost peer."""
+"""Wrap a process group: its small collectives, and errors that name a lost peer."""
 
 import _thread
 import array
@@ -9,20 +9,19 @@ import pickle
 import socket
 import sys
 import threading
-import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_rtx._comm.progress import activity
 from lightning_rtx._comm.roll_call import RollCall
+from lightning_rtx._comm.timeouts import START_SECONDS, duration, timeout_setting
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._compat.modules import broadcast_coalesced
-from lightning_rtx._config import RingConfig, changed
+from lightning_rtx._config import RingConfig
 from lightning_rtx._errors import AgreedRingError, RingError
 
 # Tags of our own, clear of the small numbers that other users of a shared group pick.
@@ -33,85 +32,9 @@ _STAGED_BYTES = 1 << 26
 _MAGIC = b"rtx1"  # every version must send this header, or versions could not be compared
 _HOST_BYTES = 64
 _CPU = torch.device("cpu")
-# Starting the other ranks, or compiling their kernels, may outlast a timeout meant for training.
-_START_SECONDS = 300.0
 
-_timed_by_config: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
-"""Default groups whose timeout came from `ring.timeout`, and so is not the framework's."""
-ring_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
-"""The groups that carry rings, each with the number of rings that were made on it."""
 explainers: dict[Any, None] = {}
 """The open monitors, in order. The latest that spans a group explains its failures."""
-
-
-class Activity:
-    """Counts what this process has begun, so that ranks can tell which of them is ahead."""
-
-    def __init__(self) -> None:
-        self.collectives: Counter[tuple[int, ...]] = Counter()
-        """For each list of members, over all their groups."""
-        self.exchanges: Counter[tuple[int, ...]] = Counter()
-        """The backward passes in which those members have exchanged gradients."""
-        self.before_batch = 0
-        self.is_in_batch = False
-
-    def on_default_group(self) -> int:
-        # gloo also counts sends, of which a ring gives each rank a different number.
-        world = dist.group.WORLD
-        return 0 if world is None or world in ring_groups else c10d.sequence_number(world)
-
-    def begin_forward(self, *, trains: bool) -> None:
-        self.before_batch = self.on_default_group()
-        self.is_in_batch |= trains
-
-    def begin_exchange(self, members: Sequence[int]) -> None:
-        self.before_batch, self.is_in_batch = self.on_default_group(), False
-        self.exchanges[tuple(members)] += 1
-
-
-activity = Activity()
-
-
-def duration(seconds: float) -> timedelta:
-    return timedelta(seconds=max(seconds, 0.001))  # torch reads 0 ms as no limit
-
-
-def timeout_for(config: RingConfig, group: dist.ProcessGroup | None = None) -> float:
-    """Seconds to wait for a peer: `ring.timeout` if it is set, and otherwise the framework's."""
-    if "timeout" in changed(config):
-        return config.timeout
-    return _framework_timeout(group) or config.timeout
-
-
-def _framework_timeout(group: dist.ProcessGroup | None) -> float | None:
-    """The timeout that the user gave this group, or else the default group, if there is one."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    for each in (group, dist.group.WORLD):
-        if isinstance(each, dist.ProcessGroup) and each not in _timed_by_config:
-            timeout = c10d.group_timeout(each)
-            if timeout != c10d.default_timeout(each):
-                return timeout.total_seconds()
-    return None
-
-
-def timeout_setting(timeout: float, group: dist.ProcessGroup | None) -> str:
-    """The name of the setting from which a timeout comes, for messages."""
-    is_frameworks = timeout == _framework_timeout(group)
-    return "the process group's timeout" if is_frameworks else "ring.timeout"
-
-
-@contextlib.contextmanager
-def starting_group(config: RingConfig) -> Iterator[timedelta]:
-    """Give the timeout with which the block is to start the default group.
-
-    It is long enough for start-up. Afterwards a group that the block started has `ring.timeout`.
-    """
-    was_started = dist.is_initialized()
-    yield duration(max(config.timeout, _START_SECONDS))
-    if dist.group.WORLD is not None and not was_started:
-        c10d.set_group_timeout(dist.group.WORLD, duration(config.timeout))
-        _timed_by_config.add(dist.group.WORLD)
 
 
 class Communicator:
@@ -167,8 +90,8 @@ class Communicator:
     def starting(self) -> Iterator[None]:
         """Lengthen a short timeout for the block, since start-up is slower than a step."""
         ours, groups = self.timeout, c10d.group_timeout(self.group)
-        self.timeout = max(ours, _START_SECONDS)
-        c10d.set_group_timeout(self.group, max(groups, duration(_START_SECONDS)))
+        self.timeout = max(ours, START_SECONDS)
+        c10d.set_group_timeout(self.group, max(groups, duration(START_SECONDS)))
         try:
             yield
         finally:

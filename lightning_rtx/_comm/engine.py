@@ -19,22 +19,18 @@ from lightning_rtx._comm.bucket_views import BucketViews
 from lightning_rtx._comm.codecs import Kernels, kernels_for
 from lightning_rtx._comm.codecs.formats import CODECS
 from lightning_rtx._comm.codecs.wire import EXACT, Codec, Op
-from lightning_rtx._comm.communicator import (
-    Communicator,
-    SingleRank,
-    ring_groups,
-    timeout_for,
-    timeout_setting,
-)
+from lightning_rtx._comm.communicator import Communicator, SingleRank
 from lightning_rtx._comm.executors import Executor, executor_for
 from lightning_rtx._comm.groups import new_group
 from lightning_rtx._comm.hierarchy import Hierarchy
 from lightning_rtx._comm.monitor import Monitor
 from lightning_rtx._comm.pipeline import Meter
 from lightning_rtx._comm.plan import ExchangePlanner
+from lightning_rtx._comm.progress import ring_groups
 from lightning_rtx._comm.residuals import Residuals
 from lightning_rtx._comm.self_check import self_check, unless_hung
 from lightning_rtx._comm.tensors import TensorReducer, sparse_mean
+from lightning_rtx._comm.timeouts import timeout_for, timeout_setting
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._config import RingConfig, flatten
 from lightning_rtx._errors import AGREED_ERRORS, ConfigError, RingError

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_rtx._comm.communicator import duration
+from lightning_rtx._comm.timeouts import duration
 from lightning_rtx._compat import distributed as c10d
 
 

@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_rtx import _notices
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.bucket_views import BucketViews
-from lightning_rtx._comm.communicator import activity
 from lightning_rtx._comm.hierarchy import HierarchicalReduce, Hierarchy, stages_to_all
 from lightning_rtx._comm.plan import Plan, PlanCache
+from lightning_rtx._comm.progress import activity
 from lightning_rtx._comm.tensors import as_real, describe
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._compat.autograd import optimizers_in_backward

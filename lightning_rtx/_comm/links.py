@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_rtx._comm.communicator import Communicator, duration
+from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._comm.plan import Plan
 from lightning_rtx._comm.schedule import Hop
+from lightning_rtx._comm.timeouts import duration
 
 _CPU = torch.device("cpu")
 _Transfers = list[tuple[dist.Work, int]]

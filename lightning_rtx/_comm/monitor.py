@@ -17,8 +17,9 @@ import torch
 import torch.distributed as dist
 
 from lightning_rtx._comm import diagnosis, waits
-from lightning_rtx._comm.communicator import Communicator, activity, explainers, ring_groups
+from lightning_rtx._comm.communicator import Communicator, explainers
 from lightning_rtx._comm.diagnosis import Cause, Status
+from lightning_rtx._comm.progress import activity, ring_groups
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._errors import RingError, RTXError
 

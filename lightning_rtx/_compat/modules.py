@@ -90,12 +90,6 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-@uses("torch.UntypedStorage", "_cdata")
-def is_same_storage(first: torch.UntypedStorage, second: torch.UntypedStorage) -> bool:
-    """Compare by identity, which also works for storages that hold no memory."""
-    return first._cdata == second._cdata
-
-
 @uses("torch.utils._pytree", "tree_map_only")
 def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
     return torch.utils._pytree.tree_map_only(Tensor, function, nested)

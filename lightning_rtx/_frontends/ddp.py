@@ -34,8 +34,8 @@ class Ring:
 
     Args:
         group: With none, all ranks make a new group together. A given group is left open.
-        local_steps: The fields of the config's `local_steps` section, with `enable`. The optimizer
-            must then be stepped by a `LossScaler` that was given this ring.
+        local_steps: The fields of the config's `local_steps` section, which they turn on. The
+            optimizer must then be stepped by a `LossScaler` that was given this ring.
         **ring_fields: The fields of the config's `ring` section.
     """
 
@@ -49,6 +49,8 @@ class Ring:
         local_steps: Mapping[str, Any] | None = None,
         **ring_fields: Any,
     ) -> None:
+        if isinstance(local_steps, Mapping):
+            local_steps = {"enable": True, **local_steps}
         whole = RTXConfig(ring=ring_fields, local_steps=local_steps)
         config = whole.ring
         if config.bucket_mb is not None:

@@ -14,9 +14,9 @@ from lightning_rtx._compat.modules import buffer_dict, parameter_dict
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._modules import swapped_in
 from lightning_rtx._params.collecting import placeholder
+from lightning_rtx._params.shard import ShardGroup
 from lightning_rtx._params.sharded_tensor import (
     ShardedTensor,
-    ShardGroup,
     become_sharded,
     become_whole,
     shard_of,

@@ -25,7 +25,8 @@ from lightning_rtx._modules import repeated_blocks, untracked
 from lightning_rtx._params.all_gather import AllGather, Packing
 from lightning_rtx._params.collecting import collect_rows
 from lightning_rtx._params.masters import Masters
-from lightning_rtx._params.sharded_tensor import ShardGroup, reads_only_metadata
+from lightning_rtx._params.shard import ShardGroup
+from lightning_rtx._params.sharded_tensor import reads_only_metadata
 from lightning_rtx._step.gradients import checksum
 
 _BUCKETS, _LEAST_BUCKET, _MOST_BUCKET = 8, 1 << 17, {"cpu": 1 << 21, "cuda": 1 << 24}

@@ -10,7 +10,8 @@ from lightning_rtx._comm import PlanCache, RingEngine, tiling
 from lightning_rtx._comm.hierarchy import HierarchicalReduce
 from lightning_rtx._comm.plan import Plan
 from lightning_rtx._params.partition import rows_in
-from lightning_rtx._params.sharded_tensor import Shard, ShardedTensor, ShardGroup, shard_of
+from lightning_rtx._params.shard import Shard, ShardGroup
+from lightning_rtx._params.sharded_tensor import ShardedTensor, shard_of
 
 _KEPT_PLANS = 1024
 

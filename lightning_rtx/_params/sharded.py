@@ -21,8 +21,9 @@ from lightning_rtx._modules import untracked
 from lightning_rtx._params.all_gather import AllGather
 from lightning_rtx._params.comm_scheduler import CommScheduler
 from lightning_rtx._params.layout import ShardingLayout
+from lightning_rtx._params.shard import ShardGroup
 from lightning_rtx._params.shard_reducer import ShardReducer
-from lightning_rtx._params.sharded_tensor import ShardedTensor, ShardGroup, offering_full_tensor
+from lightning_rtx._params.sharded_tensor import ShardedTensor, offering_full_tensor
 from lightning_rtx._params.unsharding import Unsharder
 
 _BUFFER_BUCKET_BYTES = 1 << 25

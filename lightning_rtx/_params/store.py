@@ -27,14 +27,9 @@ from lightning_rtx._params.optimizers import check_masters_supported, check_shar
 from lightning_rtx._params.partition import OwnerPartition, RowPartition
 from lightning_rtx._params.replicated import ReplicatedWeights
 from lightning_rtx._params.rounding import RoundingMonitor
+from lightning_rtx._params.shard import Shard, ShardGroup
 from lightning_rtx._params.sharded import ShardedModels, ignored_by_ddp
-from lightning_rtx._params.sharded_tensor import (
-    Shard,
-    ShardedTensor,
-    ShardGroup,
-    become_whole,
-    shard_of,
-)
+from lightning_rtx._params.sharded_tensor import ShardedTensor, become_whole, shard_of
 from lightning_rtx._params.stepping import Stepper
 from lightning_rtx._step.gradients import parameters_of
 

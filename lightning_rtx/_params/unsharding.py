@@ -18,11 +18,10 @@ from lightning_rtx._params.all_gather import AllGather, Packing
 from lightning_rtx._params.building import Materialised
 from lightning_rtx._params.comm_scheduler import CommScheduler
 from lightning_rtx._params.partition import buckets_of
+from lightning_rtx._params.shard import Shard, ShardGroup
 from lightning_rtx._params.sharded_tensor import (
-    Shard,
     ShardedParameter,
     ShardedTensor,
-    ShardGroup,
     UnshardedParameter,
     become_sharded,
     become_whole,

@@ -31,6 +31,7 @@ from lightning_rtx._comm import (
     parameter_facts,
     timeout_for,
 )
+from lightning_rtx._comm.timeouts import START_SECONDS
 from lightning_rtx._compat.modules import outside_compiled_code
 from lightning_rtx._config import RTXConfig, check, flatten
 from lightning_rtx._errors import ConfigError, RTXError
@@ -41,9 +42,6 @@ from lightning_rtx._session.grad_sync import DDPSync, GradSync, ShardedSync
 from lightning_rtx._session.local_sync import LocalSync
 from lightning_rtx._step.rollback import BufferSnapshot
 from lightning_rtx._transforms import Amp, ModelTransforms
-
-_START_SECONDS = 300.0
-"""How long a rank may take to build its model, whatever the timeout for training is."""
 
 
 def check_device(device: torch.device) -> None:
@@ -175,7 +173,7 @@ class Models:
     def check_same_on_all_ranks(self, model: nn.Module, **facts: object) -> None:
         """Call this before DDP's own comparison, which leaves some ranks waiting."""
         timeout = timeout_for(self.config.ring)
-        comm = self.world.comm(timeout=max(timeout, _START_SECONDS))
+        comm = self.world.comm(timeout=max(timeout, START_SECONDS))
         if comm.size > 1:
             check_link(self.world.device)
         facts = flatten(self.config) | {"precision": self.amp.precision} | facts

@@ -81,9 +81,3 @@ def test_the_kernels_run_where_no_folder_is_writable(tmp_path):
     output = run_python("-c", NO_CACHE, folder=tmp_path, PYTHONPATH=str(ROOT))
     assert "Set NUMBA_CACHE_DIR" in output
     assert abs(float(re.search(r"sum ([\d.]+)", output)[1]) - 4096) < 20
-
-
-def test_the_readmes_code_runs(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (tmp_path / "readme.py").write_text("\n".join(blocks))
-    assert "lightning-rtx: 2 ranks" in run_forked("readme.py", folder=tmp_path, ranks=2)

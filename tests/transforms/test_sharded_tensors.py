@@ -14,7 +14,8 @@ from torch import nn
 import lightning_rtx as rtx
 from lightning_rtx._comm import Communicator
 from lightning_rtx._params.comm_scheduler import CommScheduler
-from lightning_rtx._params.sharded_tensor import ShardedTensor, ShardGroup
+from lightning_rtx._params.shard import ShardGroup
+from lightning_rtx._params.sharded_tensor import ShardedTensor
 from tests.compare import gathered, noise
 from tests.harness import (
     Job,
