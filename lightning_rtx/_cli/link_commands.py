@@ -17,9 +17,8 @@ def doctor(
     device: DeviceOption = None,
     backend: BackendOption = None,
     timeout: Annotated[
-        float | None,
-        Option(min=1, max=1e6, help="Seconds until it is a hang. Default: 180, plus --seconds."),
-    ] = None,
+        float, Option(min=1, max=1e6, help="Seconds until it counts as a hang, training apart.")
+    ] = 180,
     as_json: JsonOption = False,
     train: Annotated[
         bool, Option("--train", help="Also train a small model beside DDP, and check the result.")
@@ -30,7 +29,7 @@ def doctor(
     from lightning_rtx._cli import doctor, measure
 
     setup, seconds = measure.Setup.choose(device, backend, local_ranks), seconds * train
-    doctor.report_on(setup, timeout or 180 + seconds, seconds, as_json=as_json)
+    doctor.report_on(setup, timeout + seconds, seconds, as_json=as_json)
 
 
 def bench(

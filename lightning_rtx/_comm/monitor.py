@@ -231,6 +231,11 @@ class Monitor:
 
     # Failures
 
+    def finds_failure(self) -> bool:
+        """Whether a rank has failed, or gives no answer. It asks all of them."""
+        statuses, silent = self._survey()
+        return bool(self.cause or silent or any(status.error for status in statuses.values()))
+
     def explain(self, suspect: int | None) -> str | None:
         """Name the first cause of a failed transfer, which may have been with `suspect`."""
         self._update(has_lost_contact=True)

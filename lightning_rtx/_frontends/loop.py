@@ -4,10 +4,11 @@
 says when a batch is over. A `Loop` works both out, and tells the `Session`.
 """
 
+import contextlib
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -245,7 +246,7 @@ class Loop:
         self._greets = False
 
     def after_backward(self) -> None:
-        """Note how the gradients were left. Call this too after clipping or unscaling them."""
+        """Note how the gradients were left."""
         grads = self.session.grads
         records = grads.accumulation.records
         reached = records[-1].reached if records else None
@@ -257,7 +258,8 @@ class Loop:
         if grads.accumulation.records:
             zeroed = set(gradients.parameters_of(optimizer))
             trained = (parameter for parameter in grads.parameters() if parameter.requires_grad)
-            self._discard(zeroed, is_all=not grads.may_have_several or zeroed.issuperset(trained))
+            is_all = not grads.may_have_several or zeroed.issuperset(trained)
+            self._discard(zeroed, is_all=is_all, is_seen=True)
             self.after_backward()
 
     def before_backward(self, micro_batch: MicroBatch) -> None:
@@ -295,8 +297,8 @@ class Loop:
         if zeroed:
             self._discard(zeroed, is_all=len(zeroed) == len(held))
 
-    def _discard(self, zeroed: set[Tensor], *, is_all: bool) -> None:
-        self.session.zero_grad(zeroed, is_all=is_all)
+    def _discard(self, zeroed: set[Tensor], *, is_all: bool, is_seen: bool = False) -> None:
+        self.session.zero_grad(zeroed, is_all=is_all, is_seen=is_seen)
         if self._ends_batches and self.session.decisions and not self._stepped:
             self._end_batch()
 
@@ -316,16 +318,23 @@ class Loop:
                 stacklevel=1,
             )
 
+    @contextlib.contextmanager
+    def _editing(self) -> Iterator[None]:
+        """Keep an edit of our own apart from the user's, whose zeroing must still be seen later."""
+        was_zeroed = self._sample.is_edited and self._sample.is_zero
+        yield
+        if not was_zeroed:
+            self.after_backward()
+
     def unscale(self, optimizer: Optimizer) -> None:
-        self.agree(optimizer)
-        self.session.unscale(optimizer)
-        self.after_backward()
+        with self._editing():
+            self.agree(optimizer)
+            self.session.unscale(optimizer)
 
     def clip(self, *args: Any, **kwargs: Any) -> Any:
         """It takes the arguments of `Session.clip`."""
-        norm = self.session.clip(*args, **kwargs)
-        self.after_backward()
-        return norm
+        with self._editing():
+            return self.session.clip(*args, **kwargs)
 
     def step(
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any

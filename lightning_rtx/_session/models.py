@@ -34,7 +34,7 @@ from lightning_rtx._comm import (
 from lightning_rtx._comm.timeouts import START_SECONDS
 from lightning_rtx._compat.modules import outside_compiled_code
 from lightning_rtx._config import RTXConfig, check, flatten
-from lightning_rtx._errors import ConfigError, RTXError
+from lightning_rtx._errors import ConfigError, RingError, RTXError
 from lightning_rtx._hooks import RunHook
 from lightning_rtx._params import ParameterStore, ShardingLayout, ignored_by_ddp
 from lightning_rtx._session.ddp import LazyDDP, ddp_arguments, shares_buffers
@@ -348,6 +348,12 @@ class Models:
     def check_all_ranks_save(self) -> None:
         """Raise within seconds where gathering the shards would wait for ever."""
         if self.layout.stage and (absent := self._absent_rank()):
+            if (
+                self.monitor
+                and self.monitor.finds_failure()
+                and (why := self.monitor.explain(None))
+            ):
+                raise RingError(why)
             raise RTXError(
                 "With sharding, each rank holds a part of the state, so all must save together. "
                 f"{absent} has not made the same call. Move the call out of `if "

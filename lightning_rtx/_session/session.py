@@ -217,9 +217,9 @@ class Session:
         self.runner.end_forward()
         self.passes.run(loss, micro_batch, run, observer, is_replaced)
 
-    def zero_grad(self, parameters: set[Tensor], *, is_all: bool) -> None:
+    def zero_grad(self, parameters: set[Tensor], *, is_all: bool, is_seen: bool = False) -> None:
         """Note that the user has zeroed these gradients, so their passes no longer count."""
-        self.grads.accumulation.discard(parameters, is_all=is_all)
+        self.grads.accumulation.discard(parameters, is_all=is_all, is_seen=is_seen)
         self.state.residuals.discard(parameters)
         for state in self.grads.states:
             # A script may test the norm that clipping gave it, and leave the step out itself.

@@ -76,13 +76,14 @@ class Accumulation:
             if record.reached is not None:
                 record.reached.difference_update(parameters)
 
-    def discard(self, zeroed: set[Tensor], *, is_all: bool) -> None:
+    def discard(self, zeroed: set[Tensor], *, is_all: bool, is_seen: bool = False) -> None:
         """Forget the passes whose gradients have all been zeroed.
 
-        An empty pass that was not synced left no gradient to zero, and still counts.
+        An empty pass that was not synced left no gradient by which to infer that. So it still
+        counts, unless the call of `zero_grad` `is_seen`.
         """
         for record in self.records:
-            if (record.counts.weight or record.is_synced) and (record.reached or is_all):
+            if (is_seen or record.counts.weight or record.is_synced) and (record.reached or is_all):
                 record.reached = (record.reached or set()) - zeroed
                 record.overflowed -= zeroed
         self.drop_used()

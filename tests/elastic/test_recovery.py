@@ -316,7 +316,8 @@ def packed(items):
 def test_other_loaders_and_models_recover(kind, place):
     def run(card, config):
         if "packed" in kind:
-            loader = DataLoader(list(Stream()), 4, collate_fn=packed, num_workers="by" in kind)
+            workers = {"num_workers": 1, "multiprocessing_context": "fork"} if "by" in kind else {}
+            loader = DataLoader(list(Stream()), 4, collate_fn=packed, **workers)
             return own_loop(card, config, loader, lambda batch: batch.view(-1, 20, 40))
         loader = DataLoader(Stream() if kind == "stream" else list(Stream()), 4)
         return own_loop(card, config, loader, models=1 + (kind == "two models"))

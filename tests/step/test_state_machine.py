@@ -103,6 +103,10 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.is_weighted or len(self.groups) == 1)
     @rule(counts=counts, is_none=per_rank(st.booleans()))
     def none(self, counts, is_none):
+        # Without counts, a first pass that is empty on all ranks leaves no gradient. So nothing
+        # could tell whether the script has zeroed since, and whether the pass still counts.
+        if not (self.is_weighted or self.sums[0].weight):
+            is_none = [False, *is_none[1:]]
         self.run_backward((0, 1), counts, is_none=is_none)
 
     @rule(
@@ -180,3 +184,18 @@ def test_any_sequence_of_calls_gives_the_float64_result(count, is_fp16, world_si
     ):
         warnings.filterwarnings("error", module="lightning_rtx")
         run_state_machine_as_test(seed(0)(lambda: Machine(accelerator, count)), settings=how)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize("first", ["an empty pass", "a pass that is zeroed and then clipped"])
+def test_a_pass_that_was_zeroed_no_longer_counts(first, is_weighted):
+    handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
+    with accelerator_for(exact(), kwargs_handlers=handlers) as accelerator:
+        (machine := Machine(accelerator, 1)).choose(is_weighted)
+        machine.run_backward((0, 1), [3, 40], is_none=[first == "an empty pass"] * 2)
+        machine.zero(0, "optimizer" if first == "an empty pass" else "in place")
+        machine.clip(0, 0.1)
+        machine.backward((0, 1), [1, 3])
+        machine.step(0, set_to_none=True)
+        machine.the_weights_are_right()
