@@ -42,12 +42,16 @@ class Draft:
             is_superseded = sole_writer and other.name.rsplit(".", 2)[0] == f".{name}"
             if run not in other.name and (is_superseded or _is_abandoned(other)):
                 _remove(other)
+            elif run not in other.name:
+                with contextlib.suppress(OSError):  # an empty one, whose lock a kill has prevented
+                    other.rmdir()
         self._folder = parent / f".{name}.{run}-{number}{DRAFT_SUFFIX}"
         self._folder.mkdir(exist_ok=True)
         self.path = self._folder / name
         self._lock = FileLock(self._folder / _LOCK, timeout=0)
         with contextlib.suppress(OSError, NotImplementedError):  # held by another, or unsupported
             self._lock.acquire()
+        self._folder.mkdir(exist_ok=True)  # another run may have found it empty just now
 
     def claim(self) -> bool:
         """Return true in the first of the processes that share it to call this."""

@@ -122,3 +122,9 @@ def test_what_is_renamed_into_place_is_on_the_disk_first_and_its_name_after(tmp_
         _folders.commit(tmp_path / "draft", tmp_path / "folder", "1")
         assert synced == [tmp_path.stat().st_ino]
     assert renamed == ["file", "folder"]
+
+
+def test_a_draft_that_was_killed_before_it_was_locked_goes_at_the_next_save(tmp_path):
+    (tmp_path / ".saved.killed-0.rtx-draft").mkdir()
+    rtx.RTXConfig().save(tmp_path / "rtx.yaml")
+    assert [each.name for each in tmp_path.iterdir()] == ["rtx.yaml"]
