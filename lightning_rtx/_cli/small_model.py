@@ -46,6 +46,6 @@ class SmallModel(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, _BYTES))
 
     def forward(self, rows: Tensor) -> Tensor:
-        inputs = nn.functional.one_hot(rows[:, :-1], _BYTES).float()
+        inputs = (rows[:, :-1, None] == torch.arange(_BYTES, device=rows.device)).float()
         logits = self.head(self.blocks(inputs @ self.embedding + self.positions))
         return nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
