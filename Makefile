@@ -9,8 +9,8 @@ WORKERS ?= 2
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 QUICK := not gpu and not triton and not slow
 OLDEST ?= .venv-oldest
-OLDEST_TESTS := tests/step tests/front_ends tests/run tests/trainer tests/elastic tests/drop_in \
-	tests/durability/test_resume.py tests/durability/test_signals.py \
+OLDEST_TESTS := tests/local_steps tests/step tests/front_ends tests/run tests/trainer \
+	tests/elastic tests/drop_in tests/durability/test_resume.py tests/durability/test_signals.py \
 	tests/ring/test_hook.py tests/ring/test_error_feedback.py tests/package/test_private_names.py
 
 .PHONY: demo test test-all test-quick test-slow test-triton test-triton-quick test-gpu test-oldest test-projects soak lint bench docs

@@ -37,7 +37,8 @@ def launch(command, ranks, rate, machines=None, delay_ms=0):
             "found). Install them, or pass --rate loopback."
         )
     if not is_inside():
-        return subprocess.call(["unshare", "-rnm", *command], env=os.environ | {_INSIDE: "1"})
+        inside = {_INSIDE: "1", "HF_HUB_OFFLINE": "1"}  # a pretrained model must be in the cache
+        return subprocess.call(["unshare", "-rnm", *command], env=os.environ | inside)
     _wire(machines := machines or ranks, rate, is_bridged=not delay_ms)
     for source, target in [("port0", "port1"), ("port1", "port0")] if delay_ms else ():
         _relay(source, target, delay_ms / 1000)

@@ -17,8 +17,8 @@ LAYERS = (20, 40)
 """Of two models whose buckets have reached their full size, so that only the rest grows."""
 
 
-def sharded(stage, codec, **sections):
-    fields = {"enable": True, "stage": stage, "param_compression": codec, "enable_overlap": True}
+def sharded(stage, codec, overlaps=True, **sections):
+    fields = {"enable": True, "stage": stage, "param_compression": codec, "enable_overlap": overlaps}
     return partial(rtx.RTXStrategy, {"sharding": fields, **sections})
 
 
@@ -40,6 +40,7 @@ def speed(options):
     ours = {"rtx, unsharded": partial(rtx.RTXStrategy, {})}
     for stage, codecs in [(1, "int8"), (2, "none int8 int4"), (3, "none int8")]:
         ours |= {f"rtx, stage {stage}, {codec}": sharded(stage, codec) for codec in codecs.split()}
+    ours["rtx, stage 2, int8, no overlap"] = sharded(2, "int8", overlaps=False)
     ours["rtx, stage 2, int8, offload"] = sharded(2, "int8", offload={"enable": True})
     trainings = {
         "DDP": workload.Training(partial(Peer, 4), options),
