@@ -18,7 +18,12 @@ LAYERS = (20, 40)
 
 
 def sharded(stage, codec, overlaps=True, **sections):
-    fields = {"enable": True, "stage": stage, "param_compression": codec, "enable_overlap": overlaps}
+    fields = {
+        "enable": True,
+        "stage": stage,
+        "param_compression": codec,
+        "enable_overlap": overlaps,
+    }
     return partial(rtx.RTXStrategy, {"sharding": fields, **sections})
 
 

@@ -1,6 +1,7 @@
 """Save a run into Accelerate's checkpoint folder, and resume it from there."""
 
 import contextlib
+import importlib.util
 import os
 import pickle
 import re
@@ -13,7 +14,6 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import SCALER_NAME
 from torch import nn
-from torch.utils.serialization import config as serialization_config
 
 from lightning_rtx import _folders
 from lightning_rtx._comm import SingleRank
@@ -29,6 +29,9 @@ from lightning_rtx._params import gather_for_save
 from lightning_rtx._session import Session
 from lightning_rtx._session.receiving import checkpoint_of_rank_zero
 from lightning_rtx._session.saving import saving_folder
+
+_SERIALIZATION = "torch.utils.serialization"
+"""It came with torch 2.7."""
 
 
 class Checkpoints(Accelerator):  # type: ignore[misc]
@@ -176,8 +179,9 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
 
 def mapping_files(session: Session) -> contextlib.AbstractContextManager[Any]:
     """Let `torch.load` map its files, where each rank of a machine would read all of the state."""
-    is_mapped = session.models.maps_checkpoints or serialization_config.load.mmap
-    return serialization_config.patch("load.mmap", is_mapped)  # type: ignore[attr-defined]
+    if not (session.models.maps_checkpoints and importlib.util.find_spec(_SERIALIZATION)):
+        return contextlib.nullcontext()
+    return importlib.import_module(f"{_SERIALIZATION}.config").patch("load.mmap", True)
 
 
 def _by_number(folder: Path) -> list[Path]:
