@@ -129,6 +129,7 @@ def test_sharding_and_offload_train_evaluate_resume_and_save_as_without(stage, h
             per_device_train_batch_size=2,
             gradient_accumulation_steps=2,
             gradient_checkpointing=has_lora,
+            gradient_checkpointing_kwargs={"use_reentrant": False},
             learning_rate=0.01,
             adam_epsilon=1e-4,
             num_train_epochs=2,
