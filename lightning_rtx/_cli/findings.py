@@ -121,14 +121,13 @@ def recommend(link: Mapping[str, Any]) -> dict[str, Any]:
         f"and {int8 / hook:.1f} times that of torch's bf16 hook."
     )
     if _needs_local_steps(link):
-        config = {"ring": {"compression": "int4"}, "local_steps": {"enable": True}}
         reason = (
             f"At {link['gigabits_per_second']:.2g} Gbit/s, even int4 would take far longer than "
             "computing a usual step. Use local steps. They are another algorithm, which needs a "
             "long run and may cost a few percent of loss. To keep DDP's result, use the default, "
             f"int8, with {int8:.1f} times the backend's speed."
         )
-        return {"config": config, "reason": reason, "code": f"RTXStrategy({config})"}
+        return _advice({"compression": "int4"}, reason, local_steps={"enable": True})
     return _advice({"compression": "int8"}, reason)
 
 
@@ -143,6 +142,8 @@ def _needs_local_steps(link: Mapping[str, Any]) -> bool:
     return sending > 2 * 6 * link["tokens"] / (_UTILISATION * min(link["gigaflops"]))
 
 
-def _advice(ring: dict[str, Any], reason: str, keywords: str = "") -> dict[str, Any]:
-    config = {"ring": ring}
+def _advice(
+    ring: dict[str, Any], reason: str, keywords: str = "", **sections: Any
+) -> dict[str, Any]:
+    config = {"ring": ring, **sections}
     return {"config": config, "reason": reason, "code": f"RTXStrategy({config}{keywords})"}

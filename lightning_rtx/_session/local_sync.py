@@ -114,14 +114,14 @@ class LocalSync(DDPSync):
             self._sharing_buffers.append(weakref.ref(model))
         hook = RunHook(outside_compiled_code(partial(self._before_forward)))
         self._hooks.enter_context(model.module.register_forward_pre_hook(hook))
-        hook = RunHook(self._before_state_dict)
+        hook = RunHook(self._warn_if_apart)
         self._hooks.enter_context(model.module.register_state_dict_pre_hook(hook))
 
     def _before_forward(self, module: nn.Module, *_: object) -> None:
         if not (module.training or torch.is_grad_enabled() or activity.is_in_batch):
             self.synchronize()
 
-    def _before_state_dict(self, *_: object) -> None:
+    def _warn_if_apart(self, *_: object) -> None:
         if self.are_apart:
             self._warn_once(_ONE_WORKER)
 
@@ -312,7 +312,7 @@ class LocalSync(DDPSync):
                 if all(are_joint):
                     return False
             self._tried_at = self._place()
-        self._before_state_dict()
+        self._warn_if_apart()
         return False
 
     def _place(self) -> object:
