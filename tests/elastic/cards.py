@@ -1,17 +1,42 @@
 """A model that stands for a card: it has a speed, and a limit on the samples that fit."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch import nn
 
+from lightning_rtx._comm import stopwatch
 from tests.front_ends.tagging import CLASSES, WIDTH, tagging
 from tests.harness import exact
 from tests.harness.job import own_rank
 
 PLACES = ["before the model", "forward", "loss", "backward", "end of backward"]
 SMALL_BUCKETS = {"bucket_cap_mb": 0.005}
+_simulated_seconds = []
+"""While time is simulated, this holds the seconds for which this rank has computed."""
+
+
+def compute_for(seconds):
+    if _simulated_seconds:
+        _simulated_seconds[0] += seconds
+    else:
+        time.sleep(seconds)
+
+
+@contextlib.contextmanager
+def simulated_time():
+    """The stopwatch sees only `compute_for`, so the machine's load cannot move the shares."""
+    _simulated_seconds.append(0.0)
+    clock = SimpleNamespace(perf_counter=lambda: _simulated_seconds[0])
+    try:
+        with mock.patch.object(stopwatch, "time", clock):
+            yield
+    finally:
+        _simulated_seconds.clear()
 
 
 @dataclass
@@ -56,7 +81,7 @@ class Deep(nn.Module):
 
     def forward(self, inputs, _=None):
         card = self.card
-        time.sleep(card.seconds_per_sample * len(inputs))
+        compute_for(card.seconds_per_sample * len(inputs))
         # Autograd runs this node after those of all parameters, since it is the oldest.
         hidden = inputs.detach().requires_grad_() * 1
         hidden.grad_fn.register_hook(lambda *_: card.allocate("end of backward"))

@@ -2,7 +2,6 @@
 
 import logging
 import random
-import time
 import warnings
 
 import lightning as L
@@ -18,7 +17,7 @@ from lightning_rtx._data.balance import Balancer
 from lightning_rtx._data.sampler import UnevenSampler
 from lightning_rtx._data.shares import Limits, apportion
 from tests.compare import assert_same_on_all_ranks, gathered, noise
-from tests.elastic.cards import Card, elastic, mine, on_card
+from tests.elastic.cards import Card, compute_for, elastic, mine, on_card, simulated_time
 from tests.front_ends.test_scenarios import through
 from tests.harness import accelerator_for, assert_close, loops, make_trainer, one_process
 from tests.pools import on_ranks
@@ -184,13 +183,32 @@ def test_auto_gives_the_slow_card_less(run, limit):
     card, shares = Card(mine(0.002, 0.012)), []
     job = on_card(card, 16 * 20 + 5, batch_size=limit, epochs=1)
     job.watch = lambda *_: shares.append(sum(card.sizes) - sum(shares))
-    found = run(job, elastic(16, shares="auto"))
+    with simulated_time():
+        found = run(job, elastic(16, shares="auto"))
     first = gathered(shares)[0]
     assert first[2] == 8
     assert first[19] >= 11
     assert max(card.sizes) <= limit
     card.seconds_per_sample = 0
     assert_close(found.net, one_process(job, global_batch=16), 1e-4)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.cpu_only
+@every_front_end
+def test_auto_does_not_count_the_wait_for_a_slow_card(run):
+    """If it did, the cards would seem equal. Time is real here, so any step may be the first."""
+    card, shares = Card(mine(0, 0.012)), []
+    job = on_card(card, 16 * 80, batch_size=16, epochs=1)
+
+    def watch(*_):
+        shares.append(sum(card.sizes) - sum(shares))
+        if shares[-1] < 8:
+            card.seconds_per_sample = 0
+
+    job.watch = watch
+    run(job, elastic(16, shares="auto"))
+    assert max(gathered(shares)[0]) > 8
 
 
 class Recorder(L.LightningModule):
@@ -203,7 +221,7 @@ class Recorder(L.LightningModule):
     def training_step(self, batch):
         inputs, names = batch
         self.steps.setdefault(self.global_step, []).extend(names.tolist())
-        time.sleep(self.seconds * len(inputs))
+        compute_for(self.seconds * len(inputs))
         if self.gathers:
             self.all_gather(inputs.sum())
         self.log("name", names.float().mean(), on_epoch=True, sync_dist=True)
@@ -227,7 +245,8 @@ def test_workers_that_fetch_ahead_see_each_sample_once_and_logs_stay_in_step(lim
     module = Recorder(mine(0.002, 0.012))
     loader = named(160, limit, num_workers=2, prefetch_factor=3, persistent_workers=persists)
     trainer = make_trainer(strategy=rtx.RTXStrategy(elastic(16, shares="auto")), max_epochs=3)
-    trainer.fit(module, loader)
+    with simulated_time():
+        trainer.fit(module, loader)
     first, second = gathered(module.steps)
     for step in range(30):
         assert sorted(first[step] + second[step]) == list(
@@ -241,7 +260,9 @@ def test_workers_that_fetch_ahead_see_each_sample_once_and_logs_stay_in_step(lim
 @pytest.mark.cpu_only
 def test_a_step_that_gathers_keeps_equal_counts_or_is_refused():
     module = Recorder(mine(0.002, 0.012), gathers=True)
-    make_trainer(strategy=rtx.RTXStrategy(elastic(16, shares="auto"))).fit(module, named(320, 2))
+    trainer = make_trainer(strategy=rtx.RTXStrategy(elastic(16, shares="auto")))
+    with simulated_time():
+        trainer.fit(module, named(320, 2))
     assert len(gathered(module.steps)[0][19]) == 10
     with pytest.raises(rtx.ConfigError, match=r"run \(12, 4\) micro-batches.*gathers"):
         make_trainer(strategy=rtx.RTXStrategy(elastic(16, shares=[3, 1]))).fit(module, named(32, 1))
@@ -271,7 +292,8 @@ def test_a_steadily_slower_rank_is_named_once(config, is_slow, rank):
     handler.emit = lambda record: said.append(record.getMessage())
     logging.getLogger("lightning_rtx").addHandler(handler)
     job = on_card(Card(0.009 if rank and is_slow else 0.003), 16 * 24, batch_size=8, epochs=1)
-    loops.trainer(job, config)
+    with simulated_time():
+        loops.trainer(job, config)
     logging.getLogger("lightning_rtx").removeHandler(handler)
     assert len(said) == (is_slow and rank == 0)
     assert all("rank 1 is steadily slower" in each and "shares='auto'" in each for each in said)
@@ -304,7 +326,8 @@ def test_error_feedback_carries_each_ranks_whole_residual():
 def part(folder, slow, fields):
     card = Card(slow * mine(0.002, 0.012, 0))
     job = on_card(card, 12 * 20, batch_size=12, epochs=1, folder=folder, **fields)
-    found = loops.trainer(job, elastic(12, shares="auto"))
+    with simulated_time():
+        found = loops.trainer(job, elastic(12, shares="auto"))
     return card.sizes, found.checkpoint, found.weights
 
 
