@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import lightning_rtx as rtx
 from benchmarks import workload
-from benchmarks.harness import clock, show, take_turns
+from benchmarks.harness import clock, show
 from benchmarks.step import Peer, no_communication
 
 INT4 = {"ring": {"compression": "int4"}}
@@ -23,9 +23,7 @@ def run(options):
     (local := trainings["local steps, int4"])()
     ring, module = local.trainer.strategy.ring, local.trainer.lightning_module
     before, first = ring.stats.bytes_sent, local.trainer.global_step
-    for training in trainings.values():
-        training.steps = EVERY
-    times = {name: seconds / EVERY for name, seconds in take_turns(trainings, options).items()}
+    times = workload.race(trainings, options, EVERY, finishes=False)
     sent = (ring.stats.bytes_sent - before) / (local.trainer.global_step - first)
     for training in trainings.values():
         training.finish()

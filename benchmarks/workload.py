@@ -93,11 +93,11 @@ class Training(L.Callback):
         self.trainer.fit(self._make_module(), loader(self._batch_size))
 
 
-def race(trainings, options, steps=1):
+def race(trainings, options, steps=1, *, finishes=True):
     """Each training's median time for a step, over turns of so many `steps`."""
     for training in trainings.values():
         training.steps = steps
     times = {name: seconds / steps for name, seconds in take_turns(trainings, options).items()}
-    for training in trainings.values():
+    for training in trainings.values() if finishes else ():
         training.finish()
     return times

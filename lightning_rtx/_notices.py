@@ -1,12 +1,13 @@
-"""What the processes under one `lightning-rtx run` tell the user, once between them all.
+"""Tell the user a thing once: in a run, or between all processes under one `lightning-rtx run`.
 
-They share a folder, in which each notice that has been given is an empty file.
+Those processes share a folder, in which each notice that has been given is an empty file.
 """
 
 import functools
 import os
 import re
 import sys
+import warnings
 from pathlib import Path
 
 FOLDER_VARIABLE = "LIGHTNING_RTX_RUN"
@@ -17,6 +18,16 @@ _UNUSED = (
     "lightning-rtx. It acts where a Python in which it is installed uses DistributedDataParallel, "
     "and leaves FSDP, DeepSpeed and runs on one device alone."
 )
+
+
+class Warnings(set[str]):
+    """The warnings that a run has given. Python's own filter forgets them at each change of it."""
+
+    def warn_once(self, message: str, *values: object) -> None:
+        """`values` fill the message's placeholders, and do not make it a new one."""
+        if message not in self:
+            self.add(message)
+            warnings.warn(message.format(*values), stacklevel=1)
 
 
 def is_under_run() -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from lightning_rtx._cli.measure import BF16_HOOK
+from lightning_rtx._data.balance import NOTABLE_GAIN, gain_of_shares
 
 # An all-reduce alone must gain this much, since in training the codec also competes with backward.
 _WORTH_THE_RING = 1.15
-_WORTH_SHARES = 1.15
 _UTILISATION = 0.5
 """The share of its speed at large products that a rank reaches in training."""
 _P2P_FIX = "On GeForce cards, try NCCL_P2P_DISABLE=1."
@@ -76,7 +76,7 @@ def of_link(link: Mapping[str, Any]) -> list[Finding]:
 
 
 def of_speeds(speeds: Sequence[float]) -> list[Finding]:
-    if not speeds or (gain := sum(speeds) / len(speeds) / min(speeds)) < _WORTH_SHARES:
+    if not speeds or (gain := gain_of_shares(speeds)) < NOTABLE_GAIN:
         return []
     text = (
         f"Rank {speeds.index(min(speeds))} computes at {min(speeds) / max(speeds):.0%} of the "
@@ -86,8 +86,9 @@ def of_speeds(speeds: Sequence[float]) -> list[Finding]:
     return [Finding("note", "unequal-speeds", text)]
 
 
+LOSS_TOLERANCE = 0.03
 CHECKS = {
-    "loss_agrees": "The held-out loss is within 3% of DDP's",
+    "loss_agrees": f"The held-out loss is within {LOSS_TOLERANCE:.0%} of DDP's",
     "replicas_identical": "All ranks hold the same weights and optimizer state",
     "overflow_skipped": "An overflow on one rank is skipped on all",
     "resume_exact": "A resumed run goes on bit for bit",

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
 from lightning_rtx._cli import small_model
+from lightning_rtx._cli.findings import LOSS_TOLERANCE
 from lightning_rtx._cli.measure import Say
 from lightning_rtx._comm import Communicator
 from lightning_rtx._compat.modules import tensors_in
@@ -30,7 +31,6 @@ from lightning_rtx.testing._cards import trainer_shape
 STOCK, HOOK, OURS = "DDP", "DDP, bf16 hook", "lightning-rtx"
 _WARM_UP, _LEAST_STEPS, _MOST_STEPS, _RESUMED_STEPS = 3, 20, 1000, 3
 _HELD_OUT, _REPORTS = 64, 4
-_LOSS_TOLERANCE = 0.03
 
 
 class _Size(NamedTuple):
@@ -135,7 +135,7 @@ def examine(device: torch.device, say: Say, seconds: float) -> dict[str, Any]:
     for run in runs.values():
         run["speedup"] = runs[STOCK]["step_ms"] / run["step_ms"]
     checks = {
-        "loss_agrees": abs(runs[OURS]["loss"] / runs[STOCK]["loss"] - 1) <= _LOSS_TOLERANCE,
+        "loss_agrees": abs(runs[OURS]["loss"] / runs[STOCK]["loss"] - 1) <= LOSS_TOLERANCE,
         "replicas_identical": training.checksums()
         == comm.broadcast_object(training.checksums(), 0),
     }

@@ -7,6 +7,7 @@ through the `pipeline`, over one of the `links`. `RingEngine` owns all of these.
 
 from torch.distributed import ProcessGroup
 
+from lightning_rtx._comm.at_exit import close_at_exit
 from lightning_rtx._comm.barrier import Meeting, StoreBarrier, Turnstile
 from lightning_rtx._comm.codecs import kernel_name
 from lightning_rtx._comm.communicator import Communicator, SingleRank
@@ -14,7 +15,7 @@ from lightning_rtx._comm.engine import RingEngine, RingStats
 from lightning_rtx._comm.groups import order_nccl_launches, usable_backend
 from lightning_rtx._comm.hierarchy import Hierarchy
 from lightning_rtx._comm.hook import bypass_in, hand_over, parameter_facts
-from lightning_rtx._comm.monitor import Monitor, close_monitors
+from lightning_rtx._comm.monitor import Monitor
 from lightning_rtx._comm.plan import PlanCache
 from lightning_rtx._comm.progress import activity
 from lightning_rtx._comm.residuals import Residuals
@@ -43,7 +44,7 @@ __all__ = [
     "as_real",
     "bypass_in",
     "check_link",
-    "close_monitors",
+    "close_at_exit",
     "duration",
     "hand_over",
     "kernel_name",

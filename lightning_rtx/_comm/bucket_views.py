@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._comm.tensors import as_real
 from lightning_rtx._compat import distributed as c10d
-from lightning_rtx._compat.autograd import at_end_of_backward, is_in_backward
+from lightning_rtx._compat.autograd import at_end_of_backward, base_of, is_in_backward
 from lightning_rtx._hooks import RunHook
 
 
@@ -166,7 +166,7 @@ class BucketViews:
             grad = parameter.grad
             if grad is None or grad.is_sparse:
                 continue
-            bucket = self._buckets.get(c10d.base_of(grad))
+            bucket = self._buckets.get(base_of(grad))
             if bucket is not None and not grad.requires_grad:
                 view = bucket.views[parameter] = grad
                 held = replaced[parameter].if_held(view) if parameter in replaced else None
@@ -201,7 +201,7 @@ class BucketViews:
         dense = [p for p in self._parameters if p.grad is not None and not p.grad.is_sparse]
         replaced = {p: _Replaced.of(p.grad) for p in dense if p.grad is not None}
         if c10d.rebuild_buckets(model):
-            buffers = {c10d.base_of(p.grad) for p in dense if p.grad is not None} - {None}
+            buffers = {base_of(p.grad) for p in dense if p.grad is not None} - {None}
             self._buckets = {b: _Bucket(b, b.untyped_storage()) for b in buffers}
             self._replaced = replaced
             self._hand_out()

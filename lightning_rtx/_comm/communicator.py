@@ -29,6 +29,7 @@ _GATHER_TAG, _SHUTDOWN_TAG, _UNUSED_TAG = range(0x3FFFFF00, 0x3FFFFF03)
 _SHUTDOWN_SECONDS, _ROLL_CALL_SECONDS = 5.0, 0.5
 _STAGED_BYTES = 1 << 26
 """The most of a gathered object that passes through a card at once."""
+_COALESCED_BYTES = 1 << 25
 _MAGIC = b"rtx1"  # every version must send this header, or versions could not be compared
 _HOST_BYTES = 64
 _CPU = torch.device("cpu")
@@ -280,6 +281,11 @@ class Communicator:
             if is_wanted and self.rank != source and not is_in_place:
                 piece.copy_(staged)
 
+    def take_first(self, tensor: Tensor) -> None:
+        """Overwrite a tensor of any strides with the first rank's. Autograd sees no edit."""
+        self.share(values := tensor.data.contiguous(), 0)
+        tensor.data.copy_(values)
+
     def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
@@ -407,13 +413,13 @@ class Communicator:
                 with contextlib.suppress(RuntimeError):
                     self.group.recv([torch.zeros(1)], rank, _UNUSED_TAG).wait(duration(0))
 
-    def broadcast_coalesced(self, tensors: Sequence[Tensor], bucket_bytes: int) -> None:
+    def broadcast_coalesced(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite many tensors with the first rank's, in few messages."""
         if self.size > 1 and tensors:
             self._begin()
             with contextlib.ExitStack() as stack:
                 staged = [stack.enter_context(self._staged(tensor)) for tensor in tensors]
-                broadcast_coalesced(self.group, staged, bucket_bytes)
+                broadcast_coalesced(self.group, staged, _COALESCED_BYTES)
 
 
 class SingleRank(Communicator):

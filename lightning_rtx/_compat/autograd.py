@@ -39,6 +39,12 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+@uses("torch.Tensor", "_base")
+def base_of(tensor: Tensor) -> Any:
+    """The tensor of which this one is a view, or None."""
+    return tensor._base
+
+
 def local_shard(tensor: Tensor) -> Tensor:
     """This rank's rows of one of our sharded tensors or of a `DTensor`, or any other tensor itself.
 
@@ -73,7 +79,7 @@ def sparse_values(tensor: Tensor) -> Tensor:
 
 
 @uses("torch", "_foreach_add_", "_foreach_clamp_max_", "_foreach_clamp_min_", "_foreach_copy_")
-@uses("torch", "_foreach_mul", "_foreach_mul_", "_foreach_norm", "_foreach_zero_")
+@uses("torch", "_foreach_mul_", "_foreach_norm", "_foreach_zero_")
 def foreach(op: str, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
     """Apply an op such as `mul_` to many tensors, in a few kernel launches."""
     return getattr(torch, f"_foreach_{op}")(tensors, *args, **kwargs)

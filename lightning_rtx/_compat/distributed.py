@@ -141,12 +141,6 @@ def output_tensors(output: Any) -> Iterable[Tensor]:
     return torch.nn.parallel.distributed._find_tensors(output)
 
 
-@uses("torch.Tensor", "_base")
-def base_of(tensor: Tensor) -> Any:
-    """The tensor of which this one is a view, or None."""
-    return tensor._base
-
-
 def can_count_uses() -> bool:
     """Whether `use_count` works. Older releases of torch have it only in their CUDA builds."""
     return exists("torch._C", "_storage_Use_Count")

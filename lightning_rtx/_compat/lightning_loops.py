@@ -12,7 +12,12 @@ import lightning.pytorch as pl
 import torch
 
 from lightning_rtx._compat import Private
-from lightning_rtx._compat.lightning import framework_of, in_trainer, module_trainer
+from lightning_rtx._compat.lightning import (
+    before_transfer,
+    framework_of,
+    in_trainer,
+    module_trainer,
+)
 
 _NEVER = 2**62
 _TRAINER, _FIT_LOOP = in_trainer("Trainer"), in_trainer("loops._FitLoop")
@@ -41,7 +46,6 @@ training_step = Private("_training_step", *_AUTOMATIC)
 zero_grad_fn = Private("_zero_grad_fn", *_CLOSURE)
 backward_fn = Private("_backward_fn", *_CLOSURE)
 current_hook = Private("_current_fx_name", *in_trainer("LightningModule"))
-_before_transfer = Private("_on_before_batch_transfer", *in_trainer("LightningModule"))
 _should_validate = Private("_should_check_val_fx", *_EPOCH_LOOP)
 _training_results = Private("_results", *_EPOCH_LOOP)
 _data_fetcher = Private("_data_fetcher", *_FIT_LOOP)
@@ -79,7 +83,7 @@ def training_step_of(module: Any, trainer: Any, batch: Any, batch_idx: int) -> A
 def place_batch(trainer: Any, batch: Any) -> Any:
     """Do to a training batch what the loop does before its first hook."""
     batch = trainer.precision_plugin.convert_input(batch)
-    batch = _before_transfer(trainer.lightning_module)(batch, dataloader_idx=0)
+    batch = before_transfer(trainer.lightning_module)(batch, dataloader_idx=0)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
 

@@ -84,12 +84,6 @@ def aten_schemas(name: str) -> list[Any]:
     return [getattr(packet, overload)._schema for overload in packet.overloads()]
 
 
-@uses("torch.Tensor", "_base")
-def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that a view is of, or any other tensor itself."""
-    return tensor if tensor._base is None else tensor._base
-
-
 @uses("torch.utils._pytree", "tree_map_only")
 def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
     return torch.utils._pytree.tree_map_only(Tensor, function, nested)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from lightning_rtx._data.shares import Shares
 
+NOTABLE_GAIN = 1.15
+"""The speed-up from other shares that is worth telling the user of."""
 _WARM_UP_STEPS = 2
 """The first steps compile, allocate and reorder DDP's buckets."""
 _WINDOWS = (6, 16, 64, 256)
@@ -16,6 +18,11 @@ _WINDOWS = (6, 16, 64, 256)
 _STANDARD_ERRORS = 5.0
 _LEAST_GAIN, _MOST_NEEDED_GAIN = 0.03, 0.24
 _MEDIAN_STEP_TO_SIGMA, _SPREAD_TO_SIGMA = 1.4826 / math.sqrt(2), 0.5
+
+
+def gain_of_shares(speeds: Sequence[float]) -> float:
+    """How many times as fast ranks of these speeds are with the best shares as with even ones."""
+    return statistics.fmean(speeds) / min(speeds)
 
 
 class Estimate(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 from lightning_rtx._comm import Communicator, SingleRank
 from lightning_rtx._config import RTXConfig, flatten
 from lightning_rtx._data import loaders, orders, probe
+from lightning_rtx._data.batch_check import BatchCheck
 from lightning_rtx._data.deepspeed import check_scheduler
 from lightning_rtx._data.planner import Planner
 from lightning_rtx._data.position import Cursor
@@ -71,15 +72,15 @@ class ElasticData:
         self._data: dict[str, Any] = {}
         """What a checkpoint must share with the loader."""
         self._resumed: dict[str, Any] = {}
-        self.may_vary = False
-        """Whether the loader's batches need `check_batch`, since it does not state their size."""
-        self._is_unchecked = self._was_misfit = self._has_state = False
+        self.batch_check: BatchCheck | None = None
+        """The front end passes each batch through it, if the loader does not state their size."""
+        self._has_state = False
         self._place: tuple[tuple[int, int], Mapping[str, Any]] | None = None
         """A checkpoint's position, and this rank's state of the stream there."""
 
     def __getstate__(self) -> dict[str, Any]:
         outside_the_run = {"_comm": SingleRank(), "on_batch": _nothing}
-        return vars(self) | outside_the_run | {"stream": None, "_loader": None}
+        return vars(self) | outside_the_run | dict.fromkeys(("stream", "_loader", "batch_check"))
 
     def __str__(self) -> str:
         if not isinstance(self.sampler, UnevenSampler):
@@ -126,6 +127,7 @@ class ElasticData:
 
         With `may_be_sharded`, the ranks' datasets may be parts that the user has dealt out.
         """
+        self.batch_check = None
         if obstacle := loaders.obstacle(loader) or self._obstacle_in_sampler(loader):
             self.accept(loader, obstacle)
             return None
@@ -251,6 +253,7 @@ class ElasticData:
     def resize(self, loader: DataLoader[Any], reason: str) -> DataLoader[Any]:
         """Change only the batch size, for a front end that cannot weigh micro-batches."""
         self._refuse_shares(reason)
+        self.batch_check = None
         self._plan_for(loader, equal=True)
         self._keep_order(loader, reason)
         micro = self.plan.micro_batch_size // self.config.samples_per_item
@@ -283,12 +286,13 @@ class ElasticData:
                 f"{self.plan.global_batch_size}. Give batches of one size. Or turn elasticity off, "
                 "and weigh each with num_items."
             )
-        self.may_vary = own is None or loaders.has_own_batch_sampler(loader)
+        may_vary = own is None or loaders.has_own_batch_sampler(loader)
         own = sizes.pop() if sizes else own
         self._check_same({"the loader's batch size": own})
         fixed = (own or 1) * per_item if own or per_item > 1 else None
         self.plan = self._planner.plan(self._size, fixed=fixed)
-        self._is_unchecked = own is None
+        check = BatchCheck(self.plan, self._comm, is_unchecked=own is None)
+        self.batch_check = check if may_vary else None
         self._keep_order(loader, reason, is_sharded=obstacle == _SHARDED)
 
     def _refuse_shares(self, reason: str) -> None:
@@ -345,35 +349,9 @@ class ElasticData:
 
     def check_first_batch(self, loader: Any) -> None:
         """Check at setup a loader that does not state its batch size."""
-        if self._is_unchecked and not self._has_state:  # which a look would move
-            self.check_batch(next(iter(loader), None), is_first=True)
-
-    def checked(self, start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-        """One pass over a loader that has stayed as it is."""
-        for index, batch in enumerate(start()):
-            self.check_batch(batch, is_first=not index)
-            yield batch
-
-    def check_batch(self, batch: object, *, is_first: bool) -> None:
-        """The run's first batch must fit the plan. Later, only an epoch's last may differ."""
-        if not self.may_vary:
-            return
-        look, micro = probe.Look.at(batch, reads=False), self.plan.micro_batch_size
-        is_unchecked, self._is_unchecked = self._is_unchecked, False
-        if is_unchecked and not all(self._comm.all_gather_object(look.holds(micro))):
-            raise ElasticityConfigError(
-                f"The run needs {self.plan}, but not every rank's first batch holds {micro} "
-                f"samples: here its shapes are {look.shapes[:4]}. Set "
-                "elasticity.samples_per_item to the size of the loader's batches."
-            )
-        if self._was_misfit and not is_first:
-            self.may_vary = False
-            warnings.warn(
-                f"The global batch is not being held. The run needs {self.plan}, but a batch in "
-                f"the middle of the epoch did not have {micro} samples. Give batches of one size.",
-                stacklevel=1,
-            )
-        self._was_misfit = not look.holds(micro)
+        check = self.batch_check
+        if check and check.is_unchecked and not self._has_state:  # which a look would move
+            check.check(next(iter(loader), None), is_first=True)
 
     @property
     def usual_weight(self) -> int:

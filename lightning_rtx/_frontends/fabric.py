@@ -225,7 +225,8 @@ class FabricStrategy(StrategyBase, _Base):
         if cursor := data.cursor:
             return FollowedLoader(ours, cursor.follow, cursor.pass_length)
         kept = following_stream(dataloader, data)
-        return FollowedLoader(kept, data.checked, partial(len, kept)) if data.may_vary else kept
+        check = data.batch_check
+        return FollowedLoader(kept, check.checked, partial(len, kept)) if check else kept
 
     def clip_gradients_norm(
         self,
@@ -244,11 +245,11 @@ class FabricStrategy(StrategyBase, _Base):
         self._plugin._loop.clip([optimizer], clip_val, "value")
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        return self._session.model_state_dict(unwrapped(module))
+        return self._session.checkpoint.model_state_dict(unwrapped(module))
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if self._plugin and self._session.models.layout.stage:
-            return self._session.optimizer_state_dict(optimizer)
+            return self._session.checkpoint.optimizer_state_dict(optimizer)
         return super().get_optimizer_state(optimizer)
 
     def save_checkpoint(
@@ -256,10 +257,10 @@ class FabricStrategy(StrategyBase, _Base):
     ) -> None:
         is_joint = is_called_by(*(fabric.save for fabric in _FABRICS))
         self._session.models.synchronize(is_joint=is_joint)
-        with self._session.saving(writes=self.is_global_zero):
+        with self._session.checkpoint.saving(writes=self.is_global_zero):
             content = private.fabric_convert_state(self)(state, filter=filter or {})
         if any(isinstance(each, Optimizer) or _is_optimizer_state(each) for each in state.values()):
-            content[_KEY] = self._session.state_dict()
+            content[_KEY] = self._session.checkpoint.state_dict()
         for name, model in _models_in(state).items():
             if ranges := qat.ranges_of(model):
                 content.setdefault(qat.CHECKPOINT_KEY, {})[name] = ranges
@@ -292,7 +293,7 @@ class FabricStrategy(StrategyBase, _Base):
     def _resume(self) -> None:
         assert self._loaded is not None
         ours, self._loaded = self._loaded.ours, None
-        self._session.load_state_dict(ours or {"elasticity": None})
+        self._session.checkpoint.load_state_dict(ours or {"elasticity": None})
 
     def teardown(self) -> None:
         if self._plugin:

@@ -41,7 +41,7 @@ def make_equal(
             firsts.append(tensor.data)
         elif differs:
             means.setdefault((tensor.dtype, tensor.device), []).append(tensor)
-    comm.broadcast_coalesced(firsts, 4 * MOST_ELEMENTS)
+    comm.broadcast_coalesced(firsts)
     for alike in means.values():
         for bucket in buckets_of(alike, Tensor.numel, MOST_ELEMENTS):
             parts = [masters.read(tensor).reshape(-1) for tensor in bucket]

@@ -50,8 +50,7 @@ class Masters:
         """Start all ranks from the first one's masters. DDP broadcasts only the model's weights."""
         for parameter in (p for p in parameters if p in self.values and comm.size > 1):
             if local_shard(master := self.values[parameter]) is master:
-                comm.share(values := master.contiguous(), 0)
-                master.copy_(values)
+                comm.take_first(master)
 
     def cut(self, parameters: Iterable[Tensor]) -> None:
         """Keep only this rank's rows of masters whose parameters have just been dealt out."""
@@ -150,6 +149,7 @@ class Masters:
             self._published[parameter] = self.copy(parameter, rows, rows.dtype)
 
     def upcast(self, parameters: Sequence[Tensor]) -> None:
+        """Give low-precision parameters fp32 gradients, so that these can be unscaled in place."""
         for parameter in parameters if self.low_precision else ():
             half = parameter.grad
             if parameter in self.low_precision and half is not None and half.dtype != torch.float32:
@@ -158,6 +158,7 @@ class Masters:
 
     @torch.no_grad()
     def downcast(self, parameters: Sequence[Tensor]) -> None:
+        """Undo `upcast`, before a backward adds to the gradients again."""
         for parameter in parameters if self._half_gradients else ():
             if (half := self._half_gradients.pop(parameter, None)) is not None:
                 fp32 = parameter.grad

@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 from lightning_rtx._comm import Communicator
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._params.masters import Masters
-from lightning_rtx._params.optimizers import is_from_torch, state_per_value
+from lightning_rtx._params.optimizers import state_per_value
 from lightning_rtx._step.gradients import parameters_of
+from lightning_rtx._step.optimizers import is_from_torch
 
 
 def check_offload(optimizer: Optimizer, masters: Masters, world: Communicator) -> None:

@@ -15,13 +15,10 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 from lightning_rtx._compat.autograd import step_hooks
 from lightning_rtx._compat.modules import tensors_in
 from lightning_rtx._errors import ConfigError
+from lightning_rtx._step.optimizers import is_from_torch
 
 _NEED_FULL_TENSORS = ("Adafactor", "Muon", "SparseAdam")
 _ROWS, _STEPS = 64, 4
-
-
-def is_from_torch(optimizer: Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("torch.optim")
 
 
 def clone_optimizer(optimizer: Optimizer, parameters: Mapping[Tensor, Tensor]) -> Optimizer:

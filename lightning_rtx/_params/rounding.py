@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_rtx._compat.autograd import local_shard
 from lightning_rtx._modules import sample_of, untracked
+from lightning_rtx._step.gradients import checksum
 
 _LONGEST_INTERVAL, _FIRST_SAMPLE = 1024, 32
 
@@ -37,11 +38,10 @@ class RoundingMonitor:
             if parameter.itemsize != 2 or parameter.is_meta:
                 continue
             with untracked():
-                bits = local_shard(parameter).detach().view(torch.int16)
-                checksum = int(bits.sum(dtype=torch.int16))
-            before, changes = self._seen.get(parameter, (checksum, 0))
-            self._seen[parameter] = checksum, changes + (checksum != before)
-            if changes and checksum != before:
+                now = int(checksum(local_shard(parameter)))
+            before, changes = self._seen.get(parameter, (now, 0))
+            self._seen[parameter] = now, changes + (now != before)
+            if changes and now != before:
                 warnings.warn(
                     f"The script keeps updating {name}, which amp.level={self._level!r} holds in "
                     f"{parameter.dtype}. Small updates round away there, so a moving average such "

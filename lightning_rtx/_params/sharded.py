@@ -26,7 +26,6 @@ from lightning_rtx._params.shard_reducer import ShardReducer
 from lightning_rtx._params.sharded_tensor import ShardedTensor, offering_full_tensor
 from lightning_rtx._params.unsharding import Unsharder
 
-_BUFFER_BUCKET_BYTES = 1 << 25
 _HOOK_SEES_PART = (
     "A hook from register_post_accumulate_grad_hook sees only the latest micro-batch's gradient "
     "under sharding.stage 2 and 3, since the earlier ones have gone to their owners."
@@ -81,11 +80,11 @@ class ShardedModels:
             self.unsharder.add(model, list(named))
         model.to(self._device)
         for parameter in () if self.unsharder else named:
-            self._world.share(values := parameter.data.contiguous(), 0)
-            parameter.data.copy_(values)
+            self._world.take_first(parameter)
         chosen: list[Tensor] = [p for p in named if p.is_floating_point()]
+        followed = set(self._reducer.parameters)
         for each, name in named.items():
-            if each.is_floating_point() and not any(each is p for p in self._reducer.parameters):
+            if each.is_floating_point() and each not in followed:
                 self._follow(each, name)
         if chosen:
             self._least_reduced = int(bucket_mb * 2**20 / max(chosen, key=Tensor.numel).itemsize)
@@ -202,7 +201,7 @@ class ShardedModels:
             for name, buffer in model.named_buffers()
             if name not in names_ignored_by_ddp(model)
         ]
-        self._world.broadcast_coalesced(buffers, _BUFFER_BUCKET_BYTES)
+        self._world.broadcast_coalesced(buffers)
 
     def close(self, *, orderly: bool) -> None:
         self._hooks.close()

@@ -17,9 +17,10 @@ from torch.optim import Optimizer
 
 from lightning_rtx._compat.autograd import has_step_hooks
 from lightning_rtx._params.masters import Masters
-from lightning_rtx._params.optimizers import is_from_torch, without_step_hooks
+from lightning_rtx._params.optimizers import without_step_hooks
 from lightning_rtx._params.partition import buckets_of
 from lightning_rtx._step.gradients import checksum, multiply, parameters_of
+from lightning_rtx._step.optimizers import is_from_torch
 
 _PIECES, _LEAST_PIECE = 16, 1 << 17
 

@@ -1,7 +1,7 @@
 """The parameters of one run: what its optimizers step on, and what its checkpoints hold."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
 from typing import Any
@@ -17,16 +17,16 @@ from lightning_rtx._hooks import RunHook
 from lightning_rtx._modules import retype, untracked
 from lightning_rtx._params import building
 from lightning_rtx._params.all_gather import AllGather
-from lightning_rtx._params.averages import Average, add_master, remove_master, watch_copies
+from lightning_rtx._params.averages import Average, watch_copies
 from lightning_rtx._params.collecting import collect_rows
 from lightning_rtx._params.layout import ShardingLayout
+from lightning_rtx._params.low_precision import LowPrecisionWeights
 from lightning_rtx._params.masters import Masters, reconciled
 from lightning_rtx._params.offload import check_offload
 from lightning_rtx._params.optimizer_state import OptimizerStates
 from lightning_rtx._params.optimizers import check_masters_supported, check_shardable
 from lightning_rtx._params.partition import OwnerPartition, RowPartition
 from lightning_rtx._params.replicated import ReplicatedWeights
-from lightning_rtx._params.rounding import RoundingMonitor
 from lightning_rtx._params.shard import Shard, ShardGroup
 from lightning_rtx._params.sharded import ShardedModels, ignored_by_ddp
 from lightning_rtx._params.sharded_tensor import ShardedTensor, become_whole, shard_of
@@ -61,12 +61,7 @@ class ParameterStore:
         self._world, self._level, self._steps_in_fp32 = world, level, steps_in_fp32
         self.masters = Masters(keeps_fp32=level == "o2", offloads=config.offload.enable)
         self._states, self._stepper = OptimizerStates(self.masters, world), Stepper(self.masters)
-        self._downcast: dict[Tensor, str] = {}
-        """Each low-precision parameter, with its name in quotes."""
-        self._frozen: set[Tensor] = set()
-        """The low-precision parameters that were frozen at setup."""
-        self._averages: set[Tensor] = set()
-        self._rounding = RoundingMonitor(level)
+        self._half = LowPrecisionWeights(self.masters, level)
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         """In the order in which all ranks admit them, each with the groups that were checked."""
@@ -99,7 +94,7 @@ class ParameterStore:
     @property
     def has_full_fp32_gradients(self) -> bool:
         """Whether backward leaves each rank its own unsharded gradients, and none was downcast."""
-        return not self._downcast and self.shards == 1
+        return not self._half.names and self.shards == 1
 
     @cached_property
     def _group(self) -> ShardGroup:
@@ -136,12 +131,7 @@ class ParameterStore:
         if model in self._models:
             return
         self._models.add(model)
-        for parameter in model.parameters():  # a copy of a model may be trained in its turn
-            if isinstance(parameter, Average) and parameter not in self._averages:
-                remove_master(parameter)
-        named = model.named_parameters()
-        self._downcast.update((p, f"'{name}'") for name, p in named if p in downcast)
-        self._frozen.update(p for p in downcast if not p.requires_grad)
+        self._half.add(model, downcast)
         self._undo.enter_context(watch_copies(model, downcast))
         if self._steps_in_fp32:
             self.masters.add(downcast)
@@ -182,19 +172,15 @@ class ParameterStore:
         if self.replicated:
             self.replicated.add(model, number)
         self._distributed += 1
-        self._find_averages({p for p in self._downcast if p.requires_grad} - self._averages)
+        self._half.find_averages()
         if self.steps_on_masters:
             self._states.unadmitted.update(shared if self.layout.stage else model.parameters())
             for optimizer in self._optimizers:
                 self._admit(optimizer)
 
     def _start_sharding(self, engine: RingEngine, device: torch.device) -> None:
-        config, layout, group, masters = (
-            self.config.sharding,
-            self.layout,
-            self._group,
-            self.masters,
-        )
+        config, layout = self.config.sharding, self.layout
+        group, masters = self._group, self.masters
         firsts = range(0, self._world.size, layout.degree)
         is_limited = "segment_broadcast_MB" in changed(config)
         ring = engine.branch(
@@ -245,18 +231,6 @@ class ParameterStore:
 
     # Steps
 
-    def master_of(self, parameter: Tensor) -> Tensor | None:
-        """This rank's part of a parameter's fp32 master, if it has one."""
-        return self.masters.values.get(parameter)
-
-    def upcast(self, parameters: Sequence[Tensor]) -> None:
-        """Give low-precision parameters fp32 gradients, so that these can be unscaled in place."""
-        self.masters.upcast(parameters)
-
-    def downcast(self, parameters: Sequence[Tensor]) -> None:
-        """Undo `upcast`, before a backward adds to the gradients again."""
-        self.masters.downcast(parameters)
-
     def step(self, optimizer: Optimizer, run: Callable[[], Any], multiplier: float) -> Any:
         """Call `run`, which steps the optimizer, on the gradients times `multiplier`.
 
@@ -266,8 +240,8 @@ class ParameterStore:
             assert multiplier == 1
             return run()
         parameters = parameters_of(optimizer)
-        if self._averages:
-            self._release(p for p in parameters if p.grad is not None)
+        if self._half.averages:
+            self._half.release(p for p in parameters if p.grad is not None)
         if self._optimizers.get(optimizer) != len(optimizer.param_groups):
             self._check_groups(optimizer)
         self._states.admit(optimizer)
@@ -283,41 +257,10 @@ class ParameterStore:
         """All ranks call this together. `keep` is false for a skipped step."""
         if self.sharded and keep:
             self.sharded.end_step()
-        if self._downcast and keep and self._rounding.is_due():
+        if self._half.names and keep and self._half.rounding.is_due():
             self.wait()
-            self._check_rounding()
-
-    def _check_rounding(self) -> None:
-        # Lightning freezes trained parameters too, while another optimizer has its turn.
-        frozen = {p for p in self._frozen if not p.requires_grad}
-        trained = {p for each in self._optimizers for p in parameters_of(each)} - frozen
-        self._find_averages(trained)
-        names = self._downcast
-        stepped = {p: name for p, name in names.items() if p in trained}
-        others = {p: n for p, n in names.items() if p not in trained and p not in self._averages}
-        self._rounding.check_untrained(others)
-        if self.layout.stage == 3:
-            self._rounding.check_for_teacher(others, stepped)
-        if self._level == "o3":
-            self._rounding.check_trained([p for p in stepped if p.requires_grad])
-
-    def _find_averages(self, trained: set[Tensor]) -> None:
-        """Any other weight of a trained one's shape may be its moving average, so gets a master."""
-        self._release(trained)
-        shapes, masters = {p.shape for p in trained}, self.masters
-        for parameter in self._downcast.keys() - trained:
-            if type(parameter) is nn.Parameter and parameter.shape in shapes:
-                masters.mastered.discard(parameter)
-                values = masters.forget(parameter)
-                # Replicas would differ if only the owner began from the unrounded values.
-                add_master(parameter, None if masters.partition.is_sharded(parameter) else values)
-                self._averages.add(parameter)
-
-    def _release(self, parameters: Iterable[Tensor]) -> None:
-        for parameter in self._averages.intersection(parameters):
-            self._averages.remove(parameter)
-            if isinstance(parameter, Average) and (values := remove_master(parameter)) is not None:
-                self.masters.load(parameter, values)
+            stepped = {p for each in self._optimizers for p in parameters_of(each)}
+            self._half.check(stepped, is_sharded=self.layout.stage == 3)
 
     # Checkpoints
 
@@ -377,12 +320,12 @@ class ParameterStore:
             self.replicated.close(orderly=orderly)
         if sharded:
             sharded.close(orderly=orderly)
-        self._release(self._averages)
+        self._half.release(self._half.averages)
         self._undo.close()
 
     def restore_exact(self) -> None:
         """After `close`, give the models their exact weights. All ranks call this together."""
-        masters, (downcast, self._downcast) = self.masters, (self._downcast, {})
+        masters, (downcast, self._half.names) = self.masters, (self._half.names, {})
         # A set's order differs between the ranks.
         followed = self.replicated.parameters if self.replicated else ()
         for parameter in dict.fromkeys(

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rtx._comm.plan import Plan
-from lightning_rtx._compat.autograd import is_in_backward, version_of
-from lightning_rtx._compat.modules import base_of, parameter_dict
+from lightning_rtx._compat.autograd import base_of, is_in_backward, version_of
+from lightning_rtx._compat.modules import parameter_dict
 from lightning_rtx._config import ShardingConfig
 from lightning_rtx._modules import Slot, add_scope, repeated_blocks, swapped_in, untracked
 from lightning_rtx._params.all_gather import AllGather, Packing
@@ -197,7 +197,7 @@ class Unsharder:
         while self._unchecked:
             self._unchecked[-1].check_filled()
             self._unchecked.pop()
-        if not self.depth and module is not None:
+        if not self.depth:
             self._is_evaluating = not (torch.is_grad_enabled() or module.training)
         self.depth += 1
         try:
@@ -279,7 +279,8 @@ class Unsharder:
         def source_of(tensor: Tensor) -> Tensor | None:
             if type(tensor) not in (Tensor, UnshardedParameter) or tensor.layout != torch.strided:
                 return None
-            node = (base := base_of(tensor)).grad_fn
+            base = tensor if base_of(tensor) is None else base_of(tensor)
+            node = base.grad_fn
             if node is not None and node.name() == "ToCopyBackward0":  # autocast's
                 found: Any = getattr(node.next_functions[0][0], "variable", None)
                 is_cast = found in addresses and base.is_contiguous()

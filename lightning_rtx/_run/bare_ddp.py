@@ -8,12 +8,11 @@ from functools import partial
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx import _notices
-from lightning_rtx._comm import Communicator, ProcessGroup, RingEngine, bypass_in
+from lightning_rtx._comm import Communicator, ProcessGroup, RingEngine, bypass_in, close_at_exit
 from lightning_rtx._config import RTXConfig, flatten, resolve_config
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._run import obstacles
 from lightning_rtx._session import World
-from lightning_rtx._session.models import close_at_exit
 from lightning_rtx._session.start_line import start_line
 
 _LACKS = (

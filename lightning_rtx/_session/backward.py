@@ -177,7 +177,7 @@ class BackwardPasses:
                 "autograd functions. Call backward on each by itself."
             )
         self.last, record.is_synced = micro_batch, first.is_synced
-        models.store.downcast(self.grads.begin_backward(record, multiplier))
+        models.store.masters.downcast(self.grads.begin_backward(record, multiplier))
         if models.ring is not None and models.ring.config.error_feedback:
             # The step's total is not known yet, so each rank goes by its own share of it.
             mine = counts_of(self.grads.accumulation.sharing(record))
@@ -260,16 +260,17 @@ class BackwardPasses:
         if self.state.scale.is_active and not self._has_normaliser:
             self._has_normaliser = True
             self.models.sync.end_forward()
-            nothing = torch.zeros(0, dtype=torch.float64, device=device)
-            rows = self.models.comm.all_gather_numbers(nothing, counts)
-            total = Counts.total(map(Counts._make, rows))
+            total = Counts.total(map(Counts._make, self.all_gather(counts, device=device)))
             if total.weight and self._is_out_of_range(total.heaviest):
                 self.state.normaliser = total.normaliser
 
     def all_gather(
-        self, numbers: Sequence[float], comm: Communicator | None = None
+        self,
+        numbers: Sequence[float],
+        comm: Communicator | None = None,
+        device: torch.device | None = None,
     ) -> list[list[float]]:
         parameter = next(self.models.parameters(), None)
-        device = self.models.world.device if parameter is None else parameter.device
+        device = device or (self.models.world.device if parameter is None else parameter.device)
         nothing = torch.zeros(0, dtype=torch.float64, device=device)
         return (comm or self.models.comm).all_gather_numbers(nothing, numbers)

@@ -6,7 +6,6 @@ steps, and that count alone says when a turn is sent and when it lands.
 
 import atexit
 import contextlib
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +25,7 @@ from lightning_rtx._config import LocalStepsConfig
 from lightning_rtx._errors import AgreedRingError, ConfigError, RingError
 from lightning_rtx._hooks import RunHook
 from lightning_rtx._modules import untracked
+from lightning_rtx._notices import Warnings
 from lightning_rtx._params.equalising import make_equal
 from lightning_rtx._params.masters import Masters
 from lightning_rtx._params.outer import OuterOptimizer, Turn
@@ -35,7 +35,7 @@ from lightning_rtx._step.counts import MicroBatch
 from lightning_rtx._step.decision import Report, StepDecision
 from lightning_rtx._step.gradients import parameters_of
 
-_LEAST_EXCHANGES, _HASTY_IN_A_ROW, _BUFFER_BYTES = 20, 5, 1 << 25
+_LEAST_EXCHANGES, _HASTY_IN_A_ROW = 20, 5
 _ONE_WORKER = (
     "Under local_steps, these are one worker's own weights, since not all ranks have come to "
     "complete an exchange. To evaluate or save the model of all workers, first call "
@@ -78,7 +78,7 @@ class LocalSync(DDPSync):
         self._barrier, self._device = barrier, device
         self._names: dict[Tensor, str] = {}
         self._sharing_buffers: list[weakref.ref[DistributedDataParallel]] = []
-        self._hooks, self._warned = contextlib.ExitStack(), set[str]()
+        self._hooks, self._warned = contextlib.ExitStack(), Warnings()
         self._tried_at: object = None
         self._hasty, self.are_apart = 0, False
         self._begin({})
@@ -123,12 +123,7 @@ class LocalSync(DDPSync):
 
     def _warn_if_apart(self, *_: object) -> None:
         if self.are_apart:
-            self._warn_once(_ONE_WORKER)
-
-    def _warn_once(self, message: str, *values: object) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message.format(*values), stacklevel=1)
+            self._warned.warn_once(_ONE_WORKER)
 
     @property
     def has_begun(self) -> bool:
@@ -246,9 +241,7 @@ class LocalSync(DDPSync):
                 outer.land(self._in_flight.popleft()[1])
             if (comm := self.workers.inner.comm).size > 1:
                 with comm.contact(0):
-                    comm.broadcast_coalesced(
-                        [each.data for _, each in self._buffers()], _BUFFER_BYTES
-                    )
+                    comm.broadcast_coalesced([each.data for _, each in self._buffers()])
         self._steps += 1
 
     def _weight(self, samples: Sequence[float]) -> float:
@@ -289,7 +282,7 @@ class LocalSync(DDPSync):
         if gap:
             self._hasty = (self._hasty + 1) * (4 * gap <= self._config.every)
         if self._hasty >= _HASTY_IN_A_ROW:
-            self._warn_once(_TOO_OFTEN, gap, self._config.every)
+            self._warned.warn_once(_TOO_OFTEN, gap, self._config.every)
 
     def _may_exchange(self, *, is_joint: bool, may_defer: bool) -> bool:
         """All ranks that come get the same answer.
@@ -365,7 +358,7 @@ class LocalSync(DDPSync):
     def expect(self, steps: float) -> None:
         _open.discard(self)
         if 0 < steps < _LEAST_EXCHANGES * self._config.every and not self.workers.world.rank:
-            self._warn_once(_TOO_SHORT, int(steps), self._config.every, _LEAST_EXCHANGES)
+            self._warned.warn_once(_TOO_SHORT, int(steps), self._config.every, _LEAST_EXCHANGES)
 
     def close(self) -> None:
         super().close()

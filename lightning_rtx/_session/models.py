@@ -1,13 +1,10 @@
 """A run's models, and all that is attached to them: transforms, masters or shards, and the ring."""
 
-import atexit
-import os
 import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,7 +24,7 @@ from lightning_rtx._comm import (
     StoreBarrier,
     activity,
     check_link,
-    close_monitors,
+    close_at_exit,
     parameter_facts,
     timeout_for,
 )
@@ -40,16 +37,9 @@ from lightning_rtx._params import ParameterStore, ShardingLayout, ignored_by_ddp
 from lightning_rtx._session.ddp import LazyDDP, ddp_arguments, shares_buffers
 from lightning_rtx._session.grad_sync import DDPSync, GradSync, ShardedSync
 from lightning_rtx._session.local_sync import LocalSync
+from lightning_rtx._session.world import World
 from lightning_rtx._step.rollback import BufferSnapshot
 from lightning_rtx._transforms import Amp, ModelTransforms
-
-
-def check_device(device: torch.device) -> None:
-    if device.type == "mps":
-        raise ConfigError(
-            "Apple's MPS cannot be used with lightning-rtx: it has no float64, in which the ranks "
-            "agree on a step, and it is one device. Use the stock classes there, or the CPU."
-        )
 
 
 def _check_local_steps(config: RTXConfig) -> None:
@@ -61,25 +51,6 @@ def _check_local_steps(config: RTXConfig) -> None:
     }
     for conflict in filter(conflicts.get, conflicts) if config.local_steps.enable else ():
         raise ConfigError(f"local_steps.enable cannot be used with {conflict}. Drop one of them.")
-
-
-@dataclass(frozen=True)
-class World:
-    """Where a run takes place. A `size` of None leaves it to the process group, at each call."""
-
-    size: int | None = 1
-    machine_size: int = 1
-    device: torch.device = torch.device("cpu")  # noqa: RUF009
-
-    def __post_init__(self) -> None:
-        check_device(self.device)
-        if self.device.type == "cpu":  # Accelerate says "cpu:0", to which every move is a copy
-            object.__setattr__(self, "device", torch.device("cpu"))
-
-    def comm(self, group: ProcessGroup | None = None, timeout: float | None = None) -> Communicator:
-        """A run on one device waits for nobody, also in a process that has a group."""
-        device = None if self.device.type == "cpu" else self.device
-        return SingleRank() if self.size == 1 else Communicator.of(group, timeout, device)
 
 
 class Models:
@@ -218,8 +189,7 @@ class Models:
         """Give all ranks the first one's weights, where DDP will do that only later."""
         comm = self.world.comm()
         for tensor in (*model.parameters(), *model.buffers()):
-            comm.broadcast(values := tensor.detach().contiguous())
-            tensor.data.copy_(values)
+            comm.take_first(tensor)
 
     def distribute(
         self,
@@ -385,21 +355,3 @@ class Models:
         self.store.close(orderly=orderly)
         self.transforms.close()
         self._hooks.close()
-
-
-_open_rings: "weakref.WeakKeyDictionary[RingEngine, int]" = weakref.WeakKeyDictionary()
-
-
-def close_at_exit(ring: RingEngine) -> None:
-    _open_rings[ring] = os.getpid()
-
-
-@atexit.register
-def _close_rings() -> None:
-    """A loop of the user's own need not say when it is over, and may end on an exception."""
-    close_monitors()
-    error = getattr(sys, "last_value", None)
-    for ring, process in list(_open_rings.items()):
-        # Destroying an NCCL group in order would wait for ranks that may never come.
-        if process == os.getpid() and not ring.is_closed and (error or ring.comm.has_gloo):
-            ring.close(error)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from lightning_rtx._data.balance import Balancer, Speeds
+from lightning_rtx._data.balance import NOTABLE_GAIN, Balancer, Speeds, gain_of_shares
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._data.sampler import UnevenSampler
 from lightning_rtx._data.shares import Shares
@@ -13,7 +13,7 @@ from lightning_rtx._errors import AgreedRingError
 from lightning_rtx._session.models import Models
 
 _STEADY_STEPS, _CHECK_EVERY = 12, 4
-_NOTABLE_GAIN, _NOTABLE_SECONDS = 1.15, 0.005
+_NOTABLE_SECONDS = 0.005
 _log = logging.getLogger("lightning_rtx")
 
 
@@ -86,7 +86,7 @@ class Pace:
                 _log.info("lightning-rtx: the ranks' shares are now %s.", _percentages(new))
         elif not self._has_spoken and (speeds := _steady(balancer.speeds, now.items)):
             best = limits.fastest(now, speeds, sampler.fewest)
-            if (gain := best.seconds(speeds) * sum(speeds) / sum(now.items)) > _NOTABLE_GAIN:
+            if (gain := best.seconds(speeds) * sum(speeds) / sum(now.items)) > NOTABLE_GAIN:
                 self._say(
                     f"the shares stop at {_percentages(best)}, and others would make forward and "
                     f"backward {gain:.2f} times as fast. Each rank needs a sample for each "
@@ -106,7 +106,7 @@ class Pace:
             f"rank {self._models.comm.members[slowest]} is steadily slower, at "
             f"{min(speeds) / max(speeds):.0%} of the fastest rank's speed, and the others wait for "
             f"it. {'' if has_elasticity else 'Elasticity with '}elasticity.shares='auto' would "
-            f"make forward and backward {sum(speeds) / len(speeds) / min(speeds):.2f} times as "
+            f"make forward and backward {gain_of_shares(speeds):.2f} times as "
             "fast, with the same gradient."
         )
 
@@ -124,7 +124,7 @@ def _steady(history: Speeds, items: Sequence[int]) -> list[float] | None:
     speeds, margin = history.over(min(steps, 64))
     taken = max(count / speed for count, speed in zip(items, speeds, strict=True))
     ideal = sum(items) / sum(speeds)
-    is_clear = taken / ideal > max(_NOTABLE_GAIN, 1 + margin)
+    is_clear = taken / ideal > max(NOTABLE_GAIN, 1 + margin)
     return speeds if is_clear and taken - ideal > _NOTABLE_SECONDS else None
 
 

@@ -150,7 +150,9 @@ def _replicated(models: Models, optimizers: Sequence[Optimizer], *, only_models:
         is_frozen = not parameter.requires_grad and parameter not in stepped
         values[f"{_FROZEN if is_frozen else 'the weights'} of parameter {name}", is_own] = parameter
         if not is_frozen:
-            values[f"the fp32 master of {name}", is_split] = models.store.master_of(parameter)
+            values[f"the fp32 master of {name}", is_split] = models.store.masters.values.get(
+                parameter
+            )
     plain = {key: _plain(value) for key, value in values.items()}
     return {key: value for key, value in plain.items() if value is not None}
 

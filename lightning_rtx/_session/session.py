@@ -1,9 +1,8 @@
-"""The `Session`: backward, the agreement, the step or its rollback, and the checkpoint."""
+"""The `Session`: backward, the agreement, and the step or its rollback."""
 
-import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,28 +11,27 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_rtx import _notices, _workers
-from lightning_rtx._comm import RingEngine, RingStats
+from lightning_rtx._comm import RingEngine
 from lightning_rtx._compat.autograd import has_step_hooks
 from lightning_rtx._config import AmpConfig, RTXConfig
 from lightning_rtx._data.elastic import ElasticData
-from lightning_rtx._data.sampler import UnevenSampler
-from lightning_rtx._durable import FORMAT, check_format
+from lightning_rtx._session import metrics
 from lightning_rtx._session.backward import BackwardPasses, Observer
-from lightning_rtx._session.models import Models, World, check_device
+from lightning_rtx._session.checkpoint import Checkpoint
+from lightning_rtx._session.models import Models
 from lightning_rtx._session.pace import Pace, Row
 from lightning_rtx._session.replicas import ReplicaCheck
 from lightning_rtx._session.runner import Runner
 from lightning_rtx._session.start_line import start_line
 from lightning_rtx._session.state import RunState
+from lightning_rtx._session.world import World, check_device
 from lightning_rtx._step import gradients, optimizers
 from lightning_rtx._step.accumulation import counts_of, loss_of
 from lightning_rtx._step.counts import MicroBatch
 from lightning_rtx._step.decision import Outcome, Report, Request, StepDecision, decide
 from lightning_rtx._step.grad_state import GradState, GradStates, Phase
-from lightning_rtx._transforms import Amp, qat
+from lightning_rtx._transforms import Amp
 
-WEIGHTS_STATE = frozenset({"replicated_weights", "local_steps"})
-"""The optional parts of a session's state that go with the models' weights."""
 _NOT_AVERAGED = (
     "The ranks' gradients differ at the optimizer's step, so the replicas will drift apart. DDP "
     "averages only the parameters of a prepared model, in a backward that follows a call of that "
@@ -57,10 +55,6 @@ _SOME_UNCOUNTED = (
     "Some backward passes of a step have num_items, and others do not. The step's gradient is the "
     "weighted mean of all, in which those others weigh 1, or their samples under elasticity. Give "
     "num_items to each. For a gradient penalty, multiply by get_scale() in place of calling scale."
-)
-_RESIDUALS_LEFT_OUT = (
-    "Not all ranks take part in this save, so it lacks the others' residuals of error feedback. A "
-    "resume loses one step's rounding error. To resume bit for bit, let every rank save."
 )
 
 
@@ -91,6 +85,7 @@ class Session:
         self.grads = GradStates(self.models.parameters)
         self.passes = BackwardPasses(self.models, self.grads, state)
         self.runner, self._pace = Runner(self), Pace(self.models)
+        self.checkpoint = Checkpoint(self)
         self.decisions: list[StepDecision] = []
         """Those of the steps that were taken or skipped since `end_batch`."""
         self.metrics: dict[str, float] = {}
@@ -99,15 +94,13 @@ class Session:
         """What any rank has given to `request_stop`. It changes on all at the end of one batch."""
         self.position: Callable[[], Mapping[str, Any]] = dict
         """Gives the front end's own counters, which must be the same on all ranks."""
-        self._requests, self._replicas = Request(0), ReplicaCheck()
+        self._requests, self.replicas = Request(0), ReplicaCheck()
         self.runs_every_backward = False
         """The front end knows that the user runs no backward past it."""
         self.untuned: list[tuple[nn.Module, Mapping[str, Any], Any]] = []
         """The arguments of `Models.distribute` for each model that waits for the tuner."""
-        self._warned: set[str] = set()
-        self._wants_whole = True
-        self._stats = self.models.ring.stats if self.models.ring else RingStats()
-        self._host_seconds = self.models.ring.host_seconds if self.models.ring else 0.0
+        self._warned = _notices.Warnings()
+        self._traffic = metrics.Traffic(self.models.ring)
 
     @classmethod
     def bare(
@@ -178,10 +171,8 @@ class Session:
         parts = [f"precision {self.amp.precision}"]
         parts += [f"sharding stage {stage}"] if (stage := self.models.layout.stage) else []
         if self.models.worker_ring:
-            workers, every = (
-                self.models.sync.groups(self.models.comm),
-                self.config.local_steps.every,
-            )
+            workers = self.models.sync.groups(self.models.comm)
+            every = self.config.local_steps.every
             parts += [f"local steps on {len(workers)} workers, exchanging every {every}"]
         parts += [str(self.data)] if self.data else []
         return start_line(self.config.ring, self.world, self.models.ring, *parts)
@@ -250,7 +241,7 @@ class Session:
         self.grads.claim(state)
         # Half gradients stay scaled if they can, so that no fp32 copy of all of them is needed.
         stays_scaled = models.store.steps_on_masters and not state.lent
-        models.store.upcast(() if stays_scaled else parameters)
+        models.store.masters.upcast(() if stays_scaled else parameters)
         squares = state.squares(1.0 if is_stale or stays_scaled else 1 / scale)
         local, loss = models.sync.local_parameters, loss_of(records)
         replicated = squares[[id(p) not in local for p in parameters]] if local else squares
@@ -264,7 +255,7 @@ class Session:
         known = (
             state.multiplier,
             overflowed,
-            self._requests | (Request.CHECK_REPLICAS if self._replicas.is_due() else 0),
+            self._requests | (Request.CHECK_REPLICAS if self.replicas.is_due() else 0),
             scale,
             self.passes.normaliser,
             *counts_of(records),
@@ -285,11 +276,11 @@ class Session:
         if scale != 1 and decision.norm and not (decision.total.passes or is_stale):
             warnings.warn(_NOT_SCALED, stacklevel=1)
         if not self.data and (self.config.elasticity.shares or self.config.elasticity.recover_oom):
-            self._warn_once(_NOT_ELASTIC)
+            self._warned.warn_once(_NOT_ELASTIC)
         if decision.ranks_differ:
-            self._warn_once(_NOT_AVERAGED)
+            self._warned.warn_once(_NOT_AVERAGED)
         if decision.total.stated and any(r.counts.weight and not r.counts.stated for r in records):
-            self._warn_once(_SOME_UNCOUNTED)
+            self._warned.warn_once(_SOME_UNCOUNTED)
         if Request.CHECK_REPLICAS in decision.requests and comm.size > 1:
             self._check_replicas()
         return decision
@@ -300,18 +291,13 @@ class Session:
             facts["the epoch and the step in the data"] = self.data.position
         # A parameter outside the models may be meant to differ, and that has had its warning.
         only_models = _NOT_AVERAGED in self._warned
-        self._replicas.run(self.models, self.grads.optimizers, facts, only_models=only_models)
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=1)
+        self.replicas.run(self.models, self.grads.optimizers, facts, only_models=only_models)
 
     def unscale(self, optimizer: Optimizer) -> StepDecision:
         """Agree, and make the optimizer's gradients the true ones, or zeros. It may be repeated."""
         decision, state = self.agree(optimizer), self.grads.of(optimizer)
         if state.multiplier != 1:
-            self.models.store.upcast(state.held)
+            self.models.store.masters.upcast(state.held)
         state.unscale()
         return decision
 
@@ -379,7 +365,7 @@ class Session:
         # An optimizer such as SAM uses the gradients that the user has left, and evaluates later.
         records = self.grads.records(state := self.grads.of(optimizer))
         has_gradients = bool(records) and (records[-1].is_synced or self.models.comm.size == 1)
-        is_ours_to_run = is_final or self.runs_every_backward or optimizers.is_torchs_own(optimizer)
+        is_ours_to_run = is_final or self.runs_every_backward or optimizers.is_from_torch(optimizer)
         runs_first = is_ours_to_run or not has_gradients
 
         def evaluate(runs_closure: bool = True) -> Any:
@@ -463,7 +449,7 @@ class Session:
     def _release(self, state: GradState) -> None:
         parameters = state.parameters()
         self.grads.accumulation.release(state.number, parameters)
-        self.models.store.downcast(parameters)
+        self.models.store.masters.downcast(parameters)
         state.finish()
 
     def end_batch(self, keeps: Optimizer | None = None) -> list[StepDecision]:
@@ -492,95 +478,9 @@ class Session:
         return decisions
 
     def _read_metrics(self) -> None:
-        self.metrics = {
-            "rtx/loss_scale": self.state.scale.value,
-            "rtx/skipped_steps": self.state.skips.total,
-        }
-        if self.data and isinstance(sampler := self.data.sampler, UnevenSampler):
-            fractions = sampler.shares(sampler.step_of(self.passes.last.index or 0)).fractions
-            self.metrics |= {f"rtx/share_rank{rank}": each for rank, each in enumerate(fractions)}
-        if self.data and self.data.config.recover_oom:
-            self.metrics["rtx/oom_recoveries"] = self.runner.recoveries
+        self.metrics = metrics.of_steps(self.state)
+        if self.data:
+            index = self.passes.last.index or 0
+            self.metrics |= metrics.of_data(self.data, index, self.runner.recoveries)
         if self.config.ring.enable and self.models.ring is not None:
-            before, self._stats = self._stats, self.models.ring.stats
-            batch = self._stats - before
-            self.metrics["rtx/bytes_sent"] = batch.bytes_sent
-            self.metrics["rtx/compression_ratio"] = batch.compression_ratio
-            self.metrics["rtx/comm_wait_ms"] = batch.wait_seconds * 1000
-            earlier, self._host_seconds = self._host_seconds, self.models.ring.host_seconds
-            self.metrics["rtx/comm_host_ms"] = (self._host_seconds - earlier) * 1000
-
-    # Checkpoints
-
-    def state_dict(self) -> dict[str, Any]:
-        """Our part of a checkpoint. It has the residuals of all ranks if all ranks call this."""
-        world, ranges = self.world.comm(), [qat.ranges_of(model) for model in self.models]
-        is_spread = self.state.residuals.kept or (self.data and self.data.stream)
-        gathers = not (is_spread and self.models.barrier.missing_ranks())
-        if self.state.residuals.kept and not gathers:
-            warnings.warn(_RESIDUALS_LEFT_OUT, stacklevel=1)
-        replicated = self.models.store.replicated
-        optional = {
-            "ranges": any(ranges) and ranges,
-            "replicated_weights": replicated and replicated.state_dict(),
-            "local_steps": self.models.sync.state_dict(),
-        }
-        return {name: part for name, part in optional.items() if part} | {
-            "format": FORMAT,
-            "world_size": self.world.size or world.size,
-            "steps": self.state.steps,
-            "scaler": self.state.scaler_state(world, gathers=gathers),
-            "elasticity": self.data.state(gathers=gathers) if self.data else None,
-        }
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """A part that a stock checkpoint or a front end does not have may be left out."""
-        check_format("The checkpoint's lightning-rtx state", saved.get("format", FORMAT))
-        if self.data and "elasticity" in saved:
-            self.data.load(saved["elasticity"])
-        self.state.residuals.clear()
-        self._replicas.request()
-        if "scaler" in saved:
-            self.state.load_scaler_state(saved["scaler"], self.world.comm())
-        self.state.steps = saved.get("steps", self.state.steps)
-        self.load_weights_state(saved)
-        self.models.buffers.clear()
-        for model, ranges in zip(self.models, saved.get("ranges", ()), strict=False):
-            qat.load_ranges(model, ranges)
-
-    def load_weights_state(
-        self, saved: Mapping[str, Any], *, is_model_loaded: bool = False
-    ) -> None:
-        """Load the parts that `WEIGHTS_STATE` names."""
-        self.models.sync.load_state_dict(saved.get("local_steps", {}))
-        if replicated := self.models.store.replicated:
-            replicated.load_state_dict(saved.get("replicated_weights", {}))
-            if is_model_loaded:
-                replicated.restore_saved()
-
-    @contextlib.contextmanager
-    def saving(self, *, writes: bool) -> Iterator[None]:
-        """In this block, a rank that writes nothing gets placeholders for the others' shards."""
-        before, self._wants_whole = self._wants_whole, writes
-        try:
-            yield
-        finally:
-            self._wants_whole = before
-
-    def model_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        """The weights as a checkpoint holds them: whole, and the masters where there are any.
-
-        With sharding, all ranks call this together.
-        """
-        self.models.synchronize()
-        if self.models.store.gathers_weights:
-            self.models.check_all_ranks_save()
-        weights = self.models.store.state_dict(model, is_wanted=self._wants_whole)
-        if self.data:  # a step that is under way will be run again, so its forward must not count
-            self.models.buffers.rewind(model, weights)
-        return weights
-
-    def optimizer_state_dict(self, optimizer: Optimizer) -> Any:
-        """The optimizer's whole state. With sharding, all ranks call this."""
-        self.models.check_all_ranks_save()
-        return self.models.store.optimizer_state_dict(optimizer, is_wanted=self._wants_whole)
+            self.metrics |= self._traffic.read(self.models.ring)

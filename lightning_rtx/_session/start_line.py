@@ -2,7 +2,7 @@
 
 from lightning_rtx._comm import RingEngine, kernel_name
 from lightning_rtx._config import RingConfig
-from lightning_rtx._session.models import World
+from lightning_rtx._session.world import World
 
 
 def start_line(config: RingConfig, world: World, ring: RingEngine | None, *more: str) -> str:

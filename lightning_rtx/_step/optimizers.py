@@ -24,8 +24,8 @@ class _SkippedError(Exception):
     """Leaves an optimizer's step from inside its closure."""
 
 
-def is_torchs_own(optimizer: Optimizer) -> bool:
-    """torch's optimizers call a closure before they touch a weight or a gradient."""
+def is_from_torch(optimizer: Optimizer) -> bool:
+    """torch's optimizers call a closure first, and most of them step each parameter by itself."""
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
@@ -107,7 +107,7 @@ def _marks(optimizer: Optimizer) -> list[Any]:
     """
     parameters = gradients.parameters_of(optimizer)
     marks: list[Any] = list(map(autograd.version_of, parameters))
-    trained = [] if is_torchs_own(optimizer) else [p for p in parameters if p.grad is not None]
+    trained = [] if is_from_torch(optimizer) else [p for p in parameters if p.grad is not None]
     if sampled := trained[:: len(trained) // _SAMPLED_PARAMETERS + 1]:
         rows = (torch.atleast_2d(autograd.local_shard(p).detach())[0].flatten() for p in sampled)
         marks += [len(trained), *(row[:_SAMPLED_VALUES].tolist() for row in rows)]

@@ -45,7 +45,7 @@ def test_no_collective_gives_gloo_a_cards_tensor(rank):
         dist.all_reduce(mine())
     comm.all_reduce(total := mine())
     comm.broadcast(first := mine())
-    comm.broadcast_coalesced(firsts := [mine(), mine()], 1024)
+    comm.broadcast_coalesced(firsts := [mine(), mine()])
     found = [each.values[0].item() for each in (total, first, *firsts)]
     assert found == [3, 1, 1, 1]
     assert [part.device.type for part in comm.all_gather(mine())] == ["meta"] * 2

@@ -54,7 +54,9 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         """Whole weights, and the masters under o2. With sharding, all ranks call it together."""
-        return self._session.model_state_dict(self.unwrap_model(model) if unwrap else model)
+        return self._session.checkpoint.model_state_dict(
+            self.unwrap_model(model) if unwrap else model
+        )
 
     @property
     def _writes(self) -> bool:
@@ -73,7 +75,7 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
         if self._writes or not session.models.layout.stage:
             super().save_model(model, *args, **kwargs)
             return
-        with session.saving(writes=False):
+        with session.checkpoint.saving(writes=False):
             self.get_state_dict(model)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
@@ -121,7 +123,7 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
         outside = numbered.resolve().parent if numbered else None
         with (
             saving_folder(session.models, folder, writes=writes, outside=outside) as draft,
-            session.saving(writes=writes),
+            session.checkpoint.saving(writes=writes),
             self._in_given_folder() as overrides,
             self.register_save_state_pre_hook(add_ours),
         ):
@@ -191,7 +193,7 @@ def _by_number(folder: Path) -> list[Path]:
 
 def save(session: Session, folder: str, *, writes: bool, **extra: Any) -> None:
     """Add our file to a checkpoint's folder, and the scale in the file that stock classes read."""
-    files = {_folders.STATE: session.state_dict() | extra}
+    files = {_folders.STATE: session.checkpoint.state_dict() | extra}
     if session.state.scale.is_active:
         files[SCALER_NAME] = session.state.numbers()
     for name, content in files.items() if writes else ():
@@ -202,7 +204,9 @@ def load(session: Session, folder: str, *, is_ours: bool) -> dict[str, Any]:
     """Load our file, and return its content. Of a stock checkpoint, only the scale is taken."""
     saved = _read(Path(folder, _folders.STATE)) if is_ours else {}
     scaler = None if saved else _read(Path(folder, SCALER_NAME))
-    session.load_state_dict(saved or {"elasticity": None} | ({"scaler": scaler} if scaler else {}))
+    session.checkpoint.load_state_dict(
+        saved or {"elasticity": None} | ({"scaler": scaler} if scaler else {})
+    )
     return saved
 
 

@@ -86,8 +86,8 @@ def follow_accepted(prepared: Any, data: ElasticData) -> None:
     if stream := data.follow_stream(base, dataset, per_batch):
         vars(base)["__iter__"] = partial(stream.follow, base.__iter__)  # which it calls by name
         prepared.iteration = data.position[0]
-    if data.may_vary:
-        vars(base)["__iter__"] = partial(data.checked, base.__iter__)
+    if data.batch_check:
+        vars(base)["__iter__"] = partial(data.batch_check.checked, base.__iter__)
 
 
 class _Unskippable:

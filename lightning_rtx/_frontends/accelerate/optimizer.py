@@ -36,7 +36,7 @@ class GuardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """With sharding it gathers the shards, so all ranks call it together."""
-        return self._loop.session.optimizer_state_dict(self.optimizer)
+        return self._loop.session.checkpoint.optimizer_state_dict(self.optimizer)
 
     def __getattr__(self, name: str) -> Any:
         """Pass on the optimizer's own extra methods."""

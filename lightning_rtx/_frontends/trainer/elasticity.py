@@ -200,7 +200,8 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         assert self._data is not None
-        self._data.check_batch(batch, is_first=not batch_idx)
+        if check := self._data.batch_check:
+            check.check(batch, is_first=not batch_idx)
         is_last = loops.is_last_batch(trainer.fit_loop.epoch_loop)()
         self._batch = trainer.current_epoch, batch_idx, _progress(trainer), is_last
         self._has_validated = False

@@ -23,7 +23,7 @@ from lightning_rtx._frontends.lightning import PrecisionBase, unwrapped
 from lightning_rtx._frontends.trainer.resume import Due
 from lightning_rtx._frontends.trainer.training_step import WeightedStep
 from lightning_rtx._session import Session, World
-from lightning_rtx._session.session import WEIGHTS_STATE
+from lightning_rtx._session.checkpoint import WEIGHTS_STATE
 from lightning_rtx._step.counts import MicroBatch, as_num_items
 from lightning_rtx._step.optimizers import check_lbfgs
 
@@ -288,7 +288,7 @@ class TrainerPrecision(PrecisionBase, _Base):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         session = self._session
         # Lightning files a subclass's state under that class's name.
-        checkpoint[_KEY] = self.state_dict() | (ours := session.state_dict())["scaler"]
+        checkpoint[_KEY] = self.state_dict() | (ours := session.checkpoint.state_dict())["scaler"]
         checkpoint[_KEY] |= {name: ours[name] for name in ours.keys() & WEIGHTS_STATE}
         if self._due:
             self._due.save(checkpoint)
@@ -296,12 +296,12 @@ class TrainerPrecision(PrecisionBase, _Base):
             checkpoint[_STOCK_KEY] = self.state_dict()
         if not self._has_strategy and (session.amp.level == "o2" or session.data):
             for model in session.models:
-                checkpoint["state_dict"] = session.model_state_dict(model)
+                checkpoint["state_dict"] = session.checkpoint.model_state_dict(model)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._due:
             self._due.load(checkpoint)
-        self._session.load_weights_state(checkpoint.get(_KEY, {}), is_model_loaded=True)
+        self._session.checkpoint.load_weights_state(checkpoint.get(_KEY, {}), is_model_loaded=True)
         for key in (_KEY, _STOCK_KEY, "native_amp_scaling_state"):
             if key in checkpoint:
                 self.load_state_dict(checkpoint[key])

@@ -287,15 +287,17 @@ class TrainerStrategy(StrategyBase, _Base):
         assert self.lightning_module is not None
         self._session.models.synchronize(is_joint=is_called_by(*_SAVES) and not sys.exc_info()[1])
         with self._saving():
-            return self._session.model_state_dict(self.lightning_module)
+            return self._session.checkpoint.model_state_dict(self.lightning_module)
 
     def _saving(self) -> AbstractContextManager[None]:
-        return self._session.saving(writes=self.is_global_zero or not is_called_by(*_SAVES))
+        return self._session.checkpoint.saving(
+            writes=self.is_global_zero or not is_called_by(*_SAVES)
+        )
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if self._session.models.layout.stage:
-            with self._session.saving(writes=self.is_global_zero):
-                return self._session.optimizer_state_dict(optimizer)
+            with self._session.checkpoint.saving(writes=self.is_global_zero):
+                return self._session.checkpoint.optimizer_state_dict(optimizer)
         return super().optimizer_state(optimizer)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

@@ -138,7 +138,7 @@ class Checkpoints(Trainer):  # type: ignore[misc]
         session = self._rtx_session
         session.models.synchronize()
         if session.models.store.gathers_weights and (self.args.should_save or self._rtx_is_sharded):
-            with session.saving(writes=self.args.should_save):
+            with session.checkpoint.saving(writes=self.args.should_save):
                 self._rtx_weights = self.accelerator.get_state_dict(self.model)
         try:
             super().save_model(*args, **kwargs)
@@ -152,7 +152,7 @@ class Checkpoints(Trainer):  # type: ignore[misc]
     @private.save_optimizer.override
     def _save_whole_optimizer(self, output_dir: str) -> None:
         if self._rtx_is_sharded and not self.args.should_save:
-            with self._rtx_session.saving(writes=False):
+            with self._rtx_session.checkpoint.saving(writes=False):
                 self.optimizer.state_dict()
         private.save_optimizer(super())(output_dir)
 
