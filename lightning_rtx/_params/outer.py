@@ -4,7 +4,7 @@ Only a worker's leader holds its state, in host memory. Pieces of that pass thro
 Products and sums are separate operations, since a fused one rounds otherwise on another processor.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -90,10 +90,18 @@ class OuterOptimizer:
     def _fetch(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, non_blocking=True)
 
-    def send(self, pieces: Sequence[Piece], weight: float, *, steps: bool) -> Turn:
+    def send(
+        self,
+        pieces: Sequence[Piece],
+        weight: float,
+        *,
+        steps: bool,
+        withheld: Container[Tensor] = frozenset(),
+    ) -> Turn:
         """Start to average the workers' changes, this one's times `weight`.
 
         With `steps`, the mean then moves the shared weights. Without, it is only for `adopt`.
+        For the `withheld` parameters this worker sends no change, and keeps it.
         """
         by_dtype: dict[torch.dtype, list[Piece]] = {}
         for piece in pieces:
@@ -105,10 +113,12 @@ class OuterOptimizer:
         ]
         if not (self._route and pieces):
             return Turn(buckets, {}, lambda: None)
-        sent = {
-            piece: self._on_host(values := self._read(piece)).copy_(values, non_blocking=True)
-            for piece in pieces
-        }
+        sent = {}
+        for piece in pieces:
+            source = values = self._read(piece)
+            if self.parameters[piece.number] in withheld:
+                source = self._fetch(self._state(piece).shared)
+            sent[piece] = self._on_host(values).copy_(source, non_blocking=True)
         plans = [
             self._plans.get(tuple(bucket), partial(self._plan, bucket, sent)) for bucket in buckets
         ]

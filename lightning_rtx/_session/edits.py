@@ -1,14 +1,68 @@
-"""Notice what a script does to weights between steps, by their version counters."""
+"""Notice what a script does to weights between steps."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
-from lightning_rtx._compat.autograd import version_of
+from lightning_rtx._comm import as_real
+from lightning_rtx._compat.autograd import is_dense, version_of
 from lightning_rtx._errors import ConfigError
+from lightning_rtx._modules import untracked
 
-_STEPS_PAST_US = 3
+_STEPS_PAST_US, _SAMPLED_VALUES = 3, 64
+
+
+class ValueWatch:
+    """Counts the edits through `data`, which leave no new version, by a sample of each weight.
+
+    An edit that is undone before our next write, as when an average is swapped in, does not count.
+    """
+
+    def __init__(self) -> None:
+        self._parameters: list[Tensor] = []
+        self._addresses: list[int] = []
+        self._views: list[Tensor] = []
+        self._samples: Tensor | None = None
+        self._edits: Counter[Tensor] = Counter()
+        self._differing: set[Tensor] = set()
+
+    def edits_of(self, parameter: Tensor) -> int:
+        """Give the count as of the last `look`."""
+        return self._edits[parameter] + (parameter in self._differing)
+
+    def look(self) -> None:
+        """Bring the counts up to date. The host waits for the card."""
+        if self._samples is not None:
+            with untracked():
+                differs = (self._sample().to(self._samples) != self._samples).any(1).tolist()
+            self._differing = set(itertools.compress(self._parameters, differs))
+
+    def after_write(self, parameters: Iterable[Tensor]) -> None:
+        """We have changed weights ourselves, just after a `look`. From now on, watch these."""
+        self._edits.update(self._differing)
+        self._differing = set()
+        with untracked():
+            self._parameters = [p for p in parameters if is_dense(p) and p.numel()]
+            self._samples = self._sample() if self._parameters else None
+
+    def close(self) -> None:
+        """Let go of the weights' memory, which the model may leave, as for the CPU."""
+        self.after_write(())
+        self._addresses, self._views = [], []
+
+    def _sample(self) -> Tensor:
+        if (addresses := list(map(Tensor.data_ptr, self._parameters))) != self._addresses:
+            self._addresses, self._views = addresses, list(map(_spread, self._parameters))
+        return torch.stack(self._views)
+
+
+def _spread(parameter: Tensor) -> Tensor:
+    """View values from all over a weight's memory. Of a tiny weight, that is only the first."""
+    values = as_real(parameter.data)
+    return values.as_strided([_SAMPLED_VALUES], [(values.numel() - 1) // (_SAMPLED_VALUES - 1)])
 
 
 class Edits:
@@ -18,7 +72,7 @@ class Edits:
     """
 
     def __init__(self, window: int) -> None:
-        self._window = window
+        self.values, self._window = ValueWatch(), window
         self._versions: dict[Tensor, int] = {}
         self._edited_at: dict[Tensor, int] = {}
         self._moves: Counter[Tensor] = Counter()
@@ -26,7 +80,10 @@ class Edits:
     @property
     def version(self) -> int:
         """A number that grows with each edit."""
-        return sum(map(version_of, self._versions))
+        return sum(map(self._version_of, self._versions))
+
+    def _version_of(self, parameter: Tensor) -> int:
+        return version_of(parameter) + self.values.edits_of(parameter)
 
     def occasional(self, parameters: Iterable[Tensor], step: int) -> list[Tensor]:
         """Those that were edited since their last step, and not in the window before that."""
@@ -38,13 +95,13 @@ class Edits:
 
     def _edited(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         versions = self._versions
-        return [p for p in parameters if p in versions and versions[p] != version_of(p)]
+        return [p for p in parameters if p in versions and versions[p] != self._version_of(p)]
 
     def before_step(self, parameters: Iterable[Tensor], step: int) -> None:
         self._edited_at.update(dict.fromkeys(self._edited(parameters), step))
 
     def after_step(self, parameters: Iterable[Tensor]) -> None:
-        self._versions.update((parameter, version_of(parameter)) for parameter in parameters)
+        self._versions.update((p, self._version_of(p)) for p in parameters)
 
     def check_unmoved(self, named: Iterable[tuple[Tensor, str]]) -> None:
         """Raise if parameters that have gradients are being stepped out of our sight."""

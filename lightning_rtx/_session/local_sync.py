@@ -157,6 +157,7 @@ class LocalSync(DDPSync):
                 "LBFGS cannot be used with local_steps: each worker's line search would take "
                 "another course. Choose another optimizer, or turn local_steps off."
             )
+        self._edits.values.look()
         return _Row(self._steps, bool(self._edited(parameters_of(optimizer))), share)
 
     def _edited(self, parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -201,6 +202,7 @@ class LocalSync(DDPSync):
         for samples in self._samples:
             samples[:] = map(sum, zip(samples, self._pending, strict=True))
         yield
+        self._edits.values.after_write(self._stepped_at)
         self._edits.after_step(trained)
 
     def _admit(self, parameters: Sequence[Tensor]) -> None:
@@ -234,11 +236,16 @@ class LocalSync(DDPSync):
             if self._stepped_at[outer.parameters[piece.number]] > since
         ]
         with _quietly():
-            turn = outer.send(pieces, self._weight(self._samples[index]), steps=True)
+            # An edit since the step must not reach the momentum. The next step adopts it.
+            self._edits.values.look()
+            edited = set(self._edited([outer.parameters[piece.number] for piece in pieces]))
+            weight = self._weight(self._samples[index])
+            turn = outer.send(pieces, weight, steps=True, withheld=edited)
             self._samples[index] = [0.0] * len(self.workers.ranks)
             self._in_flight.append((self._steps + config.delay, turn))
             while self._in_flight and self._in_flight[0][0] <= self._steps:
                 outer.land(self._in_flight.popleft()[1])
+            self._edits.values.after_write(self._stepped_at)
             if (comm := self.workers.inner.comm).size > 1:
                 with comm.contact(0):
                     comm.broadcast_coalesced([each.data for _, each in self._buffers()])
@@ -264,7 +271,10 @@ class LocalSync(DDPSync):
     # One model
 
     def synchronize(self, *, is_joint: bool = False, may_defer: bool = False) -> None:
-        if self._engine.is_closed or not (self.are_apart or self._version != self._edits.version):
+        if self._engine.is_closed:
+            return
+        self._edits.values.look()
+        if not (self.are_apart or self._version != self._edits.version):
             return
         with _quietly():
             # Edits may be those of one rank, which then must not wait for the others.
@@ -277,6 +287,7 @@ class LocalSync(DDPSync):
                 if moved := [p for p in pieces if any(samples) and self._has_moved(p.number)]:
                     self._outer.adopt(self._outer.send(moved, self._weight(samples), steps=False))
             self._make_rest_equal()
+            self._edits.values.after_write(self._stepped_at)
         gap, self._synchronized_at = self._steps - self._synchronized_at, self._steps
         self.are_apart, self._version = False, self._edits.version
         if gap:
@@ -363,12 +374,14 @@ class LocalSync(DDPSync):
     def close(self) -> None:
         super().close()
         self._hooks.close()
+        self._edits.values.close()
         for model in (each() for each in self._sharing_buffers):
             if model is not None:
                 model.broadcast_buffers = True
 
     def end_run(self) -> None:
         self.synchronize()
+        self._edits.values.close()
         if self in _open:
             self.expect(self._steps)
 

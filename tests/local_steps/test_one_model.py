@@ -160,23 +160,75 @@ def test_an_average_that_one_rank_swaps_in_does_not_reach_the_others():
         assert net[0].weight.abs().max() < 1
 
 
-def test_an_occasional_edit_is_not_repeated_by_the_momentum():
+def raise_in_place(weight):
+    with torch.no_grad():
+        weight.add_(50)
+
+
+def raise_through_data(weight):
+    weight.data.add_(50)
+
+
+def raise_by_rebinding(weight):
+    weight.data = weight.data + 50
+
+
+@pytest.mark.parametrize("edit", [raise_in_place, raise_through_data, raise_by_rebinding])
+@pytest.mark.parametrize("is_one_model_first", [False, True])
+def test_an_occasional_edit_is_not_repeated_by_the_momentum(edit, is_one_model_first):
     with script() as (accelerator, net, train):
         train(5)
-        with torch.no_grad():
-            net[0].weight.add_(50)
+        if is_one_model_first:
+            accelerator.synchronize_workers()
+        edit(net[0].weight)
         train(12)
         accelerator.synchronize_workers()
         assert net[0].weight.mean().item() == pytest.approx(50, abs=0.1)
 
 
-def test_an_edit_after_each_step_costs_no_exchange():
+@pytest.mark.parametrize("at", [4, 5, 6])
+@pytest.mark.parametrize("delay", [0, 1])
+@pytest.mark.parametrize("edit", [raise_in_place, raise_through_data])
+def test_an_edit_just_before_a_turn_is_sent_is_not_repeated_either(edit, delay, at):
+    with rtx.Ring(local_steps=FIELDS | {"overlap_steps": delay}, compression="none") as ring:
+        ring.attach(model := DistributedDataParallel(net := network()))
+        scaler = rtx.LossScaler(ring=ring, enable=False)
+        optimizer = torch.optim.SGD(net.parameters(), 0.01)
+        for step in range(18):
+            scaler.scale(loss_of(model, batch(step))).backward()
+            scaler.step(optimizer)
+            if step == at:
+                edit(net[0].weight)
+            scaler.update()
+            optimizer.zero_grad()
+    assert net[0].weight.mean().item() == pytest.approx(50, abs=0.1)
+
+
+def test_an_average_that_is_swapped_in_and_out_through_data_changes_nothing():
+    def run(swaps):
+        with script() as (accelerator, net, train):
+            train(5)
+            accelerator.wait_for_everyone()
+            if swaps and accelerator.is_main_process:
+                kept = net[0].weight.detach().clone()
+                net[0].weight.data.fill_(1)
+                evaluate(net)
+                net[0].weight.data.copy_(kept)
+            train(5)
+            return bits(values(net))
+
+    assert run(True) == run(False)
+
+
+@pytest.mark.parametrize("is_through_data", [False, True])
+def test_an_edit_after_each_step_costs_no_exchange(is_through_data):
     with script() as (_, net, train):
+        weight = net[0].weight
         for _ in range(8):
             train(1)
             with torch.no_grad():
-                net[0].weight.clamp_(-1, 1)
-        before = gathered(net[0].weight.detach().clone())
+                (weight.data if is_through_data else weight).mul_(0.999)
+        before = gathered(weight.detach().clone())
         train(1)
     assert not before[0].equal(before[1])
 

@@ -51,7 +51,7 @@ def train(config, rank, world_size, *, aborts):
         run.step(optimizer)
         run.end_batch()
         optimizer.zero_grad()
-    tensors = [*run.model_state_dict(net).values(), *state.residuals.kept.values()]
+    tensors = [*run.checkpoint.model_state_dict(net).values(), *state.residuals.kept.values()]
     run.models.release(orderly=True)
     run.close()
     return bits(tensors), state.scale, state.steps, state.skips.total
