@@ -58,7 +58,7 @@ class Images(nn.Sequential):
 class GPT2(nn.Module):
     """All weights of pretrained distilgpt2, on Python's reference text."""
 
-    batch, held_out, steps, rate, tokens = 2, 16, 60, 1e-4, 96
+    batch, held_out, steps, rate, tokens = 2, 16, 120, 1e-4, 96
     name = "distilbert/distilgpt2"
 
     def __init__(self):
@@ -96,7 +96,7 @@ class Residual(nn.Module):
 class ResNet(nn.Module):
     """All weights of pretrained ResNet-18, on Zalando's Fashion-MNIST."""
 
-    batch, held_out, steps, rate = 32, 1000, 200, 1e-3
+    batch, held_out, steps, rate = 32, 1000, 600, 1e-3
     folder = Path("/usr/share/datasets/fashion-mnist")
     """Where Debian's package dataset-fashion-mnist puts the data."""
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_rtx._comm import Communicator, as_real
 from lightning_rtx._compat.autograd import local_shard
 from lightning_rtx._params.partition import Partition
+from lightning_rtx._step.gradients import have_same_bits
 
 _CPU, _ALL = torch.device("cpu"), slice(None)
 
@@ -171,7 +172,7 @@ def reconciled(master: Tensor | None, weight: Tensor, unedited: Tensor | None = 
         return weight.to(torch.promote_types(weight.dtype, torch.float32))
     master = master.to(weight.device)
     before = master.to(weight.dtype) if unedited is None else unedited.to(weight.device)
-    if weight.is_cpu and before.equal(weight):  # on a card, the host would wait for the answer
+    if weight.is_cpu and have_same_bits(before, weight):  # on a card, the host would wait
         return master
     is_edited = before != weight
     if unedited is not None:  # a pruned weight stays zero if its difference was rounded away

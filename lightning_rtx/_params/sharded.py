@@ -59,7 +59,8 @@ class ShardedModels:
         self.adopt_gradients = self._reducer.adopt_gradients
         self._nodes: list[tuple[Any, torch.dtype, torch.device]] = []
         """Each parameter's node of autograd, which lives only as long as something holds it."""
-        self._least_reduced = 1
+        self._limits, self._flushed = [1], 0
+        """The elements at which each bucket is full, and the buckets of this backward so far."""
         self._ready: list[int] = []
         self._ready_numel = 0
         self._used: set[int] = set()
@@ -70,9 +71,12 @@ class ShardedModels:
         self._hooks.enter_context(offering_full_tensor())
 
     def add(
-        self, model: nn.Module, number: int, bucket_mb: float, *, shares_buffers: bool
+        self, model: nn.Module, number: int, buckets_mb: Sequence[float], *, shares_buffers: bool
     ) -> list[Tensor]:
-        """Give all ranks the first one's values, on the device. Returns the parameters to shard."""
+        """Give all ranks the first one's values, on the device. Returns the parameters to shard.
+
+        `buckets_mb` are the sizes of a backward's buckets. The last holds for any further ones.
+        """
         ignored = ignored_by_ddp(model)
         named = {p: name for name, p in model.named_parameters(str(number)) if p not in ignored}
         _check(model, named, is_cut=self.unsharder is not None)
@@ -87,7 +91,8 @@ class ShardedModels:
             if each.is_floating_point() and each not in followed:
                 self._follow(each, name)
         if chosen:
-            self._least_reduced = int(bucket_mb * 2**20 / max(chosen, key=Tensor.numel).itemsize)
+            itemsize = max(chosen, key=Tensor.numel).itemsize
+            self._limits = [int(size * 2**20 / itemsize) for size in buckets_mb]
         self._share_buffers([model])
         self._sharing_buffers += [model] * shares_buffers
         return chosen
@@ -129,12 +134,13 @@ class ShardedModels:
             self._used.add(number)
             self._ready.append(number)
             self._ready_numel += gradient.numel()
-            if self._ready_numel >= self._least_reduced:
+            if self._ready_numel >= self._limits[min(self._flushed, len(self._limits) - 1)]:
                 self._flush()
 
     def _flush(self) -> None:
         ready, self._ready, self._ready_numel = self._ready, [], 0
         if ready:
+            self._flushed += 1
             self._scheduler.reduce(ready)
 
     @contextlib.contextmanager
@@ -142,7 +148,7 @@ class ShardedModels:
         """The context of a backward. That of an empty micro-batch only serves the other ranks."""
         self._check_unmoved()
         self._reducer.pending.clear()  # left by a backward that raised
-        self._ready, self._ready_numel = [], 0
+        self._ready, self._ready_numel, self._flushed = [], 0, 0
         self._will_end, self._is_empty = True, is_empty
         try:
             yield
@@ -169,7 +175,7 @@ class ShardedModels:
             self._end_pass()
 
     def _end_pass(self) -> None:
-        used, self._used = self._used, set()
+        used, self._used, self._flushed = self._used, set(), 0
         if self.unsharder:
             self.unsharder.end_pass()
         self._reducer.finish(self._scheduler.end_pass(used, is_empty=self._is_empty))

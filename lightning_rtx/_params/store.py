@@ -1,7 +1,7 @@
 """The parameters of one run: what its optimizers step on, and what its checkpoints hold."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
 from typing import Any
@@ -146,7 +146,7 @@ class ParameterStore:
         device: torch.device,
         *,
         monitor: Monitor | None,
-        bucket_mb: float,
+        buckets_mb: Sequence[float],
         shares_buffers: bool,
     ) -> None:
         """Give all ranks of `comm` the same masters, and shard. All ranks call this together.
@@ -161,7 +161,7 @@ class ParameterStore:
             self._start_sharding(engine, device)
             self._group.turnstile.monitor = monitor
         if self.sharded:
-            shared = self.sharded.add(model, number, bucket_mb, shares_buffers=shares_buffers)
+            shared = self.sharded.add(model, number, buckets_mb, shares_buffers=shares_buffers)
         if self.sharded and self.sharded.unsharder:
             masters.partition.admit(
                 new := [p for p in shared if not masters.partition.is_sharded(p)]

@@ -206,7 +206,9 @@ class Models:
         is_hierarchical = layout.local_size < (self.world.size or 1)
         if (layout.stage or is_hierarchical) and ddp_kwargs.get("process_group") is not None:
             raise ConfigError("sharding spans all ranks, so DDP cannot be given a process_group.")
-        keywords = ddp_arguments(config, ddp_kwargs, model, self.world.device, self.world.size or 1)
+        # Without DDP, buckets always fill in the order of backward.
+        given = {**ddp_kwargs, "find_unused_parameters": None} if layout.stage > 1 else ddp_kwargs
+        keywords = ddp_arguments(config, given, model, self.world.device, self.world.size or 1)
         wrapper = model if layout.stage > 1 else wrap(keywords)
         if isinstance(wrapper, DistributedDataParallel):
             if wrapper.process_group is not Communicator.of().group:
@@ -230,7 +232,7 @@ class Models:
             engine,
             self.world.device,
             monitor=self.monitor,
-            bucket_mb=keywords.get("bucket_cap_mb") or 25,
+            buckets_mb=keywords.get("bucket_cap_mb_list") or [keywords.get("bucket_cap_mb") or 25],
             shares_buffers=shares_buffers(ddp_kwargs),
         )
         if self.store.sharded is not None:

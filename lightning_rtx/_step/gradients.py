@@ -44,8 +44,17 @@ def full_tensor(tensor: Any) -> Tensor:
 
 def checksum(tensor: Tensor) -> Tensor:
     """The sum of the values' bits, which wraps round. It copies nothing, and any one bit shows."""
+    return (bits := _bits(tensor)).sum(dtype=bits.dtype)
+
+
+def have_same_bits(first: Tensor, second: Tensor) -> bool:
+    """Compare tensors on the CPU, where `torch.equal` takes two to five times as long."""
+    return np.array_equal(_bits(first).numpy(), _bits(second).numpy())
+
+
+def _bits(tensor: Tensor) -> Tensor:
     values = as_real(tensor.detach())
-    return values.view(kind := _INTEGERS[values.itemsize]).sum(dtype=kind)
+    return values.view(_INTEGERS[values.itemsize])
 
 
 def _groups(parameters: Iterable[Tensor]) -> list[dict[int, Tensor]]:

@@ -73,7 +73,7 @@ def test_the_state_and_the_masters_are_on_the_host_and_the_weights_are_not(is_ha
         store.add_model(net, {weight: noise(0, 6, 5).to(DEVICE)} if is_half else {})
         store.add_optimizer(ours := adam([weight]))
         store.distribute(
-            net, SingleRank(), None, DEVICE, monitor=None, bucket_mb=1, shares_buffers=False
+            net, SingleRank(), None, DEVICE, monitor=None, buckets_mb=[1], shares_buffers=False
         )
         for step in range(1, 5):
             expected.grad = noise(step, 6, 5, dtype=dtype).float()

@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -8,11 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_rtx as rtx
 from lightning_rtx._comm import RingEngine
 from lightning_rtx._params.partition import greedy_even, use_order
+from lightning_rtx._params.shard_reducer import ShardReducer
 from tests.compare import bits, error, gathered
 from tests.harness import (
     Job,
@@ -427,3 +430,19 @@ def test_error_feedback_is_refused_with_the_hierarchy():
     config = sharded(2, enable_hierarchical_comm=True) | {"ring": {"error_feedback": True}}
     with on_machines_of(2), pytest.raises(rtx.ConfigError, match="error_feedback cannot"):
         core(Job(), config)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_buckets_of_gradients_shrink_towards_the_end_of_backward(stage):
+    net = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(16)))  # of 1 MiB each
+    spy = mock.patch.object(ShardReducer, "reduce", autospec=True, side_effect=ShardReducer.reduce)
+    with accelerator_for(sharded(stage)) as accelerator, spy as reduce:
+        model, optimizer = accelerator.prepare(net, SGD(net.parameters()))
+        for _ in range(2):
+            accelerator.backward(model(torch.ones(2, 512)).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+    sizes = [len(call.args[1]) for call in reduce.call_args_list]
+    has_list = "bucket_cap_mb_list" in inspect.signature(DistributedDataParallel).parameters
+    assert sizes == 2 * ([4, 4, 4, 2, 1, 1] if has_list else [4] * 4)
