@@ -26,6 +26,7 @@ OTHER_LINKS = [
     "all_reduce --rate 10gbit",
     "all_reduce step --rate loopback",
     "local_steps --rate 50mbit --rounds 3",
+    "sharding --only offload --rate loopback",
     "peak shares --rate loopback",
     "shares --ranks 3 --rate loopback",
 ]

@@ -28,10 +28,8 @@ def sharded(stage, codec, overlaps=True, **sections):
 
 
 def run(options):
-    if options.only != "offload":
-        speed(options)
-    if options.only in (None, "offload"):
-        offload(options)
+    """The peaks need a process of their own, since earlier trainings disturb its memory."""
+    (offload if options.only == "offload" else speed)(options)
 
 
 def speed(options):
