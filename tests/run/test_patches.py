@@ -25,8 +25,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
 from lightning_rtx import _notices
+from lightning_rtx._comm.at_exit import _open_rings
 from lightning_rtx._run import bare_ddp, obstacles, patches
-from lightning_rtx._session.models import _open_rings
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered
 from tests.harness import EXACT, fresh_accelerate, sharded, shared_folder
 from tests.run import stock
