@@ -38,7 +38,8 @@ def main(results, picture):
     panels = figure.subplots(2, len(TITLES))
     for task, column in zip(TITLES, panels.T, strict=True):
         draw(*column, task, [e for e in records if (e["task"], e["ranks"]) == (task, 2)])
-    panels[0, -1].legend(frameon=False)
+    lines, names = panels[0, 0].get_legend_handles_labels()
+    figure.legend(lines, names, loc="outside upper center", ncols=len(names), frameon=False)
     figure.savefig(picture, dpi=90)
 
 
