@@ -267,14 +267,21 @@ class Turnstile:
         self._store = dist.PrefixStore(f"rtx/{token}", store_of(comm.group))
 
     def have_all_come(self) -> bool:
-        store, full = self._store, (self._passed + 1) * self._comm.size
+        """Raises a `RingError` if rank 0, which serves the store, has died or frozen."""
         monitor = self.monitor if self.monitor and not self.monitor.is_closed else None
+        try:
+            return self._wait(monitor, monitor.comm.timeout if monitor else _UNMONITORED_SECONDS)
+        except dist.DistError as error:
+            raise (monitor.comm if monitor else self._comm).lost(0, error) from None
+
+    def _wait(self, monitor: Monitor | None, limit: float) -> bool:
+        store, full = _BoundedStore(self._store, limit), (self._passed + 1) * self._comm.size
         count, started = store.add("come", 1), time.monotonic()
         while count < full:
             waited = time.monotonic() - started
-            is_over = waited > (monitor.comm.timeout if monitor else _UNMONITORED_SECONDS)
+            is_over = waited > limit
             if monitor and waited > _GONE_SECONDS:
-                monitor.store.add("asked", 1)
+                _BoundedStore(monitor.store, limit).add("asked", 1)
                 is_over |= any(
                     status.is_closed or status.error or status.progress > monitor.progress()
                     for rank, status in monitor.statuses.items()

@@ -32,7 +32,9 @@ _LAST_SECONDS = 0.4
 """The same after a failed transfer, if all other ranks have answered."""
 _WATCH_SECONDS = 0.25
 _UNSET, _HOST_BYTES = "null", 64
-_TRANSPORT_FAILURE = re.compile(r"gloo/transport|NCCL error|Connection (closed|reset)|pair closure")
+_TRANSPORT_FAILURE = re.compile(
+    r"gloo/transport|NCCL error|Connection (closed|reset|was likely closed)|pair closure"
+)
 _log = logging.getLogger("lightning_rtx")
 
 

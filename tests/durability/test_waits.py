@@ -155,3 +155,29 @@ def test_ranks_that_wait_to_save_name_rank_zero_after_it_has_cleared_the_store(t
     _, *survivors = launch(3, scripts.accelerate, run)
     for each in survivors:
         assert re.search("lost contact with rank 0 .*on the way to a save", each.error), survivors
+
+
+def lose_rank_0_while_the_others_wait_for_its_shard(kind, call, path):
+    config = {"ring": {"timeout": 3}, "sharding": {"enable": True, "stage": 3}}
+    (fabric := L.Fabric(strategy=rtx.fabric.RTXStrategy(config), **scripts.shape())).launch()
+    net = nn.Linear(64, 64)
+    model, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters()))
+    fabric.backward(model(torch.ones(2, 64)).sum())
+    optimizer.step()
+    fabric.barrier()
+    if fabric.global_rank == 0:
+        time.sleep(0.5)
+        os.kill(os.getpid(), getattr(signal, kind))
+    if call == "save":
+        fabric.save(path, {"optimizer": optimizer, "model": model})
+    else:
+        net.weight.tolist()
+
+
+@pytest.mark.parametrize("call", ["save", "read"])
+@pytest.mark.parametrize("kind", ["SIGKILL", "SIGSTOP"])
+def test_ranks_that_wait_to_gather_shards_name_a_lost_rank_0(kind, call, tmp_path):
+    script = lose_rank_0_while_the_others_wait_for_its_shard
+    for ending in launch(3, script, kind, call, tmp_path / "last.ckpt", limit=30)[1:]:
+        assert ending.code == 1, ending
+        assert re.match("RingError: .*lost contact with rank 0 ", ending.error), ending
