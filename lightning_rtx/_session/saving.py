@@ -68,8 +68,22 @@ class FolderSave:
                 yield
         except Exception as error:
             if self._error is None:
-                reason = self._draft and _is_write_error(error) and self._draft.probe()
-                self._error, self._failure = error, _describe(self._barrier.rank, error, reason)
+                self._error, self._failure = error, self._first_cause(error)
+
+    def _first_cause(self, error: Exception) -> str:
+        """A write also fails if another rank has given up and removed the draft."""
+        if not _is_write_error(error):
+            return _describe(self._barrier.rank, error)
+        others = [rank for rank in self._party if rank != self._barrier.rank]
+        causes = self._barrier.collect(f"{self._name} given up", others, waits=False)
+        return next(filter(None, causes), None) or _describe(
+            self._barrier.rank, error, self._draft and self._draft.probe()
+        )
+
+    def _give_up(self, error: BaseException) -> None:
+        """Say why, before the draft is removed from under the ranks that are still writing."""
+        cause = self._failure or _describe(self._barrier.rank, error)
+        self._barrier.post(f"{self._name} given up", cause)
 
     def written(self, *, may_commit: bool = True) -> None:
         """Tell the other ranks that this one will write no more.
@@ -102,6 +116,9 @@ class FolderSave:
             self._collect(f"{self._name} done", committers)
             barrier.post(f"{self._name} done", {"failure": None})  # for a rank that comes late
             is_done = True
+        except BaseException as error:
+            self._give_up(error)
+            raise
         finally:
             if self._draft:  # otherwise, another rank may be putting it in place
                 self._draft.close(removes=is_done or self._commits or bool(self._failure))
@@ -111,6 +128,7 @@ class FolderSave:
         """End without a checkpoint. Call it while the exception that ends the save is in hand."""
         self.is_over, error = True, sys.exc_info()[1]
         if error and not self._has_written:  # or the others would only find the draft gone
+            self._give_up(error)
             self._barrier.post(
                 f"{self._name} written", {"failure": _describe(self._barrier.rank, error)}
             )

@@ -316,3 +316,32 @@ def test_a_starts_first_save_is_not_made_without_a_lost_rank(script, earlier_epo
     survivor, _ = launch(2, script, replace(run, events=LostBeforeASave()))
     assert "just before the save" in survivor.error
     assert bits(weights_of(launch(2, script, run))) == bits(expected)
+
+
+def write_after_the_draft_is_gone(fault, folder):
+    accelerator = rtx.accelerate.RTXAccelerator({"ring": {"timeout": 3}}, cpu=True)
+    accelerator.prepare(nn.Linear(2, 2))
+    rank = accelerator.process_index
+
+    def hook(models, weights, path):
+        if rank == 2 and fault == "SIGKILL":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if rank == 2:
+            raise ValueError("a fault in the hook")
+        # After a kill, rank 0 is the one that gives up and removes the draft.
+        while Path(path).exists() and (rank == 1 or fault != "SIGKILL"):
+            time.sleep(0.01)
+        time.sleep(0.5 * rank)
+
+    accelerator.register_save_state_pre_hook(hook)
+    accelerator.save_state(folder / "out")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("exception", "on rank 2, ValueError"), ("SIGKILL", "lost contact with rank 2 ")],
+)
+def test_a_rank_that_finds_the_draft_gone_names_the_first_cause(fault, cause, tmp_path):
+    for ending in launch(3, write_after_the_draft_is_gone, fault, tmp_path, limit=30)[:2]:
+        assert (ending.code, cause in ending.error) == (1, True), ending
+    assert not (tmp_path / "out").exists()
