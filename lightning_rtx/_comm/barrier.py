@@ -144,6 +144,13 @@ class StoreBarrier:
     def has_lost_a_rank(self) -> bool:
         return bool(self._monitor and self._monitor.cause)
 
+    def known_failure(self) -> str | None:
+        """Describe a failure that this rank has heard of. It works after the store has gone."""
+        if (monitor := self._monitor) is None:
+            return None
+        has_heard = monitor.cause or any(status.error for status in monitor.statuses.values())
+        return monitor.explain(None) if has_heard else None
+
     def _decide(
         self, monitor: Monitor, purpose: str, limit: float, silence: float
     ) -> dict[str, Any]:

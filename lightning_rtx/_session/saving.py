@@ -76,9 +76,13 @@ class FolderSave:
             return _describe(self._barrier.rank, error)
         others = [rank for rank in self._party if rank != self._barrier.rank]
         causes = self._barrier.collect(f"{self._name} given up", others, waits=False)
-        return next(filter(None, causes), None) or _describe(
-            self._barrier.rank, error, self._draft and self._draft.probe()
-        )
+        if posted := next(filter(None, causes), None):
+            return posted
+        # A slow writer may outlive rank 0, and with it the store that held the posts.
+        is_removed = self._draft and not self.path.parent.exists()
+        if is_removed and (known := self._barrier.known_failure()):
+            return known.rstrip(".")
+        return _describe(self._barrier.rank, error, self._draft and self._draft.probe())
 
     def _give_up(self, error: BaseException) -> None:
         """Say why, before the draft is removed from under the ranks that are still writing."""

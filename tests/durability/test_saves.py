@@ -10,15 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from accelerate.utils import ProjectConfiguration
+from safetensors.torch import load_file
 from torch import nn
 
 import lightning_rtx as rtx
 from lightning_rtx._comm import Communicator
 from lightning_rtx._comm.barrier import StoreBarrier
+from lightning_rtx._durable import Draft
 from lightning_rtx._session import receiving
 from lightning_rtx.testing import spawn
 from tests.compare import bits
@@ -318,30 +321,73 @@ def test_a_starts_first_save_is_not_made_without_a_lost_rank(script, earlier_epo
     assert bits(weights_of(launch(2, script, run))) == bits(expected)
 
 
-def write_after_the_draft_is_gone(fault, folder):
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.01)
+
+
+def write_after_the_draft_is_gone(fault, folder, outlives_rank_zero=False):
     accelerator = rtx.accelerate.RTXAccelerator({"ring": {"timeout": 3}}, cpu=True)
     accelerator.prepare(nn.Linear(2, 2))
-    rank = accelerator.process_index
+    rank, pids = accelerator.process_index, Communicator.of().all_gather_object(os.getpid())
 
     def hook(models, weights, path):
+        # A rank that came after the removal would make the draft anew, and wait below for ever.
+        (folder / f"has draft {rank}").touch()
+        wait_until(lambda: len(list(folder.glob("has draft *"))) == 3)
         if rank == 2 and fault == "SIGKILL":
             os.kill(os.getpid(), signal.SIGKILL)
         if rank == 2:
             raise ValueError("a fault in the hook")
         # After a kill, rank 0 is the one that gives up and removes the draft.
-        while Path(path).exists() and (rank == 1 or fault != "SIGKILL"):
-            time.sleep(0.01)
+        if rank == 1 or fault != "SIGKILL":
+            wait_until(lambda: not Path(path).exists())
+        if rank == 1 and outlives_rank_zero:
+            wait_until(lambda: not psutil.pid_exists(pids[0]))
         time.sleep(0.5 * rank)
 
     accelerator.register_save_state_pre_hook(hook)
     accelerator.save_state(folder / "out")
 
 
+@pytest.mark.parametrize("outlives_rank_zero", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [("exception", "on rank 2, ValueError"), ("SIGKILL", "lost contact with rank 2 ")],
 )
-def test_a_rank_that_finds_the_draft_gone_names_the_first_cause(fault, cause, tmp_path):
-    for ending in launch(3, write_after_the_draft_is_gone, fault, tmp_path, limit=30)[:2]:
+def test_a_rank_that_finds_the_draft_gone_names_the_first_cause(
+    fault, cause, outlives_rank_zero, tmp_path
+):
+    for ending in launch(3, write_after_the_draft_is_gone, fault, tmp_path, outlives_rank_zero)[:2]:
         assert (ending.code, cause in ending.error) == (1, True), ending
     assert not (tmp_path / "out").exists()
+    assert not partial_files(tmp_path)
+
+
+def begin_after_the_draft_is_gone(folder):
+    accelerator = rtx.accelerate.RTXAccelerator(cpu=True)
+    net, has_failed = prepared(accelerator, 1), folder / "has failed"
+    accelerator.save_state(folder / "out")
+    accelerator.wait_for_everyone()
+    nn.init.constant_(net.weight, 2)
+
+    def late_draft(*args):
+        wait_until(has_failed.exists)
+        return Draft(*args)
+
+    if accelerator.process_index < 2:
+        with mock.patch("lightning_rtx._session.saving.Draft", late_draft):
+            accelerator.save_state(folder / "out")
+    else:
+        accelerator.register_save_state_pre_hook(mock.Mock(side_effect=ValueError("in the hook")))
+        try:
+            accelerator.save_state(folder / "out")
+        finally:
+            has_failed.touch()
+
+
+def test_a_draft_that_slower_ranks_make_anew_does_not_replace_the_checkpoint(tmp_path):
+    for ending in launch(3, begin_after_the_draft_is_gone, tmp_path)[:2]:
+        assert (ending.code, "on rank 2, ValueError" in ending.error) == (1, True), ending
+    assert (load_file(tmp_path / "out/model.safetensors")["weight"] == 1).all()
+    assert not partial_files(tmp_path)
