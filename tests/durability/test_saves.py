@@ -326,7 +326,7 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-def write_after_the_draft_is_gone(fault, folder, outlives_rank_zero=False):
+def write_after_the_draft_is_gone(fault, folder, outlives_rank_zero):
     accelerator = rtx.accelerate.RTXAccelerator({"ring": {"timeout": 3}}, cpu=True)
     accelerator.prepare(nn.Linear(2, 2))
     rank, pids = accelerator.process_index, Communicator.of().all_gather_object(os.getpid())
@@ -358,7 +358,8 @@ def write_after_the_draft_is_gone(fault, folder, outlives_rank_zero=False):
 def test_a_rank_that_finds_the_draft_gone_names_the_first_cause(
     fault, cause, outlives_rank_zero, tmp_path
 ):
-    for ending in launch(3, write_after_the_draft_is_gone, fault, tmp_path, outlives_rank_zero)[:2]:
+    arguments = fault, tmp_path, outlives_rank_zero
+    for ending in launch(3, write_after_the_draft_is_gone, *arguments, limit=30)[:2]:
         assert (ending.code, cause in ending.error) == (1, True), ending
     assert not (tmp_path / "out").exists()
     assert not partial_files(tmp_path)
