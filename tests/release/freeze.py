@@ -3,13 +3,17 @@
 python -m tests.release.freeze
 """
 
+import copy
 import json
 import os
 import pickle
+import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -28,6 +32,26 @@ SETTINGS = {
     "qat": {"weight_bits": 4},
     "tuning": {"profile_end_step": 3},
 }
+
+
+LATER_SETTINGS = {
+    "0.3.0": {
+        "ring": {"algorithm": "ring"},
+        "elasticity": {"shares": [3, 1], "recover_oom": True},
+        "sharding": {"param_compression": "int8"},
+        "offload": {"enable": True},
+        "local_steps": {"every": 12, "outer_lr": 0.5},
+    }
+}
+"""The fields that each release has added to its stored config."""
+
+
+def config_of(release):
+    sections = copy.deepcopy(SETTINGS)
+    for since, added in LATER_SETTINGS.items():
+        for name, fields in added.items() if jobs.has(release, since) else ():
+            sections.setdefault(name, {}).update(fields)
+    return rtx.RTXConfig(**sections)
 
 
 def small_net():
@@ -57,13 +81,29 @@ class Configured(L.LightningModule):
 def write_checkpoints(rank, folder, scratch):
     os.chdir(folder)  # so that the files hold relative paths only
     weights = {}
-    for name, job in (jobs.EXACT_JOBS | jobs.LOSSY_JOBS).items():
+    for name, job in jobs.JOBS.items():
         Path(name).mkdir(exist_ok=True)
         weights[name] = job.run(Path(name), scratch, resumes=False).weights
     described = surface.describe(scratch)
     if rank == 0:
         torch.save({name: weights[name] for name in jobs.LOSSY_JOBS}, "final_weights.pt")
         Path("surface.json").write_text(_json(described) + "\n")
+
+
+def write_half_committed(rank, folder, scratch):
+    """Save over an earlier checkpoint, and die when only the weights have taken their place."""
+    os.chdir(folder)
+    target, replace = Path("half_committed"), Path.replace
+    with mock.patch.object(jobs, "SAVED_AFTER", 3):
+        jobs.HALF_COMMITTED.run(target, scratch, resumes=False)
+
+    def replace_and_die(source, destination):
+        replace(source, destination)
+        if destination == target.resolve() / "model.safetensors":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with mock.patch.object(Path, "replace", replace_and_die):
+        jobs.HALF_COMMITTED.run(target, scratch, resumes=False)
 
 
 def _json(value, depth=0):
@@ -83,7 +123,7 @@ def write_pickles(rank, folder):
         torch.save(module, f"{name}.pt")
         outputs[name] = output_of(torch.load(f"{name}.pt", weights_only=False))
 
-    module = Configured(rtx.RTXConfig(**SETTINGS))
+    module = Configured(config_of(folder.parent))
     trainer = jobs.make_trainer(jobs.QAT, max_epochs=1)
     trainer.fit(module, DataLoader(noise(1, 12, 8), 4))
     trainer.save_checkpoint("hyper_parameters.ckpt")
@@ -102,8 +142,26 @@ def write_pickles(rank, folder):
             # Accelerate's own autocast wrapper cannot be pickled.
             store(f"accelerate_{name}", accelerator.unwrap_model(model, keep_fp32_wrapper=False))
     torch.save(outputs, "outputs.pt")
-    Path("config.pkl").write_bytes(pickle.dumps(rtx.RTXConfig(**SETTINGS)))
+    Path("config.pkl").write_bytes(pickle.dumps(config_of(folder.parent)))
     Path("plan.pkl").write_bytes(pickle.dumps(rtx.BatchPlan(12, 3, 2, 2, [1, 2, 3])))
+    write_objects()
+
+
+def write_objects():
+    """Scripts also pickle the objects that run their training, as with `torch.save(locals())`."""
+    scaler = rtx.LossScaler(init_loss_scaling=64, decr_ratio=0.25)
+    scaler.set_scale(512)
+    objects = {
+        "scaler": scaler,
+        "strategy": rtx.RTXStrategy(jobs.FEEDBACK),
+        "fabric_strategy": rtx.fabric.RTXStrategy(jobs.FEEDBACK),
+        "precision": rtx.RTXPrecision("16-mixed", init_loss_scaling=512),
+        "callback": rtx.ElasticityCallback(global_batch_size=12),
+    }
+    with jobs.fresh_accelerate():
+        objects["accelerator"] = rtx.accelerate.RTXAccelerator(jobs.FEEDBACK, cpu=True)
+        for name, each in objects.items():
+            Path(f"{name}.pkl").write_bytes(pickle.dumps(each))
 
 
 def write_wrapper(rank, folder):
@@ -118,9 +176,11 @@ def write_wrapper(rank, folder):
 def main():
     folder = jobs.DATA / f"release_{rtx.__version__}"
     (folder / "pickles").mkdir(parents=True)  # a release that is stored is never rewritten
-    rtx.RTXConfig(**SETTINGS).save(folder / "config.yaml")
+    config_of(folder).save(folder / "config.yaml")
     with tempfile.TemporaryDirectory() as scratch:
         rtx.testing.spawn(write_checkpoints, 2, folder, Path(scratch))
+        with pytest.raises(RuntimeError, match="died with exit code -9"):
+            rtx.testing.spawn(write_half_committed, 2, folder, Path(scratch))
     rtx.testing.spawn(write_pickles, 1, folder / "pickles")
     rtx.testing.spawn(write_wrapper, 2, folder / "pickles")
 

@@ -5,6 +5,7 @@ The stored files belong to these runs, so add a job rather than change one.
 
 import contextlib
 import logging
+import itertools
 import math
 import os
 from collections.abc import Callable
@@ -13,10 +14,12 @@ from pathlib import Path
 from unittest import mock
 
 import lightning as L
+import pytest
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 import lightning_rtx as rtx
 from tests.compare import noise
@@ -44,8 +47,33 @@ class Net(nn.Module):
         return {"loss": nn.functional.mse_loss(outputs, labels.float())}
 
 
-def sgd(net):
-    return torch.optim.SGD(net.parameters(), 0.1, momentum=0.5)
+def sgd(net, momentum=0.5):
+    return torch.optim.SGD(net.parameters(), 0.1, momentum=momentum)
+
+
+class Stream(IterableDataset):
+    """Gives the samples in their order, and goes on from its state."""
+
+    def __init__(self, samples):
+        self.samples, self.next = samples, 0
+
+    def __iter__(self):
+        while self.next < len(self.samples):
+            self.next += 1
+            yield self.samples[self.next - 1]
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+def stream_batches():
+    """The samples of each step, which do not depend on how a `Stream` is dealt out."""
+    for _, first in itertools.product(range(EPOCHS), range(0, LENGTH, BATCH)):
+        yield SAMPLES[first : first + BATCH]
 
 
 def global_batches():
@@ -65,6 +93,8 @@ class Run:
     """Where the checkpoint is."""
     scratch: Path
     resumes: bool
+    momentum: float
+    is_stream: bool
     scales: list = field(default_factory=list)
     """The loss scale after each step."""
     skipped_steps: int = 0
@@ -76,7 +106,11 @@ class Run:
         """A resumed run is given another seed, over which the checkpoint's must win."""
         return SEED + self.resumes
 
-    def loader(self):
+    def loader(self, *, is_dealt=False):
+        """`is_dealt` says that the front end deals a stream's batches out to the ranks."""
+        if self.is_stream:
+            mine = SAMPLES if is_dealt else SAMPLES[dist.get_rank() :: dist.get_world_size()]
+            return DataLoader(Stream(mine), LOADER_BATCH)
         generator = torch.Generator().manual_seed(self.seed)
         return DataLoader(SAMPLES, LOADER_BATCH, shuffle=True, generator=generator)
 
@@ -135,7 +169,7 @@ def trainer(run):
                     self.trainer.save_checkpoint(path)
 
         def configure_optimizers(self):
-            return sgd(self)
+            return sgd(self, run.momentum)
 
     module = Module()
     module.net = Net(run.overflows)
@@ -148,7 +182,7 @@ def trainer(run):
 
 def fabric(run):
     launched, net, path = make_fabric(run.config), Net(run.overflows), run.folder / "saved.ckpt"
-    model, optimizer = launched.setup(net, sgd(net))
+    model, optimizer = launched.setup(net, sgd(net, run.momentum))
     loader = DataLoader(SAMPLES, LOADER_BATCH, sampler=DistributedSampler(SAMPLES, seed=run.seed))
     loader, strategy = launched.setup_dataloaders(loader), launched.strategy
     state = {"model": model, "optimizer": optimizer, "step": 0}
@@ -174,7 +208,8 @@ def fabric(run):
 @fresh_accelerate()
 def accelerate(run):
     accelerator, net = rtx.accelerate.RTXAccelerator(run.config, cpu=True), Net(run.overflows)
-    model, optimizer, loader = accelerator.prepare(net, sgd(net), run.loader())
+    optimizer, loader = sgd(net, run.momentum), run.loader(is_dealt=True)
+    model, optimizer, loader = accelerator.prepare(net, optimizer, loader)
     if run.resumes:
         accelerator.load_state(str(run.folder))
         net.step = SAVED_AFTER
@@ -221,7 +256,7 @@ def transformers(run):
         net,
         arguments,
         train_dataset=SAMPLES,
-        optimizers=(sgd(net), None),
+        optimizers=(sgd(net, run.momentum), None),
         callbacks=[Follow()],
         rtx=run.config,
     )
@@ -234,8 +269,8 @@ def ddp(run):
     """Each rank saves its own state, as error feedback requires."""
     rank, size = dist.get_rank(), dist.get_world_size()
     net, amp = Net(run.overflows), run.config.get("amp", {"enable": False})
-    model, optimizer = nn.parallel.DistributedDataParallel(net), sgd(net)
-    with rtx.Ring(**run.config["ring"]) as ring:
+    model, optimizer = nn.parallel.DistributedDataParallel(net), sgd(net, run.momentum)
+    with rtx.Ring(local_steps=run.config.get("local_steps"), **run.config["ring"]) as ring:
         ring.attach(model)
         scaler = rtx.LossScaler(ring=ring, **amp)
         parts, path = {"net": net, "sgd": optimizer, "scaler": scaler}, run.folder / f"{rank}.pt"
@@ -251,6 +286,7 @@ def ddp(run):
             optimizer.zero_grad()
             run.note(scaler)
             if net.step + 1 == SAVED_AFTER and not run.resumes:
+                ring.synchronize_workers()
                 torch.save({name: part.state_dict() for name, part in parts.items()}, path)
     run.weights = flat(net.state_dict())
 
@@ -261,9 +297,14 @@ class Job:
     config: dict
     overflows: tuple = ()
     """The steps in which a gradient overflows on rank 0."""
+    momentum: float = 0.5
+    is_stream: bool = False
+    since: str = "0.2.0"
+    """The first release whose checkpoint of this job is stored."""
 
     def run(self, folder, scratch, *, resumes=True, **sections):
-        run = Run(self.config | sections, self.overflows, folder, scratch, resumes)
+        config = self.config | sections
+        run = Run(config, self.overflows, folder, scratch, resumes, self.momentum, self.is_stream)
         self.front_end(run)
         return run
 
@@ -279,6 +320,7 @@ def exact(level="o1", stage=None):
     return ELASTIC | sharding | {"ring": {"compression": "none"}, "amp": FP16 | {"level": level}}
 
 
+OFFLOAD = {"offload": {"enable": True}}
 EXACT_JOBS = {
     "trainer_fp16": Job(trainer, exact(), EARLY),
     "trainer_o2_stage1": Job(trainer, exact("o2", 1), AROUND_THE_SAVE),
@@ -286,6 +328,8 @@ EXACT_JOBS = {
     "accelerate_o2_stage2": Job(accelerate, exact("o2", 2), EARLY),
     "transformers_o2": Job(transformers, exact("o2"), AROUND_THE_SAVE),
     "ddp_fp16": Job(ddp, {"ring": {"compression": "none"}, "amp": FP16}, AROUND_THE_SAVE),
+    "fabric_offload": Job(fabric, exact("o2") | OFFLOAD, EARLY, since="0.3.0"),
+    "accelerate_offload_stage2": Job(accelerate, exact("o2", 2) | OFFLOAD, EARLY, since="0.3.0"),
 }
 FEEDBACK = {"ring": {"compression": "int4", "error_feedback": True}}
 QAT = {"qat": {"enable": True, "weight_bits": 6, "activation_bits": 4}}
@@ -293,3 +337,45 @@ LOSSY_JOBS = {
     f"{front_end.__name__}_feedback_qat": Job(front_end, ELASTIC | FEEDBACK | QAT)
     for front_end in (trainer, fabric, accelerate, transformers)
 } | {"ddp_feedback": Job(ddp, FEEDBACK)}
+SHARES = {"elasticity": ELASTIC["elasticity"] | {"shares": [2, 1]}}
+TWO_RANK_JOBS = {
+    "trainer_shares": Job(trainer, exact() | SHARES, EARLY, since="0.3.0"),
+    "accelerate_shares": Job(accelerate, exact() | SHARES, EARLY, since="0.3.0"),
+    "trainer_stream": Job(trainer, exact(), EARLY, is_stream=True, since="0.3.0"),
+    "accelerate_stream": Job(accelerate, exact(), EARLY, is_stream=True, since="0.3.0"),
+}
+"""They are exact too, but their shares and their places in a stream are those of two ranks."""
+
+
+def differences(stage):
+    sharding = {"enable": True, "stage": stage, "param_compression": "int4"}
+    return ELASTIC | {"ring": {"compression": "none"}, "sharding": sharding}
+
+
+LOCAL = {"ring": {"compression": "none"}, "local_steps": {"enable": True, "every": 2}}
+LOSSY_JOBS |= {
+    "trainer_differences_stage2": Job(trainer, differences(2), since="0.3.0"),
+    "transformers_differences_stage1": Job(transformers, differences(1), since="0.3.0"),
+    "ddp_local_steps": Job(ddp, LOCAL, since="0.3.0"),
+} | {
+    # All workers resume from the first one's optimizer state, so an exact resume needs none.
+    f"{each.__name__}_local_steps": Job(each, ELASTIC | LOCAL, momentum=0, since="0.3.0")
+    for each in (trainer, fabric, accelerate, transformers)
+}
+JOBS = EXACT_JOBS | TWO_RANK_JOBS | LOSSY_JOBS
+HALF_COMMITTED = Job(accelerate, exact(), EARLY, since="0.3.0")
+"""Its folder holds an earlier save, and the kill has come while the later one took its place."""
+
+
+def stored(jobs):
+    """Each release with the name of each of these jobs that it has, for `parametrize`."""
+    return [
+        pytest.param(release, name, id=f"{release.name}-{name}")
+        for release in RELEASES
+        for name, job in jobs.items()
+        if has(release, job.since)
+    ]
+
+
+def has(release, since):
+    return Version(release.name.removeprefix("release_")) >= Version(since)

@@ -1,5 +1,6 @@
 """The checkpoints that releases wrote resume rightly."""
 
+import shutil
 from functools import partial
 
 import pytest
@@ -12,8 +13,6 @@ from tests.compare import error
 from tests.harness import Job, one_process
 from tests.release import jobs
 
-pytestmark = pytest.mark.parametrize("release", jobs.RELEASES, ids=lambda path: path.name)
-
 # The scale is 512 at the save. It doubles after three clean steps, and two overflows quarter it.
 SCALES_AFTER_THE_SAVE = {
     jobs.EARLY: [512, 1024, 1024, 1024, 2048, 2048],
@@ -22,28 +21,54 @@ SCALES_AFTER_THE_SAVE = {
 START = jobs.flat(jobs.Net().state_dict())
 
 
-def unbroken_run(skipped):
-    job = Job(
+def unbroken_run(job):
+    plain = Job(
         jobs.Net, lambda net, batch, *_: net(**batch)["loss"], partial(SGD, lr=0.1, momentum=0.5)
     )
-    steps = map(default_collate, jobs.global_batches())
-    return jobs.flat(one_process(job, steps=steps, skipped=skipped).state_dict())
+    batches = jobs.stream_batches() if job.is_stream else jobs.global_batches()
+    net = one_process(plain, steps=map(default_collate, batches), skipped=job.overflows)
+    return jobs.flat(net.state_dict())
+
+
+def assert_ends_where_one_process_does(job, folder, scratch):
+    run = job.run(folder, scratch)
+    assert run.scales == SCALES_AFTER_THE_SAVE[job.overflows]
+    assert run.skipped_steps == len(job.overflows)
+    assert error(run.weights - START, unbroken_run(job) - START) < 3e-3
 
 
 @pytest.mark.ranks(2, 1)
-@pytest.mark.parametrize("name", jobs.EXACT_JOBS)
+@pytest.mark.parametrize(("release", "name"), jobs.stored(jobs.EXACT_JOBS))
 def test_an_fp16_run_ends_where_one_process_does(release, name, tmp_path):
-    job = jobs.EXACT_JOBS[name]
-    run = job.run(release / name, tmp_path)
-    assert run.scales == SCALES_AFTER_THE_SAVE[job.overflows]
-    assert run.skipped_steps == len(job.overflows)
-    assert error(run.weights - START, unbroken_run(job.overflows) - START) < 3e-3
+    assert_ends_where_one_process_does(jobs.JOBS[name], release / name, tmp_path)
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", jobs.LOSSY_JOBS)
-def test_a_run_with_residuals_and_ranges_ends_where_the_unbroken_one_did(release, name, tmp_path):
-    run = jobs.LOSSY_JOBS[name].run(release / name, tmp_path)
+@pytest.mark.parametrize(("release", "name"), jobs.stored(jobs.TWO_RANK_JOBS))
+def test_a_run_with_shares_or_a_stream_ends_where_one_process_does(release, name, tmp_path):
+    assert_ends_where_one_process_does(jobs.JOBS[name], release / name, tmp_path)
+
+
+@pytest.mark.ranks(2, 1)
+@pytest.mark.parametrize(("release", "name"), jobs.stored({"half_committed": jobs.HALF_COMMITTED}))
+def test_a_folder_that_a_kill_left_half_committed_gives_the_later_save(
+    release, name, rank, tmp_path
+):
+    assert (release / name / "model.safetensors").exists()
+    assert not (release / name / "optimizer.bin").exists()
+    if rank == 0:  # the load changes the folder
+        shutil.copytree(release / name, tmp_path / name)
+    torch.distributed.barrier()
+    assert_ends_where_one_process_does(jobs.HALF_COMMITTED, tmp_path / name, tmp_path)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("release", "name"), jobs.stored(jobs.LOSSY_JOBS))
+def test_a_run_with_state_beside_the_weights_ends_where_the_unbroken_one_did(
+    release, name, tmp_path
+):
+    """That is residuals and qat's ranges, the rounded copy of the weights, or the outer state."""
+    run = jobs.JOBS[name].run(release / name, tmp_path)
     unbroken = torch.load(release / "final_weights.pt")[name]
     assert error(run.weights - START, unbroken - START) < 3e-3
 
@@ -54,6 +79,7 @@ def resume_with_a_fine_codec(rank, release, scratch):
     return [jobs.LOSSY_JOBS[name].run(release / name, scratch, ring=ring).weights for name in names]
 
 
+@pytest.mark.parametrize("release", jobs.RELEASES, ids=lambda path: path.name)
 def test_residuals_and_ranges_carry_over_to_another_world_size(release, tmp_path):
     """With int4 the rounding of the later steps would depend on the world size."""
     two, three = (spawn(resume_with_a_fine_codec, size, release, tmp_path)[0] for size in (2, 3))

@@ -25,22 +25,22 @@ def unpickled(release, name):
     return torch.load(release / "pickles" / f"{name}.pt", weights_only=False)
 
 
-def assert_is_the_stored_config(config):
+def assert_is_the_stored_config(config, release):
     """Fields and sections that are newer than the release must have their defaults."""
-    expected = rtx.RTXConfig(**freeze.SETTINGS)
+    expected = freeze.config_of(release)
     assert (config, config.to_dict()) == (expected, expected.to_dict())
 
 
 def test_a_saved_config_opens_whole(release):
     config = rtx.RTXConfig.load(release / "config.yaml")
-    assert_is_the_stored_config(config)
+    assert_is_the_stored_config(config, release)
     for name, fields in yaml.safe_load((release / "config.yaml").read_text()).items():
         assert config.to_dict()[name].items() >= fields.items()
 
 
 def test_a_pickled_config_and_plan_open(release):
     config = pickle.loads((release / "pickles/config.pkl").read_bytes())
-    assert_is_the_stored_config(config)
+    assert_is_the_stored_config(config, release)
     with pytest.raises(rtx.ConfigError, match=r"ring\.streams=0"):
         config.ring.streams = 0
     plan = pickle.loads((release / "pickles/plan.pkl").read_bytes())
@@ -51,7 +51,7 @@ def test_a_pickled_config_and_plan_open(release):
 def test_a_checkpoint_with_a_config_in_its_hyper_parameters_opens(release):
     path = release / "pickles/hyper_parameters.ckpt"
     module = freeze.Configured.load_from_checkpoint(path, "cpu", weights_only=False)
-    assert_is_the_stored_config(module.hparams.config)
+    assert_is_the_stored_config(module.hparams.config, release)
     trained = unpickled(release, "trainer_qat")
     assert jobs.flat(module.net.state_dict()).equal(jobs.flat(trained.state_dict()))
 
