@@ -5,8 +5,10 @@ import itertools
 import json
 import platform
 import re
+import shutil
 import socket
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from lightning_rtx._comm import Communicator, kernel_name
 _PACKAGES = ("lightning-rtx", "torch", "lightning", "accelerate", "numba", "triton")
 _MIB = {"gloo": 16, "nccl": 128}
 """About one of the largest buckets that each backend's runs send."""
+_SHARED_MEMORY = Path("/dev/shm")
 _TOKENS = {"cpu": 128, "cuda": 8192}
 """What a rank is taken to train on in a step."""
 
@@ -30,15 +33,18 @@ _TOKENS = {"cpu": 128, "cuda": 8192}
 def report_on(setup: measure.Setup, timeout: float, train_seconds: float, *, as_json: bool) -> None:
     """With `train_seconds`, it also trains, and the report names no host, so it can be shared."""
     job = partial(_examine_and_train, seconds=train_seconds) if train_seconds else _examine
-    outcome = measure.run(job, setup, timeout)
+    shared_memory = _free_shared_memory()  # before NCCL takes its part
+    outcome = measure.run(job, setup, timeout, shared_memory)
     result: tuple[Any, dict[str, Any]] = outcome.result or (None, {})
     machines, link = result
-    machines = machines or [_machine()]
+    machines = machines or [_machine(shared_memory)]
     training, fault = link.pop("training", None), outcome.fault
     if train_seconds:
         machines = [each | {"host": f"Machine {number}"} for number, each in enumerate(machines)]
         fault = fault and re.sub(r"(?<=ank )(\d+) on \S+?(?=[.,]?( |$))", r"\1", fault)
     found = findings.of_machines(machines) + (findings.of_training(training) if training else [])
+    if setup.backend == "nccl":
+        found += findings.of_shared_memory(machines)
     if fault:
         found.append(findings.of_failure(outcome.stage, fault, outcome.has_hung))
     else:
@@ -60,7 +66,12 @@ def report_on(setup: measure.Setup, timeout: float, train_seconds: float, *, as_
     measure.leave(int(not is_sound), outcome)
 
 
-def _machine() -> dict[str, Any]:
+def _free_shared_memory() -> float | None:
+    """Give the free MiB of the folder in which NCCL may keep its buffers, if there is one."""
+    return shutil.disk_usage(_SHARED_MEMORY).free / 2**20 if _SHARED_MEMORY.is_dir() else None
+
+
+def _machine(shared_memory: float | None) -> dict[str, Any]:
     versions: dict[str, Any] = {"python": platform.python_version(), "cuda": torch.version.cuda}
     for name in _PACKAGES:
         try:
@@ -72,6 +83,7 @@ def _machine() -> dict[str, Any]:
     return {
         "host": socket.gethostname(),
         "versions": versions,
+        "shared_memory_mib": shared_memory,
         "cards": [
             {
                 "name": c.name,
@@ -87,14 +99,16 @@ def _machine() -> dict[str, Any]:
     }
 
 
-def _examine(device: torch.device, say: measure.Say) -> tuple[list[Any] | None, dict[str, Any]]:
+def _examine(
+    device: torch.device, say: measure.Say, shared_memory: float | None
+) -> tuple[list[Any] | None, dict[str, Any]]:
     say("checking that a transfer arrives intact")
     if damaged := measure.damaged_ranks(device):
         return None, {"damaged_ranks": damaged}  # nothing more that travels can be trusted
     say("loading the kernels")
     size = dist.get_world_size()
     everyone: list[Any] = [None] * size
-    dist.all_gather_object(everyone, (_machine(), kernel_name(device)))
+    dist.all_gather_object(everyone, (_machine(shared_memory), kernel_name(device)))
     say("timing each rank's arithmetic")
     speeds = Communicator.of(device=device).all_gather_object(measure.gigaflops(device))
     say("timing the latency")
@@ -112,17 +126,19 @@ def _examine(device: torch.device, say: measure.Say) -> tuple[list[Any] | None, 
         "gigabits_per_second": 8 * sent,
         "all_reduce": results,
     }
-    return list({repr(machine): machine for machine, _ in everyone}.values()), link
+    # Under torchrun, each rank of a machine has looked at its shared memory at another moment.
+    machines = {repr(each | {"shared_memory_mib": None}): each for each, _ in everyone}
+    return list(machines.values()), link
 
 
 def _examine_and_train(
-    device: torch.device, say: measure.Say, seconds: float
+    device: torch.device, say: measure.Say, shared_memory: float | None, seconds: float
 ) -> tuple[list[Any] | None, dict[str, Any]]:
     from lightning_rtx._cli import training  # which imports Lightning
 
-    machines, link = _examine(device, say)
+    machines, link = _examine(device, say, shared_memory)
     if not link["damaged_ranks"]:
-        link["training"] = training.examine(device, say, seconds)
+        link["training"] = training.examine(device, say, seconds, min(link["gigaflops"]))
     return machines, link
 
 
@@ -147,6 +163,8 @@ def _print(report: dict[str, Any]) -> None:
             typer.echo(f"  card {index}: {card['name']}, {card['memory_gib']:.0f} GiB")
         for pair, allowed in machine["peer_to_peer"].items():
             typer.echo(f"  peer-to-peer {pair}: {'yes' if allowed else 'no'}")
+        if machine["shared_memory_mib"] is not None:
+            typer.echo(f"  shared memory: {machine['shared_memory_mib']:,.0f} MiB free")
     if (link := report["link"]) and not link["damaged_ranks"]:
         for rank, speed in enumerate(speeds := link["gigaflops"]):
             typer.echo(f"Rank {rank}: {speed:,.0f} GFLOP/s, {speed / max(speeds):.0%} of the best")

@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from lightning_rtx._cli.measure import BF16_HOOK
+from lightning_rtx._comm.communicator import SHARED_MEMORY_REMEDIES
 from lightning_rtx._data.balance import NOTABLE_GAIN, gain_of_shares
 
 # An all-reduce alone must gain this much, since in training the codec also competes with backward.
 _WORTH_THE_RING = 1.15
 _UTILISATION = 0.5
 """The share of its speed at large products that a rank reaches in training."""
+_CONNECTION_MIB = 2 * 9.1875
+"""NCCL's buffers from one card to another through the host, on its two channels."""
 _P2P_FIX = "On GeForce cards, try NCCL_P2P_DISABLE=1."
 
 
@@ -43,6 +46,24 @@ def of_machines(machines: Sequence[Mapping[str, Any]]) -> list[Finding]:
     if any(not allowed for m in machines for allowed in m["peer_to_peer"].values()):
         text = "Some cards lack peer-to-peer access, as is usual on GeForce. They use the host."
         found.append(Finding("note", "no-peer-to-peer", text))
+    return found
+
+
+def of_shared_memory(machines: Sequence[Mapping[str, Any]]) -> list[Finding]:
+    """Compare each machine's /dev/shm with what NCCL takes for cards that go through the host."""
+    found = []
+    for machine in machines:
+        cards, free = len(machine["cards"]), machine["shared_memory_mib"]
+        # DDP connects each card to the next. `direct` connects every ordered pair.
+        ddp, direct = (count * _CONNECTION_MIB for count in (cards, cards * (cards - 1)))
+        if cards < 2 or free is None or free >= ddp + 2 * direct:
+            continue
+        text = (
+            f"{machine['host']} has {free:,.0f} MiB free in /dev/shm. Without peer-to-peer access, "
+            f"NCCL may need {ddp + direct:,.0f} MiB there for {cards} cards, and "
+            f"{ddp + 2 * direct:,.0f} MiB with sharding. {SHARED_MEMORY_REMEDIES}"
+        )
+        found.append(Finding("warning" if free < ddp + direct else "note", "shared-memory", text))
     return found
 
 

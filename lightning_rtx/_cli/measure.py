@@ -25,7 +25,7 @@ from lightning_rtx.testing._spawn import RankError, RankPool, RankTimeoutError, 
 Say = Callable[[str], None]
 CODECS: tuple[str, ...] = get_args(RingConfig.model_fields["compression"].annotation)
 BACKEND, BF16_HOOK = "backend", "bf16_hook"
-_WIDTH, _PRODUCTS = 1024, 50
+_WIDTH, _PRODUCTS, _PRODUCT_SECONDS = 1024, 50, 3.0
 
 
 @dataclass(frozen=True)
@@ -172,9 +172,10 @@ def gigaflops(device: torch.device) -> float:
     """This rank's speed at products of matrices, in the type that it would train in."""
     is_card = device.type == "cuda"
     side, dtype = (4096, torch.float16) if is_card else (512, torch.float32)
-    matrix, times = torch.randn(side, side, dtype=dtype, device=device), []
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
+    times: list[float] = []
     dist.barrier()  # all compute at once, as in training, since cards share a power supply
-    for _ in range(_PRODUCTS):
+    while len(times) < _PRODUCTS and sum(times[1:]) < _PRODUCT_SECONDS:
         started = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - started)

@@ -22,7 +22,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from lightning_rtx._cli import small_model
 from lightning_rtx._cli.findings import LOSS_TOLERANCE
 from lightning_rtx._cli.measure import Say
-from lightning_rtx._comm import Communicator
+from lightning_rtx._comm import Communicator, wait_for_cards
 from lightning_rtx._compat.modules import tensors_in
 from lightning_rtx._step.gradients import checksum
 from lightning_rtx.fabric import RTXStrategy
@@ -42,7 +42,9 @@ class _Size(NamedTuple):
     rows: int
 
 
-_SIZES = {"cpu": _Size(4, 192, 64, 4), "cuda": _Size(8, 512, 256, 16)}
+_SMALL, _LARGE = _Size(4, 192, 64, 4), _Size(8, 512, 256, 16)
+_GIGAFLOPS_FOR_LARGE = 2000
+"""At this speed a step of the large model takes about half a second."""
 
 
 def _bf16_hook(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -61,9 +63,9 @@ class WithBf16Hook(DDPStrategy):
 class _Training:
     """One run. Its weights and its batches are the same under every strategy."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, size: _Size) -> None:
         gc.collect()
-        self._device, self._size, self.peak_bytes = device, _SIZES[device.type], 0
+        self._device, self.size, self.peak_bytes = device, size, 0
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         kind = WithBf16Hook if name == HOOK else DDPStrategy
@@ -74,18 +76,19 @@ class _Training:
         )
         self.fabric.launch()
         torch.manual_seed(0)
-        module = small_model.SmallModel(*self._size[:3])
+        module = small_model.SmallModel(*self.size[:3])
         optimizer = torch.optim.AdamW(module.parameters(), 5e-4, fused=True)
         self.model, self.optimizer = self.fabric.setup(module, optimizer)
+        wait_for_cards()  # Lightning makes DDP on a new stream, and orders nothing behind that
         self.state = {"model": self.model, "optimizer": self.optimizer}
-        text = small_model.text(self._size.tokens).to(self.fabric.device)
+        text = small_model.text(self.size.tokens).to(self.fabric.device)
         self._held_out, self._text = text[:_HELD_OUT], text[_HELD_OUT:]
 
     def step(self, number: int, *, overflows: bool = False) -> float:
         """Give the seconds that it took."""
         started, fabric = time.perf_counter(), self.fabric
         generator = torch.Generator().manual_seed(number * fabric.world_size + fabric.global_rank)
-        rows = torch.randint(len(self._text), (self._size.rows,), generator=generator)
+        rows = torch.randint(len(self._text), (self.size.rows,), generator=generator)
         loss = self.model(self._text[rows])
         if overflows:
             loss.register_hook(lambda gradient: gradient * torch.inf)
@@ -108,19 +111,23 @@ class _Training:
         return [int(checksum(tensor)) for tensor in tensors]
 
 
-def examine(device: torch.device, say: Say, seconds: float) -> dict[str, Any]:
-    """Train for about `seconds` in all. Every rank gives the same report."""
+def examine(device: torch.device, say: Say, seconds: float, gigaflops: float) -> dict[str, Any]:
+    """Train for about `seconds` in all. Every rank gives the same report.
+
+    `gigaflops` is the speed of the slowest rank, and the same on all.
+    """
+    size = _LARGE if gigaflops >= _GIGAFLOPS_FOR_LARGE else _SMALL
     logging.getLogger("lightning.fabric.utilities.rank_zero").setLevel(logging.WARNING)
     logging.getLogger("lightning_rtx").setLevel(logging.ERROR)  # a step is skipped on purpose
     comm, runs = Communicator.of(device=device), {}
     say("timing a few steps")
-    training: Any = _Training(STOCK, device)
+    training: Any = _Training(STOCK, device, size)
     first = [training.step(number) for number in range(2 * _WARM_UP)][_WARM_UP:]
     fitting = int(seconds / 3.5 / max(comm.all_gather_object(statistics.median(first))))
     steps = min(max(fitting, _LEAST_STEPS), _MOST_STEPS)
     for name in (STOCK, HOOK, OURS):
         training = None  # so that its memory is free before the next is measured
-        training, times = _Training(name, device), []
+        training, times = _Training(name, device, size), []
         for number in range(steps):
             if number % (steps // _REPORTS + 1) == 0:
                 say(f"training under {name}, at step {number} of {steps}")
@@ -171,5 +178,5 @@ def _resumes_exactly(
         path = Path(comm.broadcast_object(folder, 0), "saved.ckpt")
         training.fabric.save(path, training.state)
         expected = go_on(training)
-        (resumed := _Training(OURS, device)).fabric.load(path, resumed.state)
+        (resumed := _Training(OURS, device, training.size)).fabric.load(path, resumed.state)
         return go_on(resumed) == expected

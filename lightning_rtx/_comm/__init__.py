@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 
 from lightning_rtx._comm.at_exit import close_at_exit
 from lightning_rtx._comm.barrier import Meeting, StoreBarrier, Turnstile
+from lightning_rtx._comm.cards import wait_for_cards
 from lightning_rtx._comm.codecs import kernel_name
 from lightning_rtx._comm.communicator import Communicator, SingleRank
 from lightning_rtx._comm.engine import RingEngine, RingStats
@@ -53,4 +54,5 @@ __all__ = [
     "starting_group",
     "timeout_for",
     "usable_backend",
+    "wait_for_cards",
 ]

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import pickle
+import re
 import socket
 import sys
 import threading
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_rtx._comm.cards import with_index
 from lightning_rtx._comm.progress import activity
 from lightning_rtx._comm.roll_call import RollCall
 from lightning_rtx._comm.timeouts import START_SECONDS, duration, timeout_setting
@@ -33,6 +35,11 @@ _COALESCED_BYTES = 1 << 25
 _MAGIC = b"rtx1"  # every version must send this header, or versions could not be compared
 _HOST_BYTES = 64
 _CPU = torch.device("cpu")
+_SHARED_MEMORY_FAILURE = re.compile(r"shared memory|/dev/shm|shm\w*\.cc|cuMemHost", re.IGNORECASE)
+SHARED_MEMORY_REMEDIES = (
+    "In Docker, give --shm-size=4g and --cap-add=SYS_NICE. If NCCL fails although there is room, "
+    "set NCCL_CUMEM_HOST_ENABLE=0. ring.algorithm: ring connects only neighbours, and needs less."
+)
 
 explainers: dict[Any, None] = {}
 """The open monitors, in order. The latest that spans a group explains its failures."""
@@ -126,7 +133,7 @@ class Communicator:
         if "cpu" in self.backends or not self.backends:
             return _CPU
         usable = (each for each in (device, self.device) if each and each.type in self.backends)
-        return next(usable, torch.device(next(iter(self.backends))))
+        return with_index(next(usable, torch.device(next(iter(self.backends)))))
 
     def _begin(self, *, is_point_to_point: bool = False) -> None:
         """Count a collective, so that a `StoreBarrier` can tell that this rank has gone on."""
@@ -170,6 +177,11 @@ class Communicator:
 
     def lost(self, rank: int | None, error: RuntimeError) -> RingError:
         """Name the first cause in a transport's error, or else the peer. None stands for any."""
+        if _SHARED_MEMORY_FAILURE.search(str(error)):
+            return RingError(
+                "NCCL cannot get the shared memory through which cards without peer-to-peer access "
+                f"exchange data. {SHARED_MEMORY_REMEDIES} NCCL said: {error}"
+            )
         spanning = [each for each in list(explainers) if {*self.members} <= {*each.comm.members}]
         limit = f"{self.timeout_setting} ({self.timeout:g} s)"
         suspect = None if rank is None else self.members[rank]
@@ -206,17 +218,19 @@ class Communicator:
             return [payload]
         self._begin(is_point_to_point=self.has_gloo)
         mine = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
-        mine = mine.to(self.comm_device(device))
-        parts = [mine.clone() for _ in range(self.size)]
         if self.has_gloo:
             # Point to point, because that names a missing rank and takes our timeout.
+            parts = [mine.clone() for _ in range(self.size)]
             others = [rank for rank in range(self.size) if rank != self.rank]
             works = [(self.receive(parts[rank], rank, _GATHER_TAG), rank) for rank in others]
             works += [(self.send(mine, rank, _GATHER_TAG), rank) for rank in others]
             self._wait_all(works, timeout)
-        else:
-            dist.all_gather(parts, mine, self.group)
-        return [part.cpu().numpy().tobytes() for part in parts]
+            return [part.numpy().tobytes() for part in parts]
+        mine = _upload(mine, self.comm_device(device))
+        table = mine.new_empty(self.size, len(mine))
+        with self.contact(self.previous):
+            dist.all_gather(list(table), mine, self.group)
+        return [row.tobytes() for row in table.cpu().numpy()]
 
     def all_gather_numbers(self, measured: Tensor, known: Sequence[float]) -> list[list[float]]:
         """All-gather a float64 tensor followed by some numbers. The host waits for the card."""
@@ -230,8 +244,7 @@ class Communicator:
         # A sum in which each rank fills only its own row: exact, and NaN stays with its sender.
         table = torch.zeros(self.size, len(measured) + len(known), dtype=torch.float64, device=_CPU)
         table[self.rank, len(measured) :] = torch.tensor(known, dtype=torch.float64, device=_CPU)
-        if device.type == "cuda":
-            table = table.pin_memory().to(device, non_blocking=True)
+        table = _upload(table, device)
         table[self.rank, : len(measured)] = measured
         with self.contact(self.previous):
             self.all_reduce(table)
@@ -434,6 +447,11 @@ class SingleRank(Communicator):
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         yield
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Put a host tensor on a device. From pinned memory, the host need not wait for a card."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def wrong_data(evidence: str) -> RingError:

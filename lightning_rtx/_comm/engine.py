@@ -16,12 +16,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._comm import hook
 from lightning_rtx._comm.bucket_views import BucketViews
+from lightning_rtx._comm.cards import with_index
 from lightning_rtx._comm.codecs import Kernels, kernels_for
 from lightning_rtx._comm.codecs.formats import CODECS
 from lightning_rtx._comm.codecs.wire import EXACT, Codec, Op
 from lightning_rtx._comm.communicator import Communicator, SingleRank
 from lightning_rtx._comm.executors import Executor, executor_for
-from lightning_rtx._comm.groups import new_group
+from lightning_rtx._comm.groups import abort_nccl, new_group, new_host_group
 from lightning_rtx._comm.hierarchy import Hierarchy
 from lightning_rtx._comm.monitor import Monitor
 from lightning_rtx._comm.pipeline import Meter
@@ -102,6 +103,7 @@ class RingEngine:
         """It counts what no executor does: the backend's bytes, and the hook's own time."""
         self._meters = [self.meter]
         self._branches: dict[object, RingEngine] = {}
+        self._host_comm: Communicator | None = None
         self._warned_of_sparse = False
         self.residuals: Residuals | None = None
         """The state of error feedback. The object that knows which steps are taken assigns it."""
@@ -206,6 +208,25 @@ class RingEngine:
             self._branches[key] = RingEngine(group, config, self.machine_size, parent=self.comm)
         return self._branches[key]
 
+    @property
+    def host_comm(self) -> Communicator:
+        """The ring's ranks, for messages that the host knows. See `open_host_group`."""
+        return self._host_comm or self.comm
+
+    def open_host_group(self) -> None:
+        """Give `host_comm` a gloo group, since over NCCL a message waits for all queued work.
+
+        All ranks call this together. Between machines it does nothing, because there gloo may not
+        find its way where NCCL does.
+        """
+        comm = self.comm
+        if self._host_comm or comm.has_gloo or comm.size == 1:
+            return
+        if comm.is_one_machine and dist.is_gloo_available():
+            group = new_host_group(comm.timeout)
+            self._host_comm = Communicator(group, comm.timeout, comm.timeout_setting)
+            self._host_comm.hosts = comm.hosts
+
     def codec_for(self, dtype: torch.dtype) -> Codec:
         return _codec(self.config.compression, dtype)
 
@@ -241,11 +262,10 @@ class RingEngine:
         """Send the group's first message, unless that is done. Over NCCL it needs a card."""
         comm = self.comm
         if device.type != "cpu":
-            comm.device = device
+            comm.device = with_index(device)
         if not comm.hosts:
-            unless_hung(
-                comm, comm.comm_device(device), partial(comm.learn_hosts, self.machine_size)
-            )
+            learn_hosts = partial(comm.learn_hosts, self.machine_size)
+            unless_hung(comm, comm.comm_device(device), learn_hosts)
             self._start_monitor(device)
 
     def _start_monitor(self, device: torch.device) -> None:
@@ -308,28 +328,41 @@ class RingEngine:
         if orderly and self._comm and (finish := self.before_close()):
             with contextlib.suppress(RingError):  # nobody needs their result any more
                 finish()
-        comm, self._comm = self._comm, None
-        if comm is None:
+        if self._comm is None:
             return
-        comm.before_collective = None
         if monitor := self.monitor:
             self.monitor = None
             monitor.close(error)
-        for branch in self._branches.values():
-            branch.close(orderly=orderly)
+        engines = [each for each in (*self._branches.values(), self) if not each.is_closed]
+        routes = [route for engine in engines for route in engine._routes.values()]
+        # The groups' transfers take turns, so one that is stuck may hold up all the others.
+        orderly = orderly and all(route.executor.is_idle for route in routes)
+        device = self.comm.comm_device()
+        stuck = []
+        for comm in [comm for engine in engines for comm in engine._stop_using_groups(orderly)]:
+            if orderly or "nccl" not in comm.backends.values():
+                dist.destroy_process_group(comm.group)
+            else:  # destroying it would wait for transfers that no peer will match
+                stuck.append(comm.group)
+        if stuck:
+            abort_nccl(stuck, device)
+
+    def _stop_using_groups(self, orderly: bool) -> list[Communicator]:
+        """Stop this ring's own executors, and give the groups that it has made and must end."""
+        comm, self._comm = self.comm, None
+        comm.before_collective = None
+        made = [comm] if self._owns_group else []
+        if self._host_comm is not None:
+            made.append(self._host_comm)
         # The user may have destroyed all groups already.
-        ends_group = self._owns_group and not comm.is_aborted and c10d.is_alive(comm.group)
-        orderly = orderly and all(route.executor.is_idle for route in self._routes.values())
-        if ends_group and orderly:
-            comm.shut_down()
-        elif ends_group:
-            comm.abort()
+        made = [each for each in made if not each.is_aborted and c10d.is_alive(each.group)]
+        for each in made:
+            if orderly:
+                each.shut_down()
+            else:
+                each.abort()
         _stop(self._routes)
-        if ends_group and not orderly and "nccl" in comm.backends.values():
-            # Destroying the group would wait for transfers that no peer will match.
-            c10d.abort_group(comm.group)
-        elif ends_group:
-            dist.destroy_process_group(comm.group)
+        return made
 
 
 def _codec(compression: str, dtype: torch.dtype) -> Codec:

@@ -17,6 +17,7 @@ from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._comm.links import CollectiveLink, Link, PointToPointLink, StagedLink
 from lightning_rtx._comm.pipeline import Job, Meter, Pipeline
 from lightning_rtx._comm.plan import Plan
+from lightning_rtx._comm.progress import activity
 from lightning_rtx._errors import ConfigError, RingError
 
 _STOP_SECONDS = 2.0
@@ -41,6 +42,9 @@ class Executor(Protocol):
     @property
     def is_idle(self) -> bool:
         """Whether no exchange has failed, and none needs this rank's host any more."""
+
+    def reserve(self, plan: Plan) -> None:
+        """Allocate a plan's buffers on a card, so that no exchange runs out of memory half way."""
 
     def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
         """Start to average `data` in place, and return at once."""
@@ -89,17 +93,14 @@ def executor_for(
 
 
 class SideStreams:
-    """CUDA streams that are ordered against the caller's by events. Nothing here blocks the host.
-
-    `cuda` is `torch.cuda`, or a stand-in for it.
-    """
+    """CUDA streams that are ordered against the caller's by events, so the host never waits."""
 
     _latest: ClassVar[Callable[[], "SideStreams | None"]] = lambda: None
 
-    def __init__(self, device: torch.device, count: int, cuda: Any = torch.cuda) -> None:
-        self.device, self.count, self._cuda = device, count, cuda
+    def __init__(self, device: torch.device, count: int) -> None:
+        self.device, self.count = device, count
         # High priority, or our short kernels would queue behind backward's and idle the link.
-        self._streams = [cuda.Stream(device, priority=-1) for _ in range(count)]
+        self._streams = [torch.cuda.Stream(device, priority=-1) for _ in range(count)]
         self._awaited: list[Any] = [None] * count
         self._current: int | None = None
         self._unread: deque[tuple[Any, Any, Meter]] = deque()
@@ -111,7 +112,7 @@ class SideStreams:
         With `in_turn`, also record the end of what another ring has queued last. NCCL may deadlock
         if the ranks run the transfers of two communicators in different orders.
         """
-        streams = [self._cuda.current_stream(self.device)]
+        streams = [torch.cuda.current_stream(self.device)]
         if in_turn and (latest := SideStreams._latest()) is not self:
             streams += latest._streams if latest else ()
             SideStreams._latest = weakref.ref(self)
@@ -120,14 +121,14 @@ class SideStreams:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """Allow `switch` in the block, and then restore the thread's stream."""
-        with self._cuda.device(self.device), self._cuda.stream(self._streams[0]):
+        with torch.cuda.device(self.device), torch.cuda.stream(self._streams[0]):
             self._current = 0
             yield
 
     def switch(self, index: int, mark: list[Any]) -> None:
         """Queue the thread's further work on one of the streams, behind `mark`."""
         if index != self._current:
-            self._cuda.set_stream(self._streams[index])
+            torch.cuda.set_stream(self._streams[index])
             self._current = index
         if self._awaited[index] is not mark:
             self._awaited[index] = mark
@@ -136,19 +137,20 @@ class SideStreams:
 
     def rejoin(self, meter: Meter | None = None) -> None:
         """Order the caller's stream behind these. A later call adds the stall to `meter`."""
-        caller = self._cuda.current_stream(self.device)
+        caller = torch.cuda.current_stream(self.device)
         if meter:
             self.read_stalls()
             start = caller.record_event(self._timer())
         for stream in self._streams:
             caller.wait_stream(stream)
         if meter:
-            self._unread.append((start, caller.record_event(self._timer()), meter))
+            activity.joined = caller.record_event(self._timer())
+            self._unread.append((start, activity.joined, meter))
 
     def follow(self, mark: list[Any]) -> None:
         """Order the caller's stream behind `mark`."""
         for event in mark:
-            self._cuda.current_stream(self.device).wait_event(event)
+            torch.cuda.current_stream(self.device).wait_event(event)
 
     def read_stalls(self) -> None:
         """Add the stalls that the card has passed to their meters."""
@@ -158,7 +160,7 @@ class SideStreams:
             self._spare += start, end
 
     def _timer(self) -> Any:
-        return self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
+        return self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
 
 
 @dataclass
@@ -213,6 +215,12 @@ class ThreadExecutor:
     @property
     def is_idle(self) -> bool:
         return self._failure is None and not self._jobs.unfinished_tasks
+
+    def reserve(self, plan: Plan) -> None:
+        if self._side:
+            self._jobs.join()
+            with self._side.entered():
+                self.pipeline.reserve(plan)
 
     def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
         started, job = time.perf_counter(), Job(plan, data, residue)
@@ -285,6 +293,10 @@ class StreamExecutor:
         self.pipeline = Pipeline(link, side.device, side.count, side.switch)
         self.is_idle = True
         self._side = side
+
+    def reserve(self, plan: Plan) -> None:
+        with self._side.entered():
+            self.pipeline.reserve(plan)
 
     def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
         if plan.hops:

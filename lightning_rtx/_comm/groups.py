@@ -1,4 +1,4 @@
-"""Make the process groups that carry gradients, with the scheduling that suits each backend."""
+"""Make the ring's process groups, with the scheduling that suits each backend, and abort them."""
 
 import contextlib
 import os
@@ -6,10 +6,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from lightning_rtx._comm.cards import start_thread, wait_for_cards
 from lightning_rtx._comm.timeouts import duration
 from lightning_rtx._compat import distributed as c10d
+
+_ABORT_SECONDS = 5.0
 
 
 def usable_backend(backend: str) -> str:
@@ -30,6 +34,8 @@ def new_group(timeout: float, subgroups: Sequence[Sequence[int]] | None = None) 
     """Make a group of all ranks, or this rank's one of `subgroups`. All ranks call this."""
     is_nccl, limit = "nccl" in dist.get_backend_config(), duration(timeout)
     order_nccl_launches()
+    if is_nccl:  # it may split the default communicator, which must have nothing under way
+        wait_for_cards()
     # At normal priority, transfers would queue behind backward's kernels.
     options = c10d.high_priority_nccl(limit) if is_nccl else None
     with contextlib.nullcontext() if is_nccl else _starting_batch_threads():
@@ -37,6 +43,25 @@ def new_group(timeout: float, subgroups: Sequence[Sequence[int]] | None = None) 
             return dist.new_group(timeout=limit, pg_options=options)
         lists = [list(ranks) for ranks in subgroups]
         return dist.new_subgroups_by_enumeration(lists, limit, pg_options=options)[0]
+
+
+def new_host_group(timeout: float) -> Any:
+    """Make a gloo group of all ranks, beside an NCCL one. All ranks call this."""
+    with _starting_batch_threads():
+        return dist.new_group(timeout=duration(timeout), backend="gloo")
+
+
+def abort_nccl(groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
+    """End these groups and their transfers, whose kernels would otherwise spin for ever.
+
+    An abort can itself hang, so it is given up after a few seconds.
+    """
+
+    def abort() -> None:
+        c10d.abort_groups(groups)
+        wait_for_cards()  # after which the transfers' buffers may be freed
+
+    start_thread("rtx-abort", device, abort)[0].join(_ABORT_SECONDS)
 
 
 @contextlib.contextmanager

@@ -134,15 +134,13 @@ class HierarchicalReduce:
         ]
 
     def plans(self, pieces: Sequence[Piece], dtype: torch.dtype) -> list[Plan]:
-        """Make each stage's plan for pieces that lie end to end in one buffer."""
-        return [
-            route.planner.plan(
-                [layout_on(stage, *piece, self._rank, self._degree) for piece in pieces],
-                dtype,
-                stage.part,
-            )
-            for stage, route in zip(self._stages, self._routes, strict=True)
-        ]
+        """Make each stage's plan and its buffers, for pieces that lie end to end in one tensor."""
+        plans = []
+        for stage, route in zip(self._stages, self._routes, strict=True):
+            layouts = [layout_on(stage, *piece, self._rank, self._degree) for piece in pieces]
+            plans.append(route.planner.plan(layouts, dtype, stage.part))
+            route.executor.reserve(plans[-1])
+        return plans
 
     def submit(
         self,

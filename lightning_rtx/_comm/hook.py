@@ -3,9 +3,12 @@
 DDP inspects the hook's annotations, so this file must not postpone them.
 """
 
+import gc
+import threading
 import time
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -25,15 +28,21 @@ from lightning_rtx._comm.progress import activity
 from lightning_rtx._comm.tensors import as_real, describe
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._compat.autograd import optimizers_in_backward
-from lightning_rtx._errors import ConfigError
+from lightning_rtx._errors import ConfigError, RingError
 
 if TYPE_CHECKING:
     from lightning_rtx._comm.engine import RingEngine
 
 Hook = Callable[[dist.GradBucket], "Future[Tensor]"]
+_Start = Callable[[], None]
+"""Starts a bucket's exchange, and allocates nothing on a card."""
 
 _reducers: "weakref.WeakKeyDictionary[DistributedDataParallel, weakref.ref[BucketReducer]]"
 _reducers = weakref.WeakKeyDictionary()
+
+
+class RingOutOfMemoryError(RingError, torch.OutOfMemoryError):
+    """A card has no room for the ring's buffers, although backward has freed its activations."""
 
 
 def attach(
@@ -163,8 +172,8 @@ class BucketReducer:
         self._layouts = dict(zip(map(id, parameters), layouts, strict=True))
         self._names = {id(p): f"{number}.{name}" for name, p in model.module.named_parameters()}
         self._plans: PlanCache[tuple[list[Plan], Tensor | None]] = PlanCache(len(parameters))
-        self._held: list[Callable[[], None]] = []
-        """Without overlap, these calls start the exchanges once the last bucket has come."""
+        self._held: deque[Callable[[], _Start]] = deque()
+        """These prepare the exchanges that have not begun, for want of overlap or of memory."""
         self._stages: HierarchicalReduce | None = None
         if hierarchy:
             size, in_flight = hierarchy
@@ -194,22 +203,50 @@ class BucketReducer:
         if engine.world_size == 1:
             return future
         if buffer.is_sparse:
-            self._held.append(partial(engine.backend_mean, buffer))
+            self._held.append(lambda: partial(engine.backend_mean, buffer))
         else:
-            self._held.append(self._prepare(bucket, buffer))
+            self._held.append(partial(self._prepare, bucket.index(), bucket.parameters(), buffer))
         self._owner.meter.host_seconds += time.perf_counter() - started
-        if engine.config.overlap or bucket.is_last():
-            held, self._held = self._held, []
-            for submit in held:
-                submit()
+        if bucket.is_last():
+            self._start_the_rest()
+        elif engine.config.overlap:
+            self._start_held()
         if bucket.is_last() and self._stages:
             self._stages.drain()
         elif bucket.is_last():
             engine.route(self._device).executor.join()
         return future
 
+    def _start_held(self) -> torch.OutOfMemoryError | None:
+        """Start exchanges in their order, until the card has no room for one. Give that error.
+
+        The ring's buffers grow in the first steps, while activations fill the card. Backward frees
+        those as it goes, so a bucket that has to wait costs only some overlap.
+        """
+        while self._held:
+            started = time.perf_counter()
+            try:
+                start = self._held[0]()
+            except torch.OutOfMemoryError as error:
+                return error.with_traceback(None)
+            self._owner.meter.host_seconds += time.perf_counter() - started
+            self._held.popleft()
+            start()
+        return None
+
+    def _start_the_rest(self) -> None:
+        if self._start_held():
+            gc.collect()
+        if error := self._start_held():
+            raise RingOutOfMemoryError(
+                "The card has no room for the ring's buffers, even at the end of backward, so a "
+                "smaller batch would not help. Lower ring.buffer_size or ring.streams, turn "
+                f"ring.error_feedback off, or turn on sharding or offload. torch said: {error}"
+            )
+
     def _begin_backward(self) -> None:
-        self._held = []  # left by a backward that raised
+        activity.backward_thread = threading.get_ident()
+        self._held.clear()  # left by a backward that raised
         activity.begin_exchange(self._members)
         if self.on_first_use:
             self.on_first_use()
@@ -222,14 +259,12 @@ class BucketReducer:
                 stacklevel=1,
             )
 
-    def _prepare(self, bucket: dist.GradBucket, buffer: Tensor) -> Callable[[], None]:
-        """Give the call that starts a dense bucket's exchange."""
-        flat, parameters = as_real(buffer).view(-1), bucket.parameters()
+    def _prepare(self, index: int, parameters: list[Tensor], buffer: Tensor) -> _Start:
+        """Allocate all that a dense bucket's exchange needs. If that fails, it may be repeated."""
+        flat = as_real(buffer).view(-1)
         # DDP rebuilds its buckets, so an index says nothing about the contents.
         contents = tuple(map(id, parameters))
-        plans, residue = self._plans.get(
-            contents, lambda: self._plan(contents, flat), bucket.index()
-        )
+        plans, residue = self._plans.get(contents, lambda: self._plan(contents, flat), index)
         if residue is not None:
             self._feed_residuals(parameters, flat, residue)
         if self._stages:
@@ -245,7 +280,8 @@ class BucketReducer:
                 rows = layout.numel // (1 if layout.numel % layout.width else layout.width)
                 pieces += self._stages.pieces(layout, rows)
             return self._stages.plans(pieces, flat.dtype), None
-        plan = self._engine.route(self._device).planner.plan(layouts, flat.dtype)
+        route = self._engine.route(self._device)
+        route.executor.reserve(plan := route.planner.plan(layouts, flat.dtype))
         has_residue = plan.is_lossy and self._engine.config.error_feedback
         return [plan], torch.empty_like(flat) if has_residue else None
 

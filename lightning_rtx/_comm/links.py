@@ -39,6 +39,9 @@ class Arena:
 class Link(Protocol):
     """Carries hops. They are posted, awaited and released in their order."""
 
+    def reserve(self, plan: Plan, slot: int) -> None:
+        """Allocate what the plan's hops need of a card's memory in that slot."""
+
     def open(self, plan: Plan, data: Tensor | None) -> None:
         """Begin an exchange. `data` is the gradients' bytes, if hops may arrive straight there."""
 
@@ -67,6 +70,9 @@ class CollectiveLink:
         self._is_nccl = comm.backends[device.type] == "nccl"
         self._arena = Arena(device, pinned=pinned)
         self._posted: deque[tuple[list[dist.Work], Tensor]] = deque()
+
+    def reserve(self, plan: Plan, slot: int) -> None:
+        self._arena.get(slot, plan.incoming_bytes)
 
     def open(self, plan: Plan, data: Tensor | None) -> None:
         self._is_direct, self._nbytes, self._data = plan.is_direct, plan.incoming_bytes, data
@@ -136,6 +142,9 @@ class PointToPointLink:
         self._receives: deque[tuple[_Transfers, Tensor, int]] = deque()
         self._sends: deque[_Transfers] = deque()
 
+    def reserve(self, plan: Plan, slot: int) -> None:
+        """Do nothing, since its buffers are the host's."""
+
     def open(self, plan: Plan, data: Tensor | None) -> None:
         self._tag, self._nbytes, self._data = plan.tag, plan.incoming_bytes, data
         self._expected = deque(plan.hops)
@@ -188,6 +197,9 @@ class StagedLink:
         self._host = host
         self._staged, self._arena = Arena(_CPU, pinned=device.type == "cuda"), Arena(device)
         self._slots: deque[int] = deque()
+
+    def reserve(self, plan: Plan, slot: int) -> None:
+        self._arena.get(slot, plan.incoming_bytes)
 
     def open(self, plan: Plan, data: Tensor | None) -> None:
         self._host.open(plan, None)

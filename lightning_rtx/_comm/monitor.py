@@ -77,9 +77,9 @@ class Monitor:
         """Since when each rank has not answered, during the wait that is under way."""
         self._wake, self._over, self._lock = threading.Event(), threading.Event(), threading.Lock()
         self._explaining = threading.Lock()
-        self._pid, watched = os.getpid(), threading.get_ident()
+        self._pid, self._watched = os.getpid(), threading.get_ident()
         self._talker = threading.Thread(target=self._talk, name="rtx-store", daemon=True)
-        self._watcher = threading.Thread(None, self._watch, "rtx-watch", (watched,), daemon=True)
+        self._watcher = threading.Thread(target=self._watch, name="rtx-watch", daemon=True)
         self._open.append(self)
         explainers[self] = None
         # Unlike `atexit`, this also runs in a rank that `multiprocessing` has started.
@@ -193,9 +193,11 @@ class Monitor:
 
     # The thread that watches
 
-    def _watch(self, thread: int) -> None:
+    def _watch(self) -> None:
         last, since, next_survey = None, 0.0, 0.0
-        while not self._over.wait(_WATCH_SECONDS) and (seen := waits.sample(thread)):
+        while not self._over.wait(_WATCH_SECONDS):
+            if (seen := waits.sample(self._watched, activity.backward_thread)) is None:
+                return
             now, key = time.monotonic(), (seen.key, self._exchanges(), self._collectives())
             if key != last:
                 last, since, next_survey = key, now, now + diagnosis.STUCK_SECONDS
@@ -207,22 +209,28 @@ class Monitor:
                 continue
             if not self.cause:
                 self._look_into(seen, now - since)
-            elif self.cause.is_dead and seen.wait:  # in a group that may have a long timeout
-                _abort_groups()
+            if self.cause and not self.cause.is_deadlock:
+                self._end_wait(self.cause)
             next_survey = time.monotonic() + diagnosis.STUCK_SECONDS
 
     def _look_into(self, seen: waits.Sample, seconds: float) -> None:
         statuses, silent = self._survey()
         now = time.monotonic()
-        self._silent = {rank: self._silent.get(rank, now) for rank in silent if seen.wait}
-        # A framework's own group may have a far longer timeout.
-        dead = [rank for rank, since in self._silent.items() if now - since > self.comm.timeout]
-        if cause := diagnosis.first_cause(statuses, dead) if dead else diagnosis.deadlock(statuses):
-            self._propose(cause)
-            return
+        has_failed = any(status.error for status in statuses.values())
         # Over NCCL the host waits wherever it next needs a value from the card.
         is_ahead = any(s.exchanges < statuses[self.rank].exchanges for s in statuses.values())
-        wait = seen.wait or (is_ahead and "the exchange of gradients")
+        is_held = is_ahead or ((silent or has_failed) and activity.is_card_waiting())
+        wait = seen.wait or (waits.EXCHANGE if is_held else None)
+        self._silent = {rank: self._silent.get(rank, now) for rank in silent if wait}
+        # A framework's own group may have a far longer timeout.
+        dead = [rank for rank, since in self._silent.items() if now - since > self.comm.timeout]
+        if dead or (has_failed and self._is_held_by_nccl(seen)):
+            cause = diagnosis.first_cause(statuses, dead)
+        else:
+            cause = diagnosis.deadlock(statuses)
+        if cause:
+            self._propose(cause)
+            return
         if wait and seconds >= NOTICE_SECONDS and wait + seen.place not in self._said:
             self._said.add(wait + seen.place)
             awaited = " and for ".join(diagnosis.awaited(self.rank, statuses, silent))
@@ -230,6 +238,28 @@ class Monitor:
                 "lightning-rtx: rank %d has waited %.0f s in %s at %s%s.",
                 *(self.rank, seconds, wait, seen.place, awaited and f", for {awaited}"),
             )
+
+    def _is_held_by_nccl(self, seen: waits.Sample) -> bool:
+        """Whether this rank waits in a step, where NCCL would not notice that a peer has gone."""
+        if "nccl" not in self.comm.backends.values():
+            return False
+        return seen.is_in_step if seen.wait else activity.is_card_waiting()
+
+    def _end_wait(self, cause: Cause) -> None:
+        """End a wait for a rank that has failed, or has been silent for the whole timeout."""
+        seen = waits.sample(self._watched, activity.backward_thread)
+        if seen is None or self._over.is_set():
+            return
+        is_nccl = "nccl" in self.comm.backends.values()
+        if cause.is_dead and seen.wait and not is_nccl:  # in a group that may have a long timeout
+            _abort_groups()
+        elif self._is_held_by_nccl(seen) or (cause.is_dead and seen.wait):
+            # An aborted NCCL transfer ends without an error, and the script would go on with wrong
+            # values. So this ends the process, as NCCL's own watchdog does.
+            _log.error("lightning-rtx: %s This process ends.", self._describe(cause))
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+            os._exit(1)
 
     # Failures
 
@@ -302,7 +332,7 @@ class Monitor:
 
 
 def _abort_groups() -> None:
-    """Fail whatever waits in a gloo group. Over NCCL, the wait lasts until the timeout."""
+    """Fail whatever waits in a gloo group."""
     for group in [*ring_groups, dist.group.WORLD]:
         if group is not None and c10d.is_alive(group):
             Communicator.of(group).abort()

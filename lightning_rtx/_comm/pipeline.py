@@ -70,6 +70,14 @@ class Pipeline:
         self._outgoing = Arena(device)
         self._first_slot = 0
 
+    def reserve(self, plan: Plan) -> None:
+        """Grow the buffers to fit a plan, each on its slot's stream. No job may be running."""
+        for slot in range(self._streams):
+            if self._enter:
+                self._enter(slot, [])
+            self._outgoing.get(slot, plan.outgoing_bytes)
+            self._link.reserve(plan, slot)
+
     @torch.inference_mode()  # the one mode in which any caller's tensor may be written
     def run(self, job: Job, upcoming: Callable[[], Job | None] | None = None) -> None:
         """Exchange a buffer. If the link's waits block, `upcoming` gives the next job, if any."""

@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import torch.distributed as dist
 
@@ -22,6 +23,14 @@ class Activity:
         """The backward passes in which those members have exchanged gradients."""
         self.before_batch = 0
         self.is_in_batch = False
+        self.backward_thread: int | None = None
+        """The thread that last ran our hooks. For a card, autograd has one of its own."""
+        self.joined: Any = None
+        """Over NCCL, the event that follows the latest exchange on the training stream."""
+
+    def is_card_waiting(self) -> bool:
+        """Whether the card has yet to finish an exchange that the host has queued and left."""
+        return self.joined is not None and not self.joined.query()
 
     def on_default_group(self) -> int:
         # gloo also counts sends, of which a ring gives each rank a different number.

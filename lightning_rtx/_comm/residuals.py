@@ -45,6 +45,9 @@ class Residuals:
     @torch.no_grad()
     def feed(self, named: Sequence[tuple[str, Tensor]], bucket: Tensor, residue: Tensor) -> None:
         """Add the residuals to a bucket, whose exchange will leave the new ones in `residue`."""
+        for name, _ in named:  # first, so that running out of memory leaves the bucket as it was
+            if name in self.kept:
+                self.kept[name] = self.kept[name].to(bucket)
         sizes = [parameter.numel() * (1 + parameter.is_complex()) for _, parameter in named]
         due: dict[float, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for (name, parameter), part, new in zip(
@@ -53,9 +56,8 @@ class Residuals:
             fed = 0.0
             if parameter in self._pending:  # a second exchange in one step
                 _, earlier, fed, _ = self._pending[parameter]
-                part += earlier.nan_to_num(0.0, 0.0, 0.0)
+                part += earlier.nan_to_num_(0.0, 0.0, 0.0)
             if name in self.kept and self.kept[name].shape == part.shape:
-                self.kept[name] = self.kept[name].to(part)
                 due[self._unit - fed].append((part, self.kept[name]))
             self._pending[parameter] = _Pending(name, new, self._unit, self._multiplier)
         for times, pairs in due.items():

@@ -1,28 +1,25 @@
 """Try a link before it carries a gradient: on some GeForce set-ups it hangs, or delivers zeros."""
 
-import contextlib
 import dataclasses
-import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_rtx._comm import tiling
+from lightning_rtx._comm.cards import start_thread, wait_for_cards
 from lightning_rtx._comm.codecs.wire import SIDE, Codec
 from lightning_rtx._comm.communicator import Communicator, wrong_data
 from lightning_rtx._comm.executors import Executor
+from lightning_rtx._comm.groups import abort_nccl
 from lightning_rtx._comm.plan import ExchangePlanner
 from lightning_rtx._comm.roll_call import RollCall
-from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._errors import AgreedRingError, RingError
 
 HANG_SECONDS = 45.0
 """Counted from the arrival of the last rank. It includes the time in which NCCL connects."""
-_ABORT_SECONDS = 5.0
 _PASSED, _RING_WRONG, _BACKEND_WRONG = b"P", b"R", b"B"
 
 _checks: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
@@ -90,9 +87,11 @@ def unless_hung(comm: Communicator, device: torch.device, transfers: Callable[[]
     if comm.size == 1:
         transfers()
         return
+    # Over NCCL, DDP returns with its broadcast of all weights only queued, and ours would follow.
+    wait_for_cards()
     number = _checks[comm.group] = _checks.get(comm.group, 0) + 1
     roll_call = RollCall(comm.group, f"check {number}", comm.rank, comm.size)
-    thread, outcome = _start(device, transfers)
+    thread, outcome = start_thread("rtx-check", device, transfers)
     try:
         while thread.is_alive() and roll_call.absent != []:
             thread.join(0.1)
@@ -103,9 +102,9 @@ def unless_hung(comm: Communicator, device: torch.device, transfers: Callable[[]
         outcome.result()
         return
     backend = comm.backends.get(device.type, "the backend")
-    if backend == "nccl":  # whose kernel would spin for ever, and keep the process from ending
+    if backend == "nccl":
         comm.is_aborted = True
-        _start(device, lambda: c10d.abort_group(comm.group))[0].join(_ABORT_SECONDS)
+        abort_nccl([comm.group], device)
     raise RingError(
         f"The link hangs: all {comm.size} ranks began the start-up check over {backend}, and it "
         f"did not end within {HANG_SECONDS:g} s. On GeForce cards the usual cause is faulty "
@@ -113,20 +112,3 @@ def unless_hung(comm: Communicator, device: torch.device, transfers: Callable[[]
         "RTXStrategy(process_group_backend='gloo'). Across machines, check the firewall, and name "
         "the interface in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME."
     )
-
-
-def _start(device: torch.device, work: Callable[[], None]) -> tuple[threading.Thread, Future[None]]:
-    """Run `work` on a thread that the process does not wait for at its exit."""
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-                work()
-            outcome.set_result(None)
-        except BaseException as error:  # raised again by `outcome.result`
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, name="rtx-check", daemon=True)
-    thread.start()
-    return thread, outcome

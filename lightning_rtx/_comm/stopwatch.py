@@ -15,12 +15,12 @@ class Stopwatch:
     """Adds up the intervals between `start` and `stop`. Either may be called again, to no effect.
 
     On a card it records events, and reads them only once the card has passed them, so the host
-    never waits. `cuda` is `torch.cuda`, or a stand-in for it.
+    never waits.
     """
 
-    def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.is_on = False
-        self._device, self._cuda = device, cuda
+        self._device = device
         self._start: Any = None
         self._laps: deque[tuple[Any, Any]] = deque(maxlen=_MOST_LAPS)
         self._steps: deque[tuple[list[tuple[Any, Any]], float]] = deque(maxlen=4)
@@ -62,5 +62,5 @@ class Stopwatch:
     def _now(self) -> Any:
         if self._device.type != "cuda":
             return time.perf_counter()
-        stream = self._cuda.current_stream(self._device)
-        return stream.record_event(self._cuda.Event(enable_timing=True))
+        stream = torch.cuda.current_stream(self._device)
+        return stream.record_event(torch.cuda.Event(enable_timing=True))

@@ -1,6 +1,6 @@
 """The private names of c10d and of DDP that the exchange of gradients needs."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -67,9 +67,20 @@ def is_alive(group: dist.ProcessGroup) -> bool:
 
 
 @uses(_C10D, "_abort_process_group")
-def abort_group(group: dist.ProcessGroup) -> None:
-    """Destroy an NCCL group without waiting for its transfers."""
-    dist.distributed_c10d._abort_process_group(group)
+@uses(_GROUP, "_get_backend")
+@uses(f"{_C10D}._abort_process_group", "_group_start", "_group_end")
+def abort_groups(groups: Sequence[dist.ProcessGroup]) -> None:
+    """Destroy NCCL groups without waiting for their transfers.
+
+    They are aborted in one NCCL group call. One by one, their aborts may wait for each other.
+    """
+    backend: Any = groups[0]._get_backend(torch.device("cuda"))
+    backend._group_start()
+    try:
+        for group in groups:
+            dist.distributed_c10d._abort_process_group(group)
+    finally:
+        backend._group_end()
 
 
 @uses(_DDP, "_ddp_params_and_buffers_to_ignore")

@@ -43,6 +43,7 @@ group_backend = Private("_get_process_group_backend", *_DDP, *_FABRIC_DDP)
 timeout = Private("_timeout", *_DDP, *_FABRIC_DDP)
 
 comm_hook = Private("_ddp_comm_hook", *_DDP)
+setup_model = Private("_setup_model", *_DDP)
 start_method = Private("_start_method", *_DDP)
 launcher = Private("_launcher", *_DDP)
 configure_launcher = Private("_configure_launcher", *_DDP)

@@ -189,8 +189,7 @@ class FabricStrategy(StrategyBase, _Base):
             return loop.prepare_lazily(module, module, given, call, self._accumulation, Path())
 
         def wrap(keywords: dict[str, Any]) -> nn.Module:
-            with self._with_ddp_kwargs(keywords):
-                made.append(super(FabricStrategy, self).setup_module(module))
+            made.append(self._make_ddp(module, keywords))
             return made[0]
 
         self._session.prepare_model(module, given, wrap)

@@ -255,15 +255,14 @@ class StrategyBase:
             self.config, **{name: self._given.get(name) for name in _HOOK_ARGUMENTS}
         )
 
-    @contextlib.contextmanager
-    def _with_ddp_kwargs(self, keywords: dict[str, Any]) -> Iterator[None]:
-        """Let the stock strategy make its DDP with these, in place of the user's alone."""
-        given = private.ddp_kwargs(self)
-        private.ddp_kwargs.set(self, keywords)
-        try:
-            yield
-        finally:
-            private.ddp_kwargs.set(self, given)
+    def _make_ddp(self: Any, module: Module, keywords: dict[str, Any]) -> DistributedDataParallel:
+        """Make DDP on the current stream.
+
+        Lightning makes it on a new one. DDP's hooks then run there, and nothing orders them behind
+        the optimizer's step unless autograd hands them a gradient.
+        """
+        cards = None if self.root_device.type == "cpu" else [self.root_device.index]
+        return DistributedDataParallel(module, device_ids=cards, **keywords)
 
     def _world(self: Any) -> World:
         return World(self.world_size, self.num_processes, self.root_device)

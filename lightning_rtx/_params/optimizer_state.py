@@ -1,6 +1,6 @@
 """Keep this rank's rows of an optimizer's state where it steps, and save and load it whole."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,14 +25,18 @@ class OptimizerStates:
         """The parameters of the run's models that no optimizer has named yet."""
         self._masters, self._world = masters, world
 
-    def admit(self, optimizer: Optimizer) -> None:
-        """Keep only this rank's shards of the masters and the state of its new parameters."""
+    def admit(self, optimizer: Optimizer, check: Callable[[], None] = lambda: None) -> None:
+        """Keep only this rank's shards of the masters and the state of its new parameters.
+
+        `check` is called once the shards are known, and before any is copied.
+        """
         groups = {p: group for group in optimizer.param_groups for p in group["params"]}
         if not (new := [p for p in groups if p in self.unadmitted]):
             return
         self.unadmitted.difference_update(new)
         partition = self._masters.partition
         partition.admit(whole := [p for p in new if not partition.is_sharded(p)])
+        check()
         self._masters.cut(whole)
         for parameter in new:
             if state := self._cut(parameter, optimizer.state.pop(parameter, {}), is_shard=False):

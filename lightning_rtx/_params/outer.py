@@ -16,6 +16,7 @@ from lightning_rtx._comm import PlanCache, Workers, tiling
 from lightning_rtx._comm.executors import Exchange
 from lightning_rtx._comm.plan import Plan
 from lightning_rtx._config import LocalStepsConfig
+from lightning_rtx._params.host_memory import allocated_bytes, check_host_memory
 from lightning_rtx._params.masters import Masters
 from lightning_rtx._params.partition import buckets_of
 from lightning_rtx._params.turns import MOST_ELEMENTS, Piece, deal
@@ -55,6 +56,20 @@ class OuterOptimizer:
         self._route = self._ring.route(device) if self._ring else None
         self._states: list[_State] = []
         self._plans: PlanCache[Plan] = PlanCache(_KEPT_PLANS)
+
+    def check_host_memory(self, parameters: Sequence[Tensor]) -> None:
+        """Raise on all ranks if a machine has no room for the state of these parameters."""
+        needed = 0.0
+        if self._ring:
+            is_pinned = self._device.type == "cuda"
+            sizes = [self._masters.shape_of(p).numel() * _dtype_of(p).itemsize for p in parameters]
+            copies = 3 if self._ring.config.error_feedback else 2
+            needed = copies * sum(allocated_bytes(size, is_pinned=is_pinned) for size in sizes)
+            # Each turn that is on its way has a copy, which rounding may double.
+            turns = min(self._config.delay + 1, self._config.every)
+            needed += (2 if is_pinned else 1) * sum(sizes) * turns / self._config.every
+        remedy = "On one machine, each rank is a worker and holds all the state."
+        check_host_memory("local_steps.enable", needed, self._workers.world, remedy)
 
     def add(self, parameters: Sequence[Tensor], saved: Sequence[Mapping[str, Tensor]]) -> None:
         """Take parameters on which all workers agree, each with its part of a `state_dict`."""
@@ -136,7 +151,7 @@ class OuterOptimizer:
         return Turn(buckets, sent, self._route.executor.start(task))
 
     def _dtype_of(self, piece: Piece) -> torch.dtype:
-        return torch.promote_types(self.parameters[piece.number].dtype.to_real(), torch.float32)
+        return _dtype_of(self.parameters[piece.number])
 
     def _plan(self, bucket: Sequence[Piece], sent: Mapping[Piece, Tensor]) -> Plan:
         assert self._ring is not None
@@ -223,3 +238,8 @@ class OuterOptimizer:
             if is_one_model:
                 saved[parameter]["offset"] = state.shared - self._masters.read(parameter).cpu()
         return saved
+
+
+def _dtype_of(parameter: Tensor) -> torch.dtype:
+    """The type in which a parameter's changes travel, and its state is kept."""
+    return torch.promote_types(parameter.dtype.to_real(), torch.float32)

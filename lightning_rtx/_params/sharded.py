@@ -48,9 +48,10 @@ class ShardedModels:
         in_flight = config.grad_comm_stream_num
         reduce = HierarchicalReduce(engine, stages, group.degree, self._device, in_flight)
         self._reducer, self._world = ShardReducer(engine, reduce, group), world
+        engine.open_host_group()
         self._scheduler = CommScheduler(
             self,
-            partial(engine.comm.gather, device=self._device),
+            partial(engine.host_comm.gather, device=self._device),
             config.param_comm_stream_num * config.enable_overlap,
         )
         self.unsharder = (

@@ -22,7 +22,7 @@ from lightning_rtx._params.partition import buckets_of
 from lightning_rtx._step.gradients import checksum, multiply, parameters_of
 from lightning_rtx._step.optimizers import is_from_torch
 
-_PIECES, _LEAST_PIECE = 16, 1 << 17
+PIECES, _LEAST_PIECE = 16, 1 << 17
 
 
 class Weights(Protocol):
@@ -99,7 +99,7 @@ class Stepper:
         rest = [p for p in parameters if p not in bucketed and p.grad is not None]
         least = total = sum(map(Tensor.numel, rest))
         if self._masters.low_precision or self._masters.offloads:
-            least = max(total // _PIECES, _LEAST_PIECE)
+            least = max(total // PIECES, _LEAST_PIECE)
         yield from ((bucket, [bucket]) for bucket in buckets)
         yield from ((piece, []) for piece in buckets_of(rest, Tensor.numel, least))
         if not (buckets or rest):  # a scheduler warns unless it has seen a step

@@ -220,9 +220,7 @@ class ParameterStore:
 
     def _admit(self, optimizer: Optimizer) -> None:
         self._check_groups(optimizer)
-        self._states.admit(optimizer)
-        if self.masters.offloads:
-            check_offload(optimizer, self.masters, self._world)
+        self._states.admit(optimizer, lambda: check_offload(optimizer, self.masters, self._world))
 
     def _check_groups(self, optimizer: Optimizer) -> None:
         if (stage := self.layout.stage) and (parameters := parameters_of(optimizer)):

@@ -1,5 +1,6 @@
 """Scale and weigh each loss, and record its backward pass in the gradients' states."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -138,9 +139,14 @@ class BackwardPasses:
                 record.loss = sum(sums[1:], sums[0]) * weight
         entered: set[int] = set()
 
-        def enter(_: Tensor) -> None:
+        def enter(gradient: Tensor | None) -> None:
             if (backward := autograd.backward_id()) not in entered:
                 entered.add(backward)
+                activity.backward_thread = threading.get_ident()
+                if not weight and gradient is not None and gradient.is_cuda:
+                    # DDP's hooks run on the stream on which it was made. Autograd orders that
+                    # behind this one only with a gradient, and an empty loss gives none.
+                    torch.cuda.current_stream(gradient.device).synchronize()
                 self._begin_backward(record.copy(), micro_batch, multiplier, observer)
 
         for loss in scaled:
@@ -270,7 +276,11 @@ class BackwardPasses:
         comm: Communicator | None = None,
         device: torch.device | None = None,
     ) -> list[list[float]]:
+        """All-gather numbers that the host knows, by default over all ranks that agree on steps."""
+        comm, ring = comm or self.models.comm, self.models.ring
+        if ring is not None and comm is ring.comm:
+            comm = ring.host_comm
         parameter = next(self.models.parameters(), None)
         device = device or (self.models.world.device if parameter is None else parameter.device)
-        nothing = torch.zeros(0, dtype=torch.float64, device=device)
-        return (comm or self.models.comm).all_gather_numbers(nothing, numbers)
+        nothing = torch.zeros(0, dtype=torch.float64, device=comm.comm_device(device))
+        return comm.all_gather_numbers(nothing, numbers)

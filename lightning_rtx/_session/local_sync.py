@@ -106,6 +106,8 @@ class LocalSync(DDPSync):
                     "SyncBatchNorm over all ranks cannot be used with local_steps, under which the "
                     "workers have different weights. Use BatchNorm, or give it a machine's group."
                 )
+        trained = [p for p in model.module.parameters() if p.requires_grad and p not in self._names]
+        self._outer.check_host_memory(trained)
         for name, parameter in model.module.named_parameters(str(len(self._models) - 1)):
             if id(parameter) not in self.local_parameters:
                 self._names.setdefault(parameter, name)

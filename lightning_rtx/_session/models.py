@@ -27,6 +27,7 @@ from lightning_rtx._comm import (
     close_at_exit,
     parameter_facts,
     timeout_for,
+    wait_for_cards,
 )
 from lightning_rtx._comm.timeouts import START_SECONDS
 from lightning_rtx._compat.modules import outside_compiled_code
@@ -209,7 +210,10 @@ class Models:
         # Without DDP, buckets always fill in the order of backward.
         given = {**ddp_kwargs, "find_unused_parameters": None} if layout.stage > 1 else ddp_kwargs
         keywords = ddp_arguments(config, given, model, self.world.device, self.world.size or 1)
+        # A front end may make DDP on a stream of its own, and order nothing against that.
+        wait_for_cards()
         wrapper = model if layout.stage > 1 else wrap(keywords)
+        wait_for_cards()
         if isinstance(wrapper, DistributedDataParallel):
             if wrapper.process_group is not Communicator.of().group:
                 self.group = wrapper.process_group

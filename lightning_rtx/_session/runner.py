@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_rtx._comm import activity
+from lightning_rtx._comm import activity, wait_for_cards
 from lightning_rtx._compat import autograd
 from lightning_rtx._data import splitting
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._data.sampler import UnevenSampler
-from lightning_rtx._errors import AgreedError, ElasticityConfigError
+from lightning_rtx._errors import AgreedError, ElasticityConfigError, RingError
 from lightning_rtx._session.backward import InVainError
 from lightning_rtx._session.reducer import Reducer
 from lightning_rtx._step import merging
@@ -181,7 +181,8 @@ class Runner:
                 # With several models, a rank that fails could not tell the order of their buckets.
                 results = self._train(batches, closes_step, overlaps=len(reducers) < 2)
             except torch.OutOfMemoryError as error:
-                if votes:  # the others have gone on
+                # After a vote the others have gone on. The ring's buffers do not depend on a batch.
+                if votes or isinstance(error, RingError):
                     raise
                 traceback.clear_frames(error.__traceback__)  # which hold the activations
                 failure = _Failure(error, self._obstacle)
@@ -224,6 +225,7 @@ class Runner:
 
     def _free_memory(self) -> None:
         self._collectives = None
+        wait_for_cards()  # autograd has not joined the streams of a backward that has failed
         gc.collect()
         torch.cuda.empty_cache()
         if self._failed_size > 1:

@@ -9,6 +9,7 @@ Which branch a tile takes depends on its place in a bucket, and the bits must no
 reduction here is over integers, and the kernel is compiled without fused multiply-adds.
 
 The loops use `while`, since Triton's interpreter cannot take an argument as the end of a `range`.
+The functions pass their many values one by one, since Triton 3.2 takes no tuple as an argument.
 """
 
 from functools import partial
@@ -225,9 +226,15 @@ def _send(
 
 
 @triton.jit
-def _term(wire: tl.tensor, tile: tl.tensor, dtype: tl.constexpr, CODEC: tl.constexpr) -> tl.tensor:
+def _term(
+    wire: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    limit: tl.tensor,
+    dtype: tl.constexpr,
+    CODEC: tl.constexpr,
+) -> tl.tensor:
     """Read a peer's version of a tile, in at least fp32."""
-    rows, cols, limit = tile
     if CODEC == _EXACT:
         packed, inside, _ = _places(rows, cols, CODEC)
         values = _upcast(tl.load(wire.to(tl.pointer_type(dtype)) + packed, inside, 0))
@@ -241,14 +248,19 @@ def _pass(
     own: tl.tensor,
     old: tl.tensor,
     new: tl.tensor,
-    tile: tl.tensor,
-    mix: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    limit: tl.tensor,
+    of_wire: tl.tensor,
+    of_local: tl.tensor,
+    divisor: tl.tensor,
+    peers: tl.tensor,
+    place: tl.tensor,
+    pitch: tl.tensor,
     OP: tl.constexpr,
     CODEC: tl.constexpr,
 ) -> None:
     """Run a pass over a tile of this very codec. `own` holds the addresses of its gradients."""
-    rows, cols, limit = tile
-    of_wire, of_local, divisor, peers, place, pitch = mix
     dtype: tl.constexpr = own.dtype.element_ty
     line = tl.arange(0, _SIDE)
     inside = (line < rows)[:, None] & (line < cols)[None, :]
@@ -262,21 +274,21 @@ def _pass(
     elif OP == _ENCODE:
         values = _upcast(tl.load(own, inside, 0))
     elif OP == _DECODE:
-        values = _term(old, tile, dtype, CODEC)
+        values = _term(old, rows, cols, limit, dtype, CODEC)
     else:
         mine = _upcast(tl.load(own, inside, 0)) * of_local
         if OP == _ACCUMULATE:
-            values = _term(old, tile, dtype, CODEC) * of_wire + mine
+            values = _term(old, rows, cols, limit, dtype, CODEC) * of_wire + mine
         else:
             values = tl.zeros_like(mine)
             peer = 0
             while peer < peers:
-                values += _term(old + peer * pitch, tile, dtype, CODEC) * of_wire
+                values += _term(old + peer * pitch, rows, cols, limit, dtype, CODEC) * of_wire
                 peer += 1
                 if peer == tl.maximum(place, 1):  # the first two may swap, with the same bits
                     values += mine
         if OP == _RESIDUE:
-            values -= _term(new, tile, dtype, CODEC) * of_target
+            values -= _term(new, rows, cols, limit, dtype, CODEC) * of_target
         elif CODEC == _EXACT:
             values = values / divisor if dtype == tl.float64 else tl.div_rn(values, divisor)
 
@@ -302,17 +314,28 @@ def _tile(
     code: tl.tensor,
     old: tl.tensor,
     new: tl.tensor,
-    tile: tl.tensor,
-    mix: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    limit: tl.tensor,
+    of_wire: tl.tensor,
+    of_local: tl.tensor,
+    divisor: tl.tensor,
+    peers: tl.tensor,
+    place: tl.tensor,
+    pitch: tl.tensor,
     OP: tl.constexpr,
     CODEC: tl.constexpr,
 ) -> None:
     line = tl.arange(0, _SIDE)
     own = data + (line.to(tl.int64) * stride)[:, None] + line[None, :]
+    # fmt: off
     if code == _EXACT:
-        _pass(own, old, new, tile, mix, OP, _EXACT)
+        _pass(own, old, new, rows, cols, limit,
+              of_wire, of_local, divisor, peers, place, pitch, OP, _EXACT)
     elif CODEC != _EXACT:
-        _pass(own, old, new, tile, mix, OP, CODEC)
+        _pass(own, old, new, rows, cols, limit,
+              of_wire, of_local, divisor, peers, place, pitch, OP, CODEC)
+    # fmt: on
 
 
 @triton.jit(do_not_specialize=["peers", "place", "pitch"], do_not_specialize_on_alignment=["data"])
@@ -336,27 +359,26 @@ def run(
     offset, stride, at = tl.load(entry), tl.load(entry + 1), tl.load(entry + 5)
     rows, cols = tl.load(entry + 2).to(tl.int32), tl.load(entry + 3).to(tl.int32)
     code = tl.load(entry + 4)  # the number of this tile's codec, which is CODEC or _EXACT
+    of_wire, of_local = tl.cast(of_wire, tl.float32), tl.cast(of_local, tl.float32)
+    divisor = tl.cast(divisor, tl.float32)
     # Rounding changes nothing in this function, and proves an alignment to the compiler.
-    mix = (
-        tl.cast(of_wire, tl.float32),
-        tl.cast(of_local, tl.float32),
-        tl.cast(divisor, tl.float32),
-        peers,
-        place,
-        tl.cast(pitch, tl.int64) // _ALIGNMENT * _ALIGNMENT,
-    )
+    pitch = tl.cast(pitch, tl.int64) // _ALIGNMENT * _ALIGNMENT
     vector: tl.constexpr = 8 * _ALIGNMENT // data.dtype.element_ty.primitive_bitwidth
     unit: tl.constexpr = 2 * _ALIGNMENT if CODEC == _INT4 else _ALIGNMENT
     address = (data + offset).to(tl.int64)
+    # fmt: off
     if (cols % unit == 0) & (at % _ALIGNMENT == 0):
-        tile, start = (rows, cols // unit * unit, limit), at // _ALIGNMENT * _ALIGNMENT
+        width, start = cols // unit * unit, at // _ALIGNMENT * _ALIGNMENT
         old, new = source + start, target + start
         if (address % _ALIGNMENT == 0) & (stride % vector == 0):
             # A hint on a value that is made before the branch would hold for the other side too.
             first = tl.multiple_of((address // _ALIGNMENT * _ALIGNMENT).to(data.dtype), _ALIGNMENT)
-            _tile(first, stride // vector * vector, code, old, new, tile, mix, OP, CODEC)
+            _tile(first, stride // vector * vector, code, old, new, rows, width, limit,
+                  of_wire, of_local, divisor, peers, place, pitch, OP, CODEC)
         else:
-            _tile(data + offset, stride, code, old, new, tile, mix, OP, CODEC)
+            _tile(data + offset, stride, code, old, new, rows, width, limit,
+                  of_wire, of_local, divisor, peers, place, pitch, OP, CODEC)
     else:
-        tile = rows, cols, limit
-        _tile(data + offset, stride, code, source + at, target + at, tile, mix, OP, CODEC)
+        _tile(data + offset, stride, code, source + at, target + at, rows, cols, limit,
+              of_wire, of_local, divisor, peers, place, pitch, OP, CODEC)
+    # fmt: on

@@ -31,6 +31,7 @@ class ElasticShard(DataLoaderShard):  # type: ignore[misc]
         super().__init__(loader.dataset, **kwargs)
         self.cursor, self.base_dataloader = cursor, loader
         self.batch_sampler = _Unskippable(cursor)
+        self._passes = 0
         self.sets_sync = True
         """False where the front end decides by itself when to step."""
 
@@ -64,6 +65,7 @@ class ElasticShard(DataLoaderShard):  # type: ignore[misc]
             yield from super().__iter__()
 
     def __iter__(self) -> Iterator[Any]:
+        self._passes = number = self._passes + 1
         try:
             for batch in self.cursor.follow(self._batches):
                 # Also a script without `accumulate` then steps once for each global batch.
@@ -71,7 +73,9 @@ class ElasticShard(DataLoaderShard):  # type: ignore[misc]
                     private.set_sync_gradients(self.gradient_state)(self.cursor.closes_step)
                 yield batch
         finally:
-            self.end()
+            # A pass that was left unfinished ends when it is collected, which may be in the next.
+            if number == self._passes:
+                self.end()
 
 
 def follow_accepted(prepared: Any, data: ElasticData) -> None:

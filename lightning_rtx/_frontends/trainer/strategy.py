@@ -245,10 +245,19 @@ class TrainerStrategy(StrategyBase, _Base):
         )
 
     def _wrap(self, keywords: dict[str, Any]) -> Module:
-        with self._with_ddp_kwargs(keywords):
+        """Let the stock strategy set its DDP up with these keywords, in place of the user's."""
+        given = private.ddp_kwargs(self)
+        private.ddp_kwargs.set(self, keywords)
+        try:
             super().configure_ddp()
+        finally:
+            private.ddp_kwargs.set(self, given)
         assert self.model is not None
         return self.model
+
+    @private.setup_model.override
+    def _set_model_up(self, model: Module) -> Module:
+        return self._make_ddp(model, private.ddp_kwargs(self))
 
     def process_dataloader(self, dataloader: object) -> object:
         """With the training loader, the accumulation and the plan are final."""
