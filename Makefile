@@ -7,13 +7,16 @@ unexport PYTHONDONTWRITEBYTECODE
 # Each worker has its own ranks. With 0, the tests run in pytest's own process.
 WORKERS ?= 2
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
+SIMCARD := PATH="$(abspath $(BIN)):$$PATH" tests/simcard/run
 QUICK := not gpu and not triton and not slow
 OLDEST ?= .venv-oldest
 OLDEST_TESTS := tests/local_steps tests/step tests/front_ends tests/run tests/trainer \
 	tests/elastic tests/drop_in tests/durability/test_resume.py tests/durability/test_signals.py \
-	tests/ring/test_hook.py tests/ring/test_error_feedback.py tests/package/test_private_names.py
+	tests/ring/test_hook.py tests/ring/test_error_feedback.py tests/package/test_private_names.py \
+	tests/codecs/test_cuda_build.py
 
-.PHONY: demo test test-all test-quick test-slow test-triton test-triton-quick test-gpu test-oldest test-projects soak lint bench docs
+.PHONY: demo test test-all test-quick test-slow test-triton test-triton-quick test-gpu test-simcard \
+	test-simcard-quick test-oldest test-projects soak lint bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
@@ -38,7 +41,13 @@ test-triton-quick: $(VENV)/.dev $(VENV)/.triton
 	TRITON_INTERPRET=1 $(PYTEST) -m "triton and not gpu and not slow" $(ARGS)
 
 test-gpu: $(VENV)/.dev
-	$(BIN)/python -m pytest -m "gpu and not triton" -rfEs $(ARGS)
+	$(BIN)/python -m tests.cuda.real_cards $(ARGS)
+
+test-simcard: $(VENV)/.compiled
+	$(SIMCARD) --cards 2 $(PYTEST) -m "gpu and not triton" $(ARGS)
+
+test-simcard-quick: $(VENV)/.compiled
+	$(SIMCARD) --cards 8 $(PYTEST) -m "gpu and not slow" -k "not over-gloo" @tests/cuda/quick.txt $(ARGS)
 
 test-oldest: $(OLDEST)/.dev
 	RTX_TESTS_OLDEST=1 $(OLDEST)/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal \
@@ -81,7 +90,7 @@ $(OLDEST)/bin/python:
 
 $(OLDEST)/.dev: pyproject.toml constraints-oldest.txt | $(OLDEST)/bin/python
 	$(OLDEST)/bin/python -m pip install --quiet --no-compile --constraint constraints-oldest.txt \
-		--editable ".[transformers]" hypothesis peft psutil pytest pytest-timeout pytest-xdist
+		--editable ".[transformers]" hypothesis peft psutil pytest pytest-timeout pytest-xdist triton
 	$(OLDEST)/bin/python -c "import tests.preload"
 	touch $@
 

@@ -2,7 +2,8 @@
 
 `@pytest.mark.ranks(2, 4)` runs the test's body on every rank of a group of 2, and then of 4. The
 body may take `rank` and `world_size`. A test that takes `device` also runs on CUDA where there is a
-card, and one that takes `nccl_device` runs only there.
+card, and one that takes `nccl_device` runs only there. Under `tests/simcard/run` the cards are
+simulated ones, and a test that is marked `simulated` needs those.
 Groups stay alive between tests, in `tests/pools.py`.
 
 torch and the package are imported inside the hooks, so that the process that only hands out tests
@@ -22,6 +23,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("LIGHTNING_RTX_CONFIG", None)
 
 NEEDS_GPU = [pytest.mark.gpu]
+IS_SIMULATED = "SIMCARD_CARDS" in os.environ
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -77,6 +79,13 @@ def backend():
 
 
 @pytest.fixture
+def movable_ranks(backend):
+    """For a test that gives its ranks other local ranks, and so other cards."""
+    if backend == "nccl":
+        pytest.skip("an NCCL group keeps the card on which it was first used")
+
+
+@pytest.fixture
 def rank():
     """Each process puts its own number here."""
 
@@ -111,13 +120,11 @@ def _run_body(body, arguments):
     body(**(arguments | {"rank": int(os.environ["RANK"])} if "rank" in arguments else arguments))
 
 
-def pytest_collection_modifyitems(items):
-    items[:] = [i for i in items if not all(map(i.get_closest_marker, ("cpu_only", "gpu")))]
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     import torch
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("simulated") and not IS_SIMULATED:
+        pytest.skip("needs simulated cards: run it under tests/simcard/run")

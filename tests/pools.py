@@ -18,7 +18,7 @@ def on_ranks(size, function, *arguments, backend="gloo", cuda=False):
     pool = _pools.pop(key, None) or RankPool(size, backend, cuda=cuda)  # one that fails ends itself
     results, threads = zip(*pool.run(pack(_call, (function, arguments)), timeout=200), strict=True)
     # Large groups are rarely used, and each CUDA rank holds much memory.
-    if size > 4 or (max(threads) > _MOST_THREADS and not cuda):
+    if size > 4 or max(threads) > _MOST_THREADS:
         pool.close() if cuda else pool.kill()
     else:
         _pools[key] = pool
@@ -29,6 +29,10 @@ def _call(rank, function, arguments):
     torch.manual_seed(0)
     result = function(*arguments)
     gc.collect()
+    if torch.cuda.is_initialized():
+        # A simulated card reports memory that was freed too early only when it allocates again.
+        torch.empty(1, device="cuda")
+        torch.cuda.synchronize()
     gc.freeze()  # Lightning collects at every teardown, which takes long in a large heap
     return result, psutil.Process().num_threads()
 

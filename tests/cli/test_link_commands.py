@@ -52,9 +52,9 @@ def hang(device, say):
     time.sleep(1000)
 
 
-def lose_the_data(device, say):
+def lose_the_data(device, say, shared_memory):
     with mock.patch.object(dist, "batch_isend_irecv", return_value=[]):
-        return doctor._examine(device, say)
+        return doctor._examine(device, say, shared_memory)
 
 
 def fail(device, say):
@@ -184,9 +184,25 @@ def test_each_check_of_the_training_can_fail(target, fault, failed):
     with (
         mock.patch(target, fault or mock.DEFAULT),
         mock.patch("lightning_rtx._session.replicas.ReplicaCheck.run"),
-        mock.patch.dict(training._SIZES, cpu=training._Size(1, 32, 8, 64)),
+        mock.patch.object(training, "_SMALL", training._Size(1, 32, 8, 64)),
         mock.patch.object(logging.Logger, "setLevel"),
     ):
-        report = training.examine(torch.device("cpu"), print, 0)
+        report = training.examine(torch.device("cpu"), print, 0, 100)
     assert {name for name, has_passed in report["checks"].items() if not has_passed} == failed
     assert [finding.level for finding in findings.of_training(report)] == ["error"] * len(failed)
+
+
+def machine(cards, shared_memory):
+    return {"host": "box", "cards": [{}] * cards, "shared_memory_mib": shared_memory}
+
+
+@pytest.mark.parametrize(
+    ("cards", "free", "level"),
+    [(8, 1024, "warning"), (2, 64, "warning"), (8, 2048, "note"), (8, 4096, None), (1, 0, None)],
+)
+def test_too_little_shared_memory_for_the_cards_is_a_finding(cards, free, level):
+    found = findings.of_shared_memory([machine(cards, free), machine(8, None)])
+    assert [each.level for each in found] == ([level] if level else [])
+    for each in found:
+        assert ("1,176 MiB there for 8 cards" in each.text) == (cards == 8)
+        assert re.search("shm-size.*NCCL_CUMEM_HOST_ENABLE=0.*ring.algorithm: ring", each.text)

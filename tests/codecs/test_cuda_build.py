@@ -1,6 +1,8 @@
 """What can be known about the CUDA kernels without a card."""
 
+import importlib.metadata
 import json
+import os
 
 import pytest
 
@@ -19,6 +21,22 @@ print([kernel_name(torch.device("cuda", 0)) for _ in range(2)], "numba" in sys.m
 """
 
 
+def compile_for(cards, *flags):
+    """Give the number of formats and their variants, each of which must be fit for its card."""
+    program = "-m", "tests.codecs.compile_triton", *flags, *cards
+    output = run_python(*program, folder=ROOT, TRITON_INTERPRET="0", timeout=1780)
+    compiled = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+    variants = compiled["variants"]
+    assert {variant["card"] for variant in variants} == set(cards)
+    # There is one for each format and pass, whatever the shapes.
+    assert len({(variant["card"], variant["variant"]) for variant in variants}) == len(variants)
+    for variant in variants:
+        assert variant["binary"] > 0, variant
+        assert variant["shared"] <= SHARED_KIB[variant["card"]] * 1024, variant
+        assert variant["vectors"], variant
+    return compiled["formats"], variants
+
+
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     "cards_each",
@@ -29,19 +47,21 @@ print([kernel_name(torch.device("cuda", 0)) for _ in range(2)], "numba" in sys.m
 )
 def test_every_variant_compiles(cards_each):
     """A variant takes seconds to compile, so in the quick case the cards take turns."""
-    program = "-m", "tests.codecs.compile_triton", cards_each, *SHARED_KIB
-    output = run_python(*program, folder=ROOT, TRITON_INTERPRET="0", timeout=1780)
-    compiled = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
-    variants = compiled["variants"]
-    assert {variant["card"] for variant in variants} == SHARED_KIB.keys()
-    # There is one for each format and pass, whatever the shapes.
-    assert len({(variant["card"], variant["variant"]) for variant in variants}) == len(variants)
-    assert len(variants) / cards_each == compiled["formats"] * len(Op) >= 60
+    formats, variants = compile_for(SHARED_KIB, "--cards-each", cards_each)
+    assert len(variants) / cards_each == formats * len(Op) >= 60
     for variant in variants:
-        assert variant["binary"] > 0, variant
-        assert variant["shared"] <= SHARED_KIB[variant["card"]] * 1024, variant
-        assert variant["vectors"], variant
         assert not variant["flushes"], variant  # decoders must agree on subnormal numbers
+
+
+@pytest.mark.skipif("RTX_TESTS_OLDEST" not in os.environ, reason="run `make test-oldest`")
+def test_the_defaults_variants_compile_with_the_triton_of_the_oldest_torch():
+    assert importlib.metadata.version("triton") == "3.2.0"
+    _, variants = compile_for([75, 89], "--default-only")
+    assert len(variants) == 2 * len(Op)
+    # Its division flushes subnormal numbers. No decoder divides, so the ranks still agree.
+    for variant in variants:
+        allowed = set() if "DECODE" in variant["variant"] else {"div.rn.ftz.f32"}
+        assert set(variant["flushes"]) <= allowed, variant
 
 
 @pytest.mark.slow

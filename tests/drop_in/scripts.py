@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import lightning_rtx as rtx
 from lightning_rtx._compat.distributed import can_count_uses
 from tests.harness import accelerator_for, fabric_for, make_trainer
+from tests.harness.frameworks import stock_ddp
 
 GLOBAL_BATCH = 8
 
@@ -65,7 +66,7 @@ class Run:
         return self.optimizers[0]
 
 
-def trainer(script, config, make=network, optimize=sgd, **ddp):
+def trainer(script, config, make=network, optimize=sgd, *, device="cpu", **ddp):
     class Manual(L.LightningModule):
         def __init__(self):
             super().__init__()
@@ -81,16 +82,16 @@ def trainer(script, config, make=network, optimize=sgd, **ddp):
             return optimize(self.net)
 
     stock = L.pytorch.strategies.DDPStrategy
-    strategy = stock(**ddp) if config is None else rtx.RTXStrategy(config, **ddp)
-    fitter = make_trainer(strategy=strategy, use_distributed_sampler=True)
+    strategy = stock_ddp(stock, **ddp) if config is None else rtx.RTXStrategy(config, **ddp)
+    fitter = make_trainer(device, strategy=strategy, use_distributed_sampler=True)
     fitter.fit(module := Manual(), loader_of(config))
     return module.run
 
 
-def fabric(script, config, make=network, optimize=sgd, **ddp):
+def fabric(script, config, make=network, optimize=sgd, *, device="cpu", **ddp):
     stock = L.fabric.strategies.DDPStrategy
-    strategy = stock(**ddp) if config is None else rtx.fabric.RTXStrategy(config, **ddp)
-    with fabric_for(strategy) as launched:
+    strategy = stock_ddp(stock, **ddp) if config is None else rtx.fabric.RTXStrategy(config, **ddp)
+    with fabric_for(strategy, device) as launched:
         model, *optimizers = launched.setup(net := make(), *optimize(net))
         run = Run(net, model, optimizers, launched.backward)
         run.scaler = getattr(strategy.precision, "scaler", None)
@@ -99,9 +100,9 @@ def fabric(script, config, make=network, optimize=sgd, **ddp):
     return run
 
 
-def accelerate(script, config, make=network, optimize=sgd, **ddp):
+def accelerate(script, config, make=network, optimize=sgd, *, device="cpu", **ddp):
     handlers = [DistributedDataParallelKwargs(**ddp)]
-    with accelerator_for(config, kwargs_handlers=handlers) as accelerator:
+    with accelerator_for(config, device, kwargs_handlers=handlers) as accelerator:
         loader = DataLoader(samples(), GLOBAL_BATCH // accelerator.num_processes)
         model, loader, *optimizers = accelerator.prepare(net := make(), loader, *optimize(net))
         run = Run(net, model, optimizers, accelerator.backward, scaler=accelerator.scaler)
@@ -110,9 +111,11 @@ def accelerate(script, config, make=network, optimize=sgd, **ddp):
     return run
 
 
-def plain_ddp(script, config, make=network, optimize=sgd, **ddp):
+def plain_ddp(script, config, make=network, optimize=sgd, *, device="cpu", **ddp):
     has_views = bool(config) and can_count_uses()
-    model = DistributedDataParallel(net := make(), gradient_as_bucket_view=has_views, **ddp)
+    model = DistributedDataParallel(
+        net := make().to(device), gradient_as_bucket_view=has_views, **ddp
+    )
     run = Run(net, model, optimize(net), torch.Tensor.backward)
     with rtx.Ring(compression="none") as ring:
         if config is not None:
@@ -123,7 +126,7 @@ def plain_ddp(script, config, make=network, optimize=sgd, **ddp):
             ).backward(**how)
             run.step = scaler.step
         for index, batch in enumerate(loader_of(None)):
-            script(run, batch, index)
+            script(run, [each.to(device) for each in batch], index)
             if run.scaler:
                 run.scaler.update()
     return run

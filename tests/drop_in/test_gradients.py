@@ -17,9 +17,14 @@ from tests.harness import accelerator_for, assert_close, exact, fresh_accelerate
 from tests.harness.frameworks import training_arguments
 
 pytestmark = pytest.mark.ranks(2)
-front_ends = pytest.mark.parametrize("run", FRONT_ENDS)
+front_ends = pytest.mark.parametrize("run", FRONT_ENDS, indirect=True)
 ELASTIC = exact(elasticity={"enabled": True, "global_batch_size": GLOBAL_BATCH})
 FP16 = exact(amp={"enable": True, "init_loss_scaling": 256})
+
+
+@pytest.fixture
+def run(request, device):
+    return partial(request.param, device=device)
 
 
 def clip_with_torch(net):
@@ -66,7 +71,7 @@ def uncounted(run, index):
 
 def assert_like_stock(run, script, configs, tolerance=1e-5, **how):
     expected = run(script, None, **how).net
-    assert not torch.allclose(expected[2].weight, network()[2].weight, atol=10 * tolerance)
+    assert not torch.allclose(expected[2].weight.cpu(), network()[2].weight, atol=10 * tolerance)
     for config in configs:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", module="lightning_rtx")

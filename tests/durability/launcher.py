@@ -88,7 +88,7 @@ def _assert_none_left(sessions):
 
 def _ending(logs, rank, code):
     path = logs / f"outcome{rank}"
-    outcome = torch.load(path, weights_only=False) if path.exists() else {}
+    outcome = torch.load(path, "cpu", weights_only=False) if path.exists() else {}
     return Ending(code, (logs / f"log{rank}").read_text(), **outcome)
 
 

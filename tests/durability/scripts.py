@@ -37,6 +37,7 @@ class Run:
 
     folder: Path
     config: dict = field(default_factory=dict)
+    device: str = "cpu"
     epochs: int = 3
     workers: int = 0
     worker_context: str = "fork"
@@ -59,6 +60,8 @@ class Run:
         home = self.folder / f"box{os.environ['RANK']}" if self.has_own_disks else self.folder
         home.mkdir(parents=True, exist_ok=True)
         os.chdir(home)
+        if self.device == "cuda":
+            os.environ.pop("ACCELERATE_USE_CPU", None)
         return Path("out")
 
     def loader(self):
@@ -109,10 +112,10 @@ class Progress:
         self.step = state["step"]
 
 
-def shape():
+def shape(device="cpu"):
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     nodes = int(os.environ["WORLD_SIZE"]) // devices
-    return {"accelerator": "cpu", "devices": devices, "num_nodes": nodes}
+    return {"accelerator": device, "devices": devices, "num_nodes": nodes}
 
 
 def trainer(run):
@@ -138,7 +141,7 @@ def trainer(run):
 
     folder = str(run.enter())
     saver = Saver(folder, every_n_train_steps=SAVE_EVERY, save_last=True)
-    settings = QUIET | shape() | {"enable_checkpointing": True, "callbacks": [saver]}
+    settings = QUIET | shape(run.device) | {"enable_checkpointing": True, "callbacks": [saver]}
     fitter = L.Trainer(strategy=rtx.RTXStrategy(run.rtx), max_epochs=run.epochs, **settings)
     fitter.fit(Module(), run.loader(), ckpt_path="last")
     return fitter.strategy.lightning_module_state_dict()
@@ -146,7 +149,7 @@ def trainer(run):
 
 def fabric(run):
     path, strategy = run.enter() / "last.ckpt", rtx.fabric.RTXStrategy(run.rtx)
-    (launched := L.Fabric(strategy=strategy, **shape())).launch()
+    (launched := L.Fabric(strategy=strategy, **shape(run.device))).launch()
     progress = Progress()
     optimizer, scheduler = optimize(net := Net(run, lambda: progress.step))
     model, optimizer = launched.setup(net, optimizer)
@@ -184,7 +187,10 @@ def accelerate(run):
     folder, is_automatic = run.enter(), run.layout == "automatic"
     project = ProjectConfiguration(str(folder), None, is_automatic, total_limit=1)
     accelerator = rtx.accelerate.RTXAccelerator(
-        run.rtx, cpu=True, project_config=project, step_scheduler_with_optimizer=False
+        run.rtx,
+        cpu=run.device == "cpu",
+        project_config=project,
+        step_scheduler_with_optimizer=False,
     )
     accelerator.register_for_checkpointing(progress := Progress())
     net = Net(run, lambda: progress.step)
@@ -228,6 +234,7 @@ def transformers(run):
     (folder := run.enter()).mkdir(exist_ok=True)
     arguments = training_arguments(
         folder,
+        use_cpu=run.device == "cpu",
         per_device_train_batch_size=3,
         num_train_epochs=run.epochs,
         save_strategy="steps",

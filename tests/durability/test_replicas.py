@@ -28,8 +28,8 @@ class Flip(scripts.Events):
 
 
 @pytest.mark.parametrize("script", scripts.SCRIPTS)
-def test_one_flipped_bit_ends_the_run_on_all_ranks(script, tmp_path):
-    for ending in launch(2, script, scripts.Run(tmp_path, events=Flip())):
+def test_one_flipped_bit_ends_the_run_on_all_ranks(script, device, tmp_path):
+    for ending in launch(2, script, scripts.Run(tmp_path, device=device, events=Flip())):
         assert "Ranks 0 and 1 differ in the weights of parameter" in ending.error, ending
         assert "layers.2.bias'" in ending.error
 

@@ -62,10 +62,11 @@ class SignalAt(L.Callback):
         ({}, 12, {}),
     ],
 )
-def test_the_trainer_runs_what_was_due_once(tmp_path, config, step, settings):
+def test_the_trainer_runs_what_was_due_once(device, tmp_path, config, step, settings):
     def run(*callbacks):
         module, saver = Reporting(), ModelCheckpoint(tmp_path, monitor="loss")
         trainer = make_trainer(
+            device,
             strategy=rtx.RTXStrategy(config),
             callbacks=[saver, *callbacks],
             enable_checkpointing=True,

@@ -35,8 +35,10 @@ FEEDBACK = {"ring": {"compression": "int4", "error_feedback": True}}
 
 
 @each_script
-def test_a_failed_write_names_its_path_and_cause_on_all_ranks_and_harms_nothing(script, tmp_path):
-    run = scripts.Run(tmp_path / "broken", FEEDBACK)
+def test_a_failed_write_names_its_path_and_cause_on_all_ranks_and_harms_nothing(
+    script, device, tmp_path
+):
+    run = scripts.Run(tmp_path / "broken", FEEDBACK, device)
     for ending in launch(2, script, replace(run, events=Fault("failed write", 0, 4, 3000))):
         assert "SaveError: The checkpoint " in ending.error
         assert "out" in ending.error
@@ -57,11 +59,11 @@ class StartsAt(scripts.Events):
 
 @each_script
 @pytest.mark.parametrize("other_box", ["as it was left", "empty"])
-def test_a_box_without_the_checkpoint_gets_it_from_rank_zero(script, other_box, tmp_path):
+def test_a_box_without_the_checkpoint_gets_it_from_rank_zero(script, other_box, device, tmp_path):
     if script is scripts.accelerate and other_box == "empty":
         script = always_loading
     run, boxes = (
-        scripts.Run(tmp_path / "a", FEEDBACK, has_own_disks=True),
+        scripts.Run(tmp_path / "a", FEEDBACK, device, has_own_disks=True),
         {"TMPDIR": str(tmp_path)},
     )
     launch(2, script, replace(run, events=Fault("SIGTERM", 1, 4)), **boxes)

@@ -33,8 +33,8 @@ class Signal(scripts.Events):
 
 
 @pytest.mark.parametrize("script", scripts.SCRIPTS)
-def test_a_signal_to_the_process_group_ends_the_step_and_saves(script, tmp_path):
-    run = scripts.Run(tmp_path / "broken", workers=1)
+def test_a_signal_to_the_process_group_ends_the_step_and_saves(script, device, tmp_path):
+    run = scripts.Run(tmp_path / "broken", device=device, workers=1)
     endings = launch(2, script, replace(run, events=Signal()))
     assert [(each.code, each.result) for each in endings] == [(0, None)] * 2, endings
     resumed = weights_of(launch(2, script, replace(run, events=StartsAt(5))))

@@ -27,13 +27,28 @@ def compute_for(seconds):
         time.sleep(seconds)
 
 
+class _SimulatedEvent:
+    """A card's event, which has the simulated time."""
+
+    def __init__(self, enable_timing):
+        self._event, self._seconds = torch.cuda.Event(), _simulated_seconds[0]
+        self.record, self.query = self._event.record, self._event.query
+
+    def elapsed_time(self, end):
+        return 1000 * (end._seconds - self._seconds)
+
+
 @contextlib.contextmanager
 def simulated_time():
     """The stopwatch sees only `compute_for`, so the machine's load cannot move the shares."""
     _simulated_seconds.append(0.0)
     clock = SimpleNamespace(perf_counter=lambda: _simulated_seconds[0])
+    cuda = SimpleNamespace(Event=_SimulatedEvent, current_stream=torch.cuda.current_stream)
     try:
-        with mock.patch.object(stopwatch, "time", clock):
+        with (
+            mock.patch.object(stopwatch, "time", clock),
+            mock.patch.object(stopwatch, "torch", SimpleNamespace(cuda=cuda)),
+        ):
             yield
     finally:
         _simulated_seconds.clear()

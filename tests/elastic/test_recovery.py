@@ -58,10 +58,9 @@ def test_all_ranks_run_out_at_different_places_with_counted_tokens(run, places, 
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.cpu_only
-def test_a_part_of_two_samples_is_halved_after_one_of_one_sample():
+def test_a_part_of_two_samples_is_halved_after_one_of_one_sample(device):
     job = on_card(Card(capacity=1), 12, batch_size=3)
-    found = loops.trainer(job, elastic(6, recover_oom=True))
+    found = loops.trainer(job, elastic(6, recover_oom=True), device)
     assert_close(found.net, one_process(on_card(Card(), 12), global_batch=6))
 
 
@@ -99,18 +98,18 @@ def test_recovery_goes_with_other_settings(run, name, place, device):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("place", ["forward", "backward"])
 @pytest.mark.parametrize("level", ["o1", "o2"])
-def test_the_scale_and_the_counters_are_those_of_a_run_without_failures(level, place):
+def test_the_scale_and_the_counters_are_those_of_a_run_without_failures(level, place, device):
     amp = {"enable": True, "level": level, "init_loss_scaling": 64, "incr_every_n_steps": 2}
     config = elastic(16, recover_oom=True, rest={"amp": amp})
     found = follows_one_process(
-        loops.trainer, Card(capacity=mine(1000, 4), place=place), config, tolerance=5e-3
+        loops.trainer, Card(capacity=mine(1000, 4), place=place), config, device, tolerance=5e-3
     )
     assert found.scaler.get_scale() == 64 * 2**4
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("place", PLACES)
-def test_a_failure_leaves_no_trace_in_statistics_or_residuals(place):
+def test_a_failure_leaves_no_trace_in_statistics_or_residuals(device, place):
     """The size is held, so that the step is run again just as it would have been."""
 
     class Once(Card):
@@ -122,7 +121,7 @@ def test_a_failure_leaves_no_trace_in_statistics_or_residuals(place):
         ring = {"compression": "int4", "error_feedback": True}
         job = on_card(card, 64, batch_size=4, model=partial(Deep, norm=nn.BatchNorm1d), epochs=1)
         with pytest.warns(UserWarning, match="BatchNorm"), mock.patch.object(SizeLimit, "fail"):
-            found = loops.trainer(job, elastic(16, recover_oom=True, rest={"ring": ring}))
+            found = loops.trainer(job, elastic(16, recover_oom=True, rest={"ring": ring}), device)
         return bits(found.net.state_dict().values())
 
     for call in (4, 5):
@@ -171,9 +170,9 @@ class Logged(L.LightningModule):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("since_call", [2, 3])
 @pytest.mark.parametrize("place", ["forward", "backward"])
-def test_logs_metrics_and_hooks_count_a_batch_once(place, since_call):
+def test_logs_metrics_and_hooks_count_a_batch_once(device, place, since_call):
     def fit(card, config):
-        trainer = make_trainer(strategy=rtx.RTXStrategy(config, **SMALL_BUCKETS))
+        trainer = make_trainer(device, strategy=rtx.RTXStrategy(config, **SMALL_BUCKETS))
         trainer.fit(module := Logged(card), DataLoader(on_card(card).dataset, 4))
         logged = {k: v for k, v in trainer.callback_metrics.items() if not k.startswith("rtx/")}
         return (
@@ -228,7 +227,9 @@ def test_it_says_once_what_changed_and_frees_the_activations(rank):
 @pytest.mark.ranks(2)
 @every_front_end
 @pytest.mark.parametrize("batch_size", [8, 4])
-def test_at_one_sample_every_rank_raises(run, batch_size, device):
+def test_at_one_sample_every_rank_raises(run, batch_size, device, backend):
+    if (batch_size, backend) == (4, "nccl"):
+        pytest.skip("over NCCL the rank that waits for a failed one ends, and raises nothing")
     card = Card(
         capacity=mine(1000, 0), place="backward", since_call=2 + (run is loops.transformers)
     )
@@ -277,11 +278,11 @@ def test_a_batch_that_could_be_read_in_another_way_is_not_cut(batch):
         splitting.cut(batch, 3, range(2), is_stacked=False)
 
 
-def own_loop(card, config, loader, unpack=lambda batch: batch, *, models=1):
+def own_loop(device, card, config, loader, unpack=lambda batch: batch, *, models=1):
     torch.manual_seed(0)
     nets = [Deep(card), *(nn.Linear(32, 32) for _ in range(1, models))]
     optimizer = torch.optim.SGD([p for net in nets for p in net.parameters()], 0.5)
-    with accelerator_for(config) as accelerator:
+    with accelerator_for(config, device) as accelerator:
         optimizer, loader, *prepared = accelerator.prepare(optimizer, loader, *nets)
 
         def train(batch):
@@ -310,17 +311,16 @@ def packed(items):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("place", ["forward", "backward"])
 @pytest.mark.parametrize("kind", ["packed", "packed by workers", "stream", "two models"])
-def test_other_loaders_and_models_recover(kind, place):
+def test_other_loaders_and_models_recover(device, kind, place):
     def run(card, config):
         if "packed" in kind:
             workers = {"num_workers": 1, "multiprocessing_context": "fork"} if "by" in kind else {}
             loader = DataLoader(list(Stream()), 4, collate_fn=packed, **workers)
-            return own_loop(card, config, loader, lambda batch: batch.view(-1, 20, 40))
+            return own_loop(device, card, config, loader, lambda batch: batch.view(-1, 20, 40))
         loader = DataLoader(Stream() if kind == "stream" else list(Stream()), 4)
-        return own_loop(card, config, loader, models=1 + (kind == "two models"))
+        return own_loop(device, card, config, loader, models=1 + (kind == "two models"))
 
     card = Card(capacity=mine(1000, 3), place=place, since_call=3)
     torch.testing.assert_close(run(card, RECOVER), run(Card(), elastic(16)))
@@ -328,8 +328,7 @@ def test_other_loaders_and_models_recover(kind, place):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.cpu_only
-def test_a_stream_that_cannot_be_cut_ends_all_ranks_with_the_cause():
+def test_a_stream_that_cannot_be_cut_ends_all_ranks_with_the_cause(device):
     class Boxed(IterableDataset):
         def __iter__(self):
             return ({"inputs": noise(i, 8, 20, 40), "total": 8} for i in range(4))
@@ -339,11 +338,12 @@ def test_a_stream_that_cannot_be_cut_ends_all_ranks_with_the_cause():
     module = Logged(card)
     module.on_train_batch_end = lambda *_: None
     with pytest.raises(torch.OutOfMemoryError, match=r"Rank 1 .* neither be cut"):
-        make_trainer(strategy=rtx.RTXStrategy(config)).fit(module, DataLoader(Boxed(), None))
+        make_trainer(device, strategy=rtx.RTXStrategy(config)).fit(
+            module, DataLoader(Boxed(), None)
+        )
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.cpu_only
 def test_a_loop_that_does_not_retry_is_warned_and_one_that_steps_inside_is_refused():
     with accelerator_for(RECOVER) as accelerator:
         net, loader = nn.Linear(40, 1), DataLoader(list(Stream()), 8)
@@ -376,18 +376,17 @@ def test_what_cannot_be_run_again_is_refused(cause):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.cpu_only
-def test_the_settings_do_not_stay_silent_without_elasticity():
+def test_the_settings_do_not_stay_silent_without_elasticity(device):
     with pytest.warns(UserWarning, match="do not act, since elasticity is off"):
-        loops.trainer(on_card(Card()), {"elasticity": {"recover_oom": True}})
+        loops.trainer(on_card(Card()), {"elasticity": {"recover_oom": True}}, device)
 
 
 class Hungry(Deep):
-    """Each sample holds 256 MiB of the card until its backward, and needs as much again there."""
+    """Each sample holds 8 MiB of the card until its backward, and needs as much again there."""
 
     def forward(self, inputs, _=None):
         outputs = super().forward(inputs)
-        ballast = outputs.flatten(1)[:, :1].expand(-1, 2**26).sin()
+        ballast = outputs.flatten(1)[:, :1].expand(-1, 2**21).sin()
         return outputs + 0 * ballast.mean()
 
 
@@ -396,8 +395,10 @@ class Hungry(Deep):
 def test_a_card_that_is_really_full_recovers(run, nccl_device, rank):
     job = on_card(card := Card(), 32, batch_size=8, model=Hungry)
     total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    run(on_card(Card(), 32), RECOVER, nccl_device)  # after which cuBLAS has its workspaces
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(1.0 if rank else 3 * 2**30 / total)
+    room = torch.cuda.memory_reserved() + 96 * 2**20
+    torch.cuda.set_per_process_memory_fraction(1.0 if rank else room / total)
     try:
         found = run(job, RECOVER, nccl_device)
     finally:

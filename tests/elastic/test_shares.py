@@ -3,6 +3,7 @@
 import logging
 import random
 import warnings
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -129,16 +130,17 @@ def test_a_card_is_timed_by_events_that_are_read_only_once_it_has_passed_them():
             return event
 
     Cuda.Event = Event
-    stopwatch = Stopwatch(torch.device("cuda"), Cuda())
+    stopwatch = Stopwatch(torch.device("cuda"))
     stopwatch.is_on, speeds = True, []
-    for seconds in (2, 4, 8):
-        stopwatch.start()
-        Cuda.queued += seconds
-        with stopwatch.paused():
-            Cuda.queued += 100
-        stopwatch.stop()
-        speeds.append(stopwatch.end_step(8))
-        Cuda.reached = Cuda.queued
+    with mock.patch.object(torch, "cuda", Cuda()):
+        for seconds in (2, 4, 8):
+            stopwatch.start()
+            Cuda.queued += seconds
+            with stopwatch.paused():
+                Cuda.queued += 100
+            stopwatch.stop()
+            speeds.append(stopwatch.end_step(8))
+            Cuda.reached = Cuda.queued
     assert speeds == [0, 4, 2]
 
 
@@ -168,23 +170,22 @@ def test_given_shares_work_with_sharding(run, stage, device):
 
 
 @pytest.mark.ranks(3)
-def test_a_batch_need_not_divide_by_the_world_size():
+def test_a_batch_need_not_divide_by_the_world_size(device):
     job = on_card(card := Card(), 28, batch_size=8)
-    found = loops.trainer(job, elastic(14, shares=[4, 2, 1]))
+    found = loops.trainer(job, elastic(14, shares=[4, 2, 1]), device)
     assert card.sizes == [mine(8, 4, 2)] * 4
     assert_close(found.net, one_process(job, global_batch=14))
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.cpu_only
 @every_front_end
 @pytest.mark.parametrize("limit", [16, 8, 4])
-def test_auto_gives_the_slow_card_less(run, limit):
+def test_auto_gives_the_slow_card_less(device, run, limit):
     card, shares = Card(mine(0.002, 0.012)), []
     job = on_card(card, 16 * 20 + 5, batch_size=limit, epochs=1)
     job.watch = lambda *_: shares.append(sum(card.sizes) - sum(shares))
     with simulated_time():
-        found = run(job, elastic(16, shares="auto"))
+        found = run(job, elastic(16, shares="auto"), device)
     first = gathered(shares)[0]
     assert first[2] == 8
     assert first[19] >= 11
@@ -194,7 +195,6 @@ def test_auto_gives_the_slow_card_less(run, limit):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.cpu_only
 @every_front_end
 def test_auto_does_not_count_the_wait_for_a_slow_card(run):
     """If it did, the cards would seem equal. Time is real here, so any step may be the first."""
@@ -239,12 +239,15 @@ def named(length, batch_size, **kwargs):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(("limit", "persists"), [(8, False), (1, True)])
-def test_workers_that_fetch_ahead_see_each_sample_once_and_logs_stay_in_step(limit, persists):
+def test_workers_that_fetch_ahead_see_each_sample_once_and_logs_stay_in_step(
+    device, limit, persists
+):
     module = Recorder(mine(0.002, 0.012))
     loader = named(160, limit, num_workers=2, prefetch_factor=3, persistent_workers=persists)
-    trainer = make_trainer(strategy=rtx.RTXStrategy(elastic(16, shares="auto")), max_epochs=3)
+    trainer = make_trainer(
+        device, strategy=rtx.RTXStrategy(elastic(16, shares="auto")), max_epochs=3
+    )
     with simulated_time():
         trainer.fit(module, loader)
     first, second = gathered(module.steps)
@@ -257,15 +260,16 @@ def test_workers_that_fetch_ahead_see_each_sample_once_and_logs_stay_in_step(lim
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.cpu_only
-def test_a_step_that_gathers_keeps_equal_counts_or_is_refused():
+def test_a_step_that_gathers_keeps_equal_counts_or_is_refused(device):
     module = Recorder(mine(0.002, 0.012), gathers=True)
-    trainer = make_trainer(strategy=rtx.RTXStrategy(elastic(16, shares="auto")))
+    trainer = make_trainer(device, strategy=rtx.RTXStrategy(elastic(16, shares="auto")))
     with simulated_time():
         trainer.fit(module, named(320, 2))
     assert len(gathered(module.steps)[0][19]) == 10
     with pytest.raises(rtx.ConfigError, match=r"run \(12, 4\) micro-batches.*gathers"):
-        make_trainer(strategy=rtx.RTXStrategy(elastic(16, shares=[3, 1]))).fit(module, named(32, 1))
+        make_trainer(device, strategy=rtx.RTXStrategy(elastic(16, shares=[3, 1]))).fit(
+            module, named(32, 1)
+        )
 
 
 @pytest.mark.ranks(2)
@@ -283,7 +287,6 @@ def test_a_hook_that_misses_micro_batches_is_named():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("config", [elastic(16), {}], ids=["elastic", "plain"])
 @pytest.mark.parametrize("is_slow", [True, False])
 def test_a_steadily_slower_rank_is_named_once(config, is_slow, rank):
@@ -300,27 +303,29 @@ def test_a_steadily_slower_rank_is_named_once(config, is_slow, rank):
 
 
 @pytest.mark.ranks(2)
-def test_gathering_in_a_loop_of_ones_own_takes_unequal_lengths():
-    with accelerator_for(elastic(8, shares=[3, 1])) as accelerator:
+def test_gathering_in_a_loop_of_ones_own_takes_unequal_lengths(device):
+    with accelerator_for(elastic(8, shares=[3, 1]), device) as accelerator:
         for _, names in accelerator.prepare(named(8, 6)):
             assert accelerator.gather(names).tolist() == list(range(8))
             assert accelerator.gather_for_metrics(names).tolist() == list(range(8))
 
 
 @pytest.mark.ranks(2)
-def test_error_feedback_carries_each_ranks_whole_residual():
+def test_error_feedback_carries_each_ranks_whole_residual(device):
     """With a constant gradient, the errors of all steps but the last must cancel."""
     weights, gradient = torch.nn.Linear(256, 256, bias=False), noise(0, 256, 256)
     ring = {"compression": "int4", "error_feedback": True}
-    with accelerator_for(elastic(8, shares=[7, 1], rest={"ring": ring})) as accelerator:
+    with accelerator_for(elastic(8, shares=[7, 1], rest={"ring": ring}), device) as accelerator:
         torch.nn.init.zeros_(weights.weight)
         optimizer = torch.optim.SGD(weights.parameters(), 1)
         model, optimizer, loader = accelerator.prepare(weights, optimizer, named(8 * 40, 8))
         for _ in loader:
-            accelerator.backward((model(torch.eye(256)).T * gradient).sum())
+            accelerator.backward(
+                (model(torch.eye(256, device=device)).T * gradient.to(device)).sum()
+            )
             optimizer.step()
             optimizer.zero_grad()
-    assert (weights.weight + 40 * gradient).norm() < 0.4 * gradient.norm()
+    assert (weights.weight.cpu() + 40 * gradient).norm() < 0.4 * gradient.norm()
 
 
 def part(folder, slow, fields):
@@ -369,3 +374,14 @@ def test_a_loader_that_cannot_be_rebatched_is_refused():
     loader = DataLoader(named(8, 2).dataset, batch_sampler=[[0, 1], [2, 3]])
     with pytest.raises(rtx.ConfigError, match=r"cannot be re-batched.*shares cannot be used"):
         make_trainer(strategy=rtx.RTXStrategy(elastic(4, shares=[3, 1]))).fit(Recorder(), loader)
+
+
+@pytest.mark.ranks(2)
+def test_an_earlier_pass_that_one_rank_collects_late_does_not_end_the_current_one(rank):
+    with accelerator_for(elastic(8, shares=[3, 1])) as accelerator:
+        next(earlier := iter(loader := accelerator.prepare(named(16, 6))))
+        for _, names in loader:
+            if rank == 0:
+                earlier.close()
+            assert accelerator.gradient_state.active_dataloader is loader
+            assert len(accelerator.gather(names)) == 8

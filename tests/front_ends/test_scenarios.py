@@ -17,10 +17,7 @@ HUGGING_FACE = [loops.accelerate, loops.transformers]
 
 
 def through(*chosen):
-    """Accelerate and transformers run these on the CPU only."""
-    on_cpu = pytest.mark.cpu_only
-    cases = [pytest.param(loop, marks=[on_cpu] * (loop in HUGGING_FACE)) for loop in chosen]
-    return pytest.mark.parametrize("run", cases)
+    return pytest.mark.parametrize("run", chosen)
 
 
 every_front_end = through(*LIGHTNING, *HUGGING_FACE, loops.plain_ddp)

@@ -14,6 +14,7 @@ from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 import lightning_rtx as rtx
+from lightning_rtx._comm import wait_for_cards
 from lightning_rtx.testing._cards import trainer_shape
 from tests.harness.configs import EXACT
 
@@ -28,6 +29,22 @@ QUIET = {
 
 def as_loader(items):
     return DataLoader(items, batch_size=None, collate_fn=lambda item: item)
+
+
+def stock_ddp(kind, **ddp):
+    """A stock `DDPStrategy`, of the Trainer or of Fabric, that waits for DDP's broadcast.
+
+    Lightning makes DDP on a new stream and orders nothing behind it, which is a race on a card.
+    """
+    name = "setup_module" if "fabric" in kind.__module__ else "_setup_model"
+
+    def set_up(strategy, module):
+        wait_for_cards()
+        model = getattr(kind, name)(strategy, module)
+        wait_for_cards()
+        return model
+
+    return type(kind.__name__, (kind,), {name: set_up})(**ddp)
 
 
 def make_trainer(device="cpu", strategy=None, *, lightning=L.pytorch, **kwargs):

@@ -26,6 +26,7 @@ from tests.harness.frameworks import (
     fabric_for,
     fresh_accelerate,
     make_trainer,
+    stock_ddp,
     training_arguments,
 )
 from tests.harness.job import Result, own_rank, shared_folder
@@ -86,7 +87,7 @@ def older_trainer(job, config, device="cpu"):
 def _fit(lightning, strategy_class, module, config, device):
     job, stock = module.job, lightning.strategies.DDPStrategy
     path = (job.folder or shared_folder()) / "saved.ckpt"
-    strategy = stock(**job.ddp) if config is None else strategy_class(config, **job.ddp)
+    strategy = stock_ddp(stock, **job.ddp) if config is None else strategy_class(config, **job.ddp)
     fitter = make_trainer(
         device,
         strategy,
@@ -112,7 +113,7 @@ def _fit(lightning, strategy_class, module, config, device):
 def fabric(job, config, device="cpu"):
     path, is_ours = (job.folder or shared_folder()) / "saved.ckpt", config is not None
     stock = L.fabric.strategies.DDPStrategy
-    strategy = rtx.fabric.RTXStrategy(config, **job.ddp) if is_ours else stock(**job.ddp)
+    strategy = rtx.fabric.RTXStrategy(config, **job.ddp) if is_ours else stock_ddp(stock, **job.ddp)
     with fabric_for(strategy, device) as launched:
         optimizer, scheduler = job.optimize(net := job.build(own_rank()))
         model, optimizer = launched.setup(net, optimizer)

@@ -66,13 +66,14 @@ def test_each_rank_of_one_machine_is_a_worker(loop, name, device):
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("loop", LOOPS)
-def test_a_machine_is_a_worker_whose_ranks_stay_identical(loop):
+@pytest.mark.usefixtures("movable_ranks")
+def test_a_machine_is_a_worker_whose_ranks_stay_identical(device, loop):
     def watch(net, _):
         states.append(gathered(bits(net.parameters())))
 
     states, job = [], replace(JOBS["weighted"], watch=watch)
     with on_machines_of(2):
-        result = loop(job, local())
+        result = loop(job, local(), device)
     assert_close(result.weights, simulated(job, [[0, 1], [2, 3]]))
     assert all(a == b != c == d for a, b, c, d in states)
     assert_same_on_all_ranks(result.net.parameters())
@@ -89,15 +90,17 @@ def test_machines_may_have_unequal_numbers_of_cards():
 @pytest.mark.parametrize(
     "fields", [{"every": 1, "overlap_steps": 0}, {"every": 5, "overlap_steps": 4}]
 )
-def test_other_periods_and_delays(fields):
-    assert_close(loops.fabric(JOB, local(**fields)).weights, simulated(JOB, singles(), **fields))
+def test_other_periods_and_delays(device, fields):
+    assert_close(
+        loops.fabric(JOB, local(**fields), device).weights, simulated(JOB, singles(), **fields)
+    )
 
 
 @pytest.mark.ranks(2)
-def test_averaging_after_each_step_of_sgd_is_ddp():
+def test_averaging_after_each_step_of_sgd_is_ddp(device):
     job = replace(JOBS["weighted"], watch=lambda net, _: assert_same_on_all_ranks(net.parameters()))
     config = local(every=1, overlap_steps=2, outer_lr=1, outer_momentum=0)
-    assert_close(loops.accelerate(job, config).weights, one_process(job))
+    assert_close(loops.accelerate(job, config, device).weights, one_process(job))
 
 
 def untied():
@@ -126,7 +129,7 @@ DATA = [
 @pytest.mark.parametrize("loss", [sample_loss, token_loss])
 @pytest.mark.parametrize("loop", [loops.trainer, loops.accelerate, loops.transformers])
 @pytest.mark.parametrize("shares", [None, [3, 1]])
-def test_workers_weigh_as_their_shares_of_the_elastic_batch(loop, shares, loss):
+def test_workers_weigh_as_their_shares_of_the_elastic_batch(device, loop, shares, loss):
     def recording(net, batch, *rest):
         if torch.is_grad_enabled() and len(batch["inputs"]) > 1:
             seen.append(batch)
@@ -134,7 +137,7 @@ def test_workers_weigh_as_their_shares_of_the_elastic_batch(loop, shares, loss):
 
     seen, elasticity = [], {"enabled": True, "global_batch_size": 8, "shares": shares}
     job = Job(untied, recording, dataset=DATA, batch_size=6, optimizer=SGD)
-    result = loop(job, local(sections={"elasticity": elasticity}))
+    result = loop(job, local(sections={"elasticity": elasticity}), device)
     ranks = gathered(seen)
     assert [len(each[0]["inputs"]) for each in ranks] == ([6, 2] if shares else [4, 4])
     steps = [[[(batch, 0)] for batch in step] for step in zip(*ranks, strict=True)]
@@ -158,41 +161,47 @@ def test_a_compressed_run_is_close_and_repeats_bit_for_bit(ring, device):
 
 
 @pytest.mark.ranks(2)
-def test_error_feedback_sends_what_rounding_has_lost():
+def test_error_feedback_sends_what_rounding_has_lost(device):
     def linear(net, *_):
-        return (net.weight * torch.arange(4096.0).view(64, 64).sin().pow(9)).sum()
+        return (
+            net.weight * torch.arange(4096.0).view(64, 64).sin().pow(9).to(net.weight.device)
+        ).sum()
 
     job = Job(partial(nn.Linear, 64, 64, bias=False), linear, SGD, range(30))
 
     def lost(**ring):
         config = local(sections={"ring": {"compression": "int4", **ring}})
-        return error(loops.trainer(job, config).weights["weight"], simulated(job, singles()).weight)
+        return error(
+            loops.trainer(job, config, device).weights["weight"], simulated(job, singles()).weight
+        )
 
     assert lost(error_feedback=True) < lost() / 3
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("offload", [False, True])
-def test_o2_exchanges_the_masters(offload):
+def test_o2_exchanges_the_masters(device, offload):
     """The steps are far below the spacing of the half weights."""
     job = Job(
         partial(nn.Linear, 40, 40),
-        lambda net, _, __, rank: net(torch.full((40,), rank + 1.0)).float().sum(),
+        lambda net, _, __, rank: (
+            net(torch.full((40,), rank + 1.0).to(net.weight.device)).float().sum()
+        ),
     )
     job = replace(job, optimizer=partial(torch.optim.SGD, lr=1e-5), steps=range(8))
     amp = {"enable": True, "dtype": "bf16", "level": "o2"}
-    result = loops.fabric(job, local(sections={"amp": amp, "offload": {"enable": offload}}))
+    result = loops.fabric(job, local(sections={"amp": amp, "offload": {"enable": offload}}), device)
     assert_close(result.weights, simulated(job, singles()), 1e-7)
 
 
 @pytest.mark.ranks(2)
-def test_an_overflow_on_one_worker_skips_the_step_and_lowers_the_scale_on_all():
+def test_an_overflow_on_one_worker_skips_the_step_and_lowers_the_scale_on_all(device):
     def overflowing(net, tokens, index, rank):
         return models.plain_loss(net, tokens, index, rank) * (1e9 if (index, rank) == (4, 1) else 1)
 
     amp = {"enable": True, "init_loss_scaling": 64, "decr_every_n_nan_or_inf": 1}
     result = loops.trainer(
-        replace(JOB, loss=overflowing, optimizer=SGD), local(sections={"amp": amp})
+        replace(JOB, loss=overflowing, optimizer=SGD), local(sections={"amp": amp}), device
     )
     assert (result.scaler.skipped_steps, result.scaler.get_scale()) == (1, pytest.approx(64 * 0.8))
     assert_close(

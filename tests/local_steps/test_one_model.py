@@ -47,6 +47,7 @@ def batch(step):
 
 
 def loss_of(model, inputs):
+    inputs = inputs.to(next(model.parameters()).device)
     return (model(inputs) - inputs.flip(1)).square().mean()
 
 
@@ -60,9 +61,9 @@ def is_one_model(model):
 
 
 @contextlib.contextmanager
-def script(config=None, make=network):
+def script(device, config=None, make=network):
     """Gives an accelerator, the unwrapped model, and a function that trains some steps."""
-    with accelerator_for(config or local()) as accelerator:
+    with accelerator_for(config or local(), device) as accelerator:
         net, steps = make(), iter(range(1000))
         model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 0.1))
 
@@ -78,7 +79,7 @@ def script(config=None, make=network):
 
 def evaluate(net):
     with torch.inference_mode():
-        return net.eval()(torch.ones(2, 40))
+        return net.eval()(torch.ones(2, 40, device=net[0].weight.device))
 
 
 WAYS = {
@@ -93,21 +94,22 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_loop_of_ones_own_gets_one_model_and_goes_on(way):
-    with script() as (accelerator, net, train), warnings.catch_warnings():
+def test_a_loop_of_ones_own_gets_one_model_and_goes_on(device, way):
+    with script(device) as (accelerator, net, train), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*local_steps")
         for _ in range(2):
             train(5)
-            means = gathered(net[1].running_mean)
+            means = gathered(net[1].running_mean.cpu())
             assert not is_one_model(net)
             WAYS[way](accelerator, net)
             assert is_one_model(net)
-            torch.testing.assert_close(net[1].running_mean, sum(means) / 2)
+            torch.testing.assert_close(net[1].running_mean.cpu(), sum(means) / 2)
 
 
 @pytest.mark.ranks(4)
-def test_the_ranks_of_a_machine_share_buffers_at_each_step():
-    with on_machines_of(2), script() as (_, net, train):
+@pytest.mark.usefixtures("movable_ranks")
+def test_the_ranks_of_a_machine_share_buffers_at_each_step(device):
+    with on_machines_of(2), script(device) as (_, net, train):
         train(4)
         a, b, c, d = gathered(bits(values(net)))
         assert a == b != c == d
@@ -115,9 +117,9 @@ def test_the_ranks_of_a_machine_share_buffers_at_each_step():
         assert is_one_model(net)
 
 
-def test_a_lone_save_gets_one_model_if_the_others_wait_at_the_barrier():
+def test_a_lone_save_gets_one_model_if_the_others_wait_at_the_barrier(device):
     folder = shared_folder()
-    with script() as (accelerator, net, train):
+    with script(device) as (accelerator, net, train):
         train(5)
         if accelerator.is_main_process:
             accelerator.save_state(folder)
@@ -127,9 +129,9 @@ def test_a_lone_save_gets_one_model_if_the_others_wait_at_the_barrier():
 
 
 @pytest.mark.parametrize("act", ["save", "evaluate"])
-def test_a_lone_rank_warns_and_does_not_disturb_the_run(act):
+def test_a_lone_rank_warns_and_does_not_disturb_the_run(device, act):
     def run(is_disturbed):
-        with script() as (accelerator, net, train):
+        with script(device) as (accelerator, net, train):
             train(5)
             if is_disturbed and accelerator.is_main_process:
                 with pytest.warns(UserWarning, match=ONE_WORKER):
@@ -147,8 +149,8 @@ def test_a_lone_rank_warns_and_does_not_disturb_the_run(act):
 
 
 @pytest.mark.filterwarnings(f"ignore:.*{ONE_WORKER}")
-def test_an_average_that_one_rank_swaps_in_does_not_reach_the_others():
-    with script() as (accelerator, net, train):
+def test_an_average_that_one_rank_swaps_in_does_not_reach_the_others(device):
+    with script(device) as (accelerator, net, train):
         train(5)
         if accelerator.is_main_process:
             kept = copy.deepcopy(net.state_dict())
@@ -175,8 +177,8 @@ def raise_by_rebinding(weight):
 
 @pytest.mark.parametrize("edit", [raise_in_place, raise_through_data, raise_by_rebinding])
 @pytest.mark.parametrize("is_one_model_first", [False, True])
-def test_an_occasional_edit_is_not_repeated_by_the_momentum(edit, is_one_model_first):
-    with script() as (accelerator, net, train):
+def test_an_occasional_edit_is_not_repeated_by_the_momentum(device, edit, is_one_model_first):
+    with script(device) as (accelerator, net, train):
         train(5)
         if is_one_model_first:
             accelerator.synchronize_workers()
@@ -189,9 +191,9 @@ def test_an_occasional_edit_is_not_repeated_by_the_momentum(edit, is_one_model_f
 @pytest.mark.parametrize("at", [4, 5, 6])
 @pytest.mark.parametrize("delay", [0, 1])
 @pytest.mark.parametrize("edit", [raise_in_place, raise_through_data])
-def test_an_edit_just_before_a_turn_is_sent_is_not_repeated_either(edit, delay, at):
+def test_an_edit_just_before_a_turn_is_sent_is_not_repeated_either(edit, delay, at, device):
     with rtx.Ring(local_steps=FIELDS | {"overlap_steps": delay}, compression="none") as ring:
-        ring.attach(model := DistributedDataParallel(net := network()))
+        ring.attach(model := DistributedDataParallel(net := network().to(device)))
         scaler = rtx.LossScaler(ring=ring, enable=False)
         optimizer = torch.optim.SGD(net.parameters(), 0.01)
         for step in range(18):
@@ -204,9 +206,9 @@ def test_an_edit_just_before_a_turn_is_sent_is_not_repeated_either(edit, delay, 
     assert net[0].weight.mean().item() == pytest.approx(50, abs=0.1)
 
 
-def test_an_average_that_is_swapped_in_and_out_through_data_changes_nothing():
+def test_an_average_that_is_swapped_in_and_out_through_data_changes_nothing(device):
     def run(swaps):
-        with script() as (accelerator, net, train):
+        with script(device) as (accelerator, net, train):
             train(5)
             accelerator.wait_for_everyone()
             if swaps and accelerator.is_main_process:
@@ -221,29 +223,30 @@ def test_an_average_that_is_swapped_in_and_out_through_data_changes_nothing():
 
 
 @pytest.mark.parametrize("is_through_data", [False, True])
-def test_an_edit_after_each_step_costs_no_exchange(is_through_data):
-    with script() as (_, net, train):
+def test_an_edit_after_each_step_costs_no_exchange(device, is_through_data):
+    with script(device) as (_, net, train):
         weight = net[0].weight
         for _ in range(8):
             train(1)
             with torch.no_grad():
                 (weight.data if is_through_data else weight).mul_(0.999)
-        before = gathered(weight.detach().clone())
+        before = gathered(weight.detach().to("cpu", copy=True))
         train(1)
     assert not before[0].equal(before[1])
 
 
 @pytest.mark.ranks(4)
 @pytest.mark.filterwarnings("ignore:Some parameters were frozen")
-def test_a_layer_that_is_thawed_takes_turns_and_one_that_is_frozen_comes_to_rest():
+@pytest.mark.usefixtures("movable_ranks")
+def test_a_layer_that_is_thawed_takes_turns_and_one_that_is_frozen_comes_to_rest(device):
     def make():
         net = network()
         net[0].requires_grad_(False)
         return net
 
-    with on_machines_of(2), script(make=make) as (accelerator, net, train):
+    with on_machines_of(2), script(device, make=make) as (accelerator, net, train):
         train(4)
-        assert net[0].weight.equal(network()[0].weight)
+        assert net[0].weight.cpu().equal(network()[0].weight)
         net[0].requires_grad_(True)
         train(4)
         net[0].requires_grad_(False)
@@ -251,12 +254,12 @@ def test_a_layer_that_is_thawed_takes_turns_and_one_that_is_frozen_comes_to_rest
         assert_same_on_all_ranks([rested := net[0].weight.clone()])
         train(6)
         accelerator.synchronize_workers()
-    assert not rested.equal(network()[0].weight)
+    assert not rested.cpu().equal(network()[0].weight)
     assert rested.equal(net[0].weight)
 
 
 def test_a_state_dict_between_exchanges_warns():
-    with script() as (_, net, train):
+    with script("cpu") as (_, net, train):
         train(2)
         with pytest.warns(UserWarning, match=ONE_WORKER):
             net.state_dict()
@@ -268,7 +271,7 @@ def test_validating_at_each_step_warns():
             train(1)
             evaluate(net)
 
-    with script(local(every=8)) as (_, net, train), pytest.warns(match="undoes the saving"):
+    with script("cpu", local(every=8)) as (_, net, train), pytest.warns(match="undoes the saving"):
         run()
 
 
@@ -293,6 +296,8 @@ def test_a_ring_without_a_scaler_is_refused():
 
 
 def test_a_script_that_steps_on_some_workers_only_is_told_so():
+    """It stays on the CPU, since a simulated transfer blocks the host until all ranks join it."""
+
     def run():
         for step in range(3):
             accelerator.backward(loss_of(model, batch(step)))
@@ -309,9 +314,9 @@ def test_a_script_that_steps_on_some_workers_only_is_told_so():
             run()
 
 
-def test_closing_a_ring_leaves_one_model_and_the_scaler_resumes_the_momentum():
+def test_closing_a_ring_leaves_one_model_and_the_scaler_resumes_the_momentum(device):
     def run(steps, saved=None):
-        model = DistributedDataParallel(net := network())
+        model = DistributedDataParallel(net := network().to(device))
         optimizer = torch.optim.SGD(net.parameters(), 0.1)
         with rtx.Ring(compression="none", local_steps=FIELDS) as ring:
             ring.attach(model)
@@ -362,7 +367,9 @@ class Adversaries(Module):
     def training_step(self, _, index):
         for sign, optimizer in zip((1, -1), self.optimizers(), strict=True):
             self.toggle_optimizer(optimizer)
-            self.manual_backward(sign * self.critic(self.net(batch(index))).tanh().mean())
+            self.manual_backward(
+                sign * self.critic(self.net(batch(index).to(self.device))).tanh().mean()
+            )
             optimizer.step()
             optimizer.zero_grad()
             self.untoggle_optimizer(optimizer)
@@ -373,10 +380,10 @@ class Adversaries(Module):
 
 
 @pytest.mark.parametrize("kind", [Module, Adversaries])
-def test_the_trainer_validates_and_ends_with_one_model(kind):
+def test_the_trainer_validates_and_ends_with_one_model(device, kind):
     strategy = rtx.RTXStrategy(local(), find_unused_parameters=kind is Adversaries)
     trainer = make_trainer(
-        "cpu", strategy, max_epochs=1, val_check_interval=4, num_sanity_val_steps=0
+        device, strategy, max_epochs=1, val_check_interval=4, num_sanity_val_steps=0
     )
     trainer.fit(module := kind(), DataLoader(range(20)), DataLoader(range(2)))
     assert module.seen == [True] * len(module.seen) != []
@@ -384,9 +391,9 @@ def test_the_trainer_validates_and_ends_with_one_model(kind):
     assert len(strategy._session.models.ddp_sync._outer.parameters) == len([*module.parameters()])
 
 
-def test_the_workers_averages_of_weights_end_as_one():
+def test_the_workers_averages_of_weights_end_as_one(device):
     callbacks = [StochasticWeightAveraging(0.01, swa_epoch_start=1, device=None)]
-    trainer = make_trainer("cpu", rtx.RTXStrategy(local()), max_epochs=3, callbacks=callbacks)
+    trainer = make_trainer(device, rtx.RTXStrategy(local()), max_epochs=3, callbacks=callbacks)
     trainer.fit(module := Module(), DataLoader(range(8)))
     assert is_one_model(module)
 
@@ -406,24 +413,25 @@ RESUMED = Job(untied, sample_loss, dataset=DATA, optimizer=partial(torch.optim.S
 @pytest.mark.parametrize(
     "loop", [loops.trainer, loops.fabric, loops.accelerate, loops.transformers]
 )
-def test_a_checkpoint_holds_the_outer_state_and_resumes_anywhere(loop):
+def test_a_checkpoint_holds_the_outer_state_and_resumes_anywhere(device, loop):
     """With one turn in a step and no delay, a save changes nothing."""
     config = local(every=1, overlap_steps=0, sections=ELASTIC)
-    stopped = loop(replace(RESUMED, stop_after=4), config)
+    stopped = loop(replace(RESUMED, stop_after=4), config, device)
     job = replace(RESUMED, resume=stopped.checkpoint)
-    whole = loop(RESUMED, config).weights
-    assert_close(loop(job, config).weights, whole)
+    whole = loop(RESUMED, config, device).weights
+    assert_close(loop(job, config, device).weights, whole)
     with pytest.raises(AssertionError):  # so the momentum has mattered
-        assert_close(loop(job, exact(**ELASTIC)).weights, whole, 1e-4)
-    assert_same_on_all_ranks(loop(job, local(every=4, sections=ELASTIC)).net.parameters())
-    assert_same_on_all_ranks(loop(job, None).net.parameters())
+        assert_close(loop(job, exact(**ELASTIC), device).weights, whole, 1e-4)
+    assert_same_on_all_ranks(loop(job, local(every=4, sections=ELASTIC), device).net.parameters())
+    assert_same_on_all_ranks(loop(job, None, device).net.parameters())
 
 
 @pytest.mark.ranks(4)
-def test_a_run_resumes_on_another_number_of_workers():
+@pytest.mark.usefixtures("movable_ranks")
+def test_a_run_resumes_on_another_number_of_workers(device):
     """With SGD, one step between exchanges is the same for any grouping of the ranks."""
     config = local(every=1, overlap_steps=0, sections=ELASTIC)
     with on_machines_of(2):
-        stopped = loops.trainer(replace(RESUMED, stop_after=4), config)
-    resumed = loops.trainer(replace(RESUMED, resume=stopped.checkpoint), config)
-    assert_close(resumed.weights, loops.trainer(RESUMED, config).weights)
+        stopped = loops.trainer(replace(RESUMED, stop_after=4), config, device)
+    resumed = loops.trainer(replace(RESUMED, resume=stopped.checkpoint), config, device)
+    assert_close(resumed.weights, loops.trainer(RESUMED, config, device).weights)

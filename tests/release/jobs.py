@@ -4,8 +4,8 @@ The stored files belong to these runs, so add a job rather than change one.
 """
 
 import contextlib
-import logging
 import itertools
+import logging
 import math
 import os
 from collections.abc import Callable
@@ -17,11 +17,13 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities import move_data_to_device
 from packaging.version import Version
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 import lightning_rtx as rtx
+from lightning_rtx.testing._cards import trainer_shape
 from tests.compare import noise
 from tests.versions import WEIGHTS_ONLY
 
@@ -95,6 +97,7 @@ class Run:
     resumes: bool
     momentum: float
     is_stream: bool
+    device: str
     scales: list = field(default_factory=list)
     """The loss scale after each step."""
     skipped_steps: int = 0
@@ -120,23 +123,22 @@ class Run:
 
 
 def flat(state_dict):
-    return torch.cat([value.flatten().float() for _, value in sorted(state_dict.items())])
+    return torch.cat([value.flatten().float().cpu() for _, value in sorted(state_dict.items())])
 
 
-def make_trainer(config, **kwargs):
+def make_trainer(config, device="cpu", **kwargs):
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     return L.Trainer(
-        accelerator="cpu",
-        devices=dist.get_world_size(),
+        accelerator=device,
         strategy=rtx.RTXStrategy(config),
-        **dict.fromkeys(quiet, False) | kwargs,
+        **trainer_shape() | dict.fromkeys(quiet, False) | kwargs,
     )
 
 
-def make_fabric(config):
+def make_fabric(config, device="cpu"):
     strategy = rtx.fabric.RTXStrategy(config)
-    fabric = L.Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy=strategy)
+    fabric = L.Fabric(accelerator=device, strategy=strategy, **trainer_shape())
     fabric.launch()
     return fabric
 
@@ -173,7 +175,7 @@ def trainer(run):
 
     module = Module()
     module.net = Net(run.overflows)
-    fitter = make_trainer(run.config, max_epochs=EPOCHS)
+    fitter = make_trainer(run.config, run.device, max_epochs=EPOCHS)
     fitter.fit(module, run.loader(), ckpt_path=path if run.resumes else None, **WEIGHTS_ONLY)
     run.metrics = dict(fitter.callback_metrics)
     fitter.save_checkpoint(final := run.scratch / "final.ckpt")
@@ -181,7 +183,11 @@ def trainer(run):
 
 
 def fabric(run):
-    launched, net, path = make_fabric(run.config), Net(run.overflows), run.folder / "saved.ckpt"
+    launched, net, path = (
+        make_fabric(run.config, run.device),
+        Net(run.overflows),
+        run.folder / "saved.ckpt",
+    )
     model, optimizer = launched.setup(net, sgd(net, run.momentum))
     loader = DataLoader(SAMPLES, LOADER_BATCH, sampler=DistributedSampler(SAMPLES, seed=run.seed))
     loader, strategy = launched.setup_dataloaders(loader), launched.strategy
@@ -207,7 +213,10 @@ def fabric(run):
 
 @fresh_accelerate()
 def accelerate(run):
-    accelerator, net = rtx.accelerate.RTXAccelerator(run.config, cpu=True), Net(run.overflows)
+    accelerator, net = (
+        rtx.accelerate.RTXAccelerator(run.config, cpu=run.device == "cpu"),
+        Net(run.overflows),
+    )
     optimizer, loader = sgd(net, run.momentum), run.loader(is_dealt=True)
     model, optimizer, loader = accelerator.prepare(net, optimizer, loader)
     if run.resumes:
@@ -246,7 +255,7 @@ def transformers(run):
         lr_scheduler_type="constant",
         max_grad_norm=0,
         seed=run.seed,
-        use_cpu=True,
+        use_cpu=run.device == "cpu",
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
@@ -268,7 +277,7 @@ def transformers(run):
 def ddp(run):
     """Each rank saves its own state, as error feedback requires."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    net, amp = Net(run.overflows), run.config.get("amp", {"enable": False})
+    net, amp = Net(run.overflows).to(run.device), run.config.get("amp", {"enable": False})
     model, optimizer = nn.parallel.DistributedDataParallel(net), sgd(net, run.momentum)
     with rtx.Ring(local_steps=run.config.get("local_steps"), **run.config["ring"]) as ring:
         ring.attach(model)
@@ -278,8 +287,10 @@ def ddp(run):
             for name, state in torch.load(path, weights_only=True).items():
                 parts[name].load_state_dict(state)
         for net.step, batch in list(enumerate(global_batches()))[SAVED_AFTER * run.resumes :]:
-            with torch.autocast("cpu", torch.float16, enabled=amp["enable"]):
-                loss = model(**default_collate(batch[rank::size]))["loss"]
+            with torch.autocast(run.device, torch.float16, enabled=amp["enable"]):
+                loss = model(**move_data_to_device(default_collate(batch[rank::size]), run.device))[
+                    "loss"
+                ]
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
@@ -302,9 +313,11 @@ class Job:
     since: str = "0.2.0"
     """The first release whose checkpoint of this job is stored."""
 
-    def run(self, folder, scratch, *, resumes=True, **sections):
+    def run(self, folder, scratch, device="cpu", *, resumes=True, **sections):
         config = self.config | sections
-        run = Run(config, self.overflows, folder, scratch, resumes, self.momentum, self.is_stream)
+        run = Run(
+            config, self.overflows, folder, scratch, resumes, self.momentum, self.is_stream, device
+        )
         self.front_end(run)
         return run
 

@@ -30,8 +30,8 @@ def unbroken_run(job):
     return jobs.flat(net.state_dict())
 
 
-def assert_ends_where_one_process_does(job, folder, scratch):
-    run = job.run(folder, scratch)
+def assert_ends_where_one_process_does(job, folder, scratch, device):
+    run = job.run(folder, scratch, device)
     assert run.scales == SCALES_AFTER_THE_SAVE[job.overflows]
     assert run.skipped_steps == len(job.overflows)
     assert error(run.weights - START, unbroken_run(job) - START) < 3e-3
@@ -39,27 +39,27 @@ def assert_ends_where_one_process_does(job, folder, scratch):
 
 @pytest.mark.ranks(2, 1)
 @pytest.mark.parametrize(("release", "name"), jobs.stored(jobs.EXACT_JOBS))
-def test_an_fp16_run_ends_where_one_process_does(release, name, tmp_path):
-    assert_ends_where_one_process_does(jobs.JOBS[name], release / name, tmp_path)
+def test_an_fp16_run_ends_where_one_process_does(release, name, tmp_path, device):
+    assert_ends_where_one_process_does(jobs.JOBS[name], release / name, tmp_path, device)
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("release", "name"), jobs.stored(jobs.TWO_RANK_JOBS))
-def test_a_run_with_shares_or_a_stream_ends_where_one_process_does(release, name, tmp_path):
-    assert_ends_where_one_process_does(jobs.JOBS[name], release / name, tmp_path)
+def test_a_run_with_shares_or_a_stream_ends_where_one_process_does(release, name, tmp_path, device):
+    assert_ends_where_one_process_does(jobs.JOBS[name], release / name, tmp_path, device)
 
 
 @pytest.mark.ranks(2, 1)
 @pytest.mark.parametrize(("release", "name"), jobs.stored({"half_committed": jobs.HALF_COMMITTED}))
 def test_a_folder_that_a_kill_left_half_committed_gives_the_later_save(
-    release, name, rank, tmp_path
+    release, name, rank, tmp_path, device
 ):
     assert (release / name / "model.safetensors").exists()
     assert not (release / name / "optimizer.bin").exists()
     if rank == 0:  # the load changes the folder
         shutil.copytree(release / name, tmp_path / name)
     torch.distributed.barrier()
-    assert_ends_where_one_process_does(jobs.HALF_COMMITTED, tmp_path / name, tmp_path)
+    assert_ends_where_one_process_does(jobs.HALF_COMMITTED, tmp_path / name, tmp_path, device)
 
 
 @pytest.mark.ranks(2)

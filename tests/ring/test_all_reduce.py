@@ -2,12 +2,15 @@ import math
 import zlib
 from functools import partial
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import lightning_rtx as rtx
+from lightning_rtx._comm import engine
+from tests.codecs.backends import NEEDS_INTERPRETER, load
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered, noise, true_mean
 from tests.ring import ALGORITHMS, each_algorithm
 
@@ -175,3 +178,15 @@ def test_bad_input_is_refused_and_the_ring_stays_usable(rank, device):
 def test_a_ring_needs_a_process_group():
     with pytest.raises(rtx.RingError, match="init_process_group"):
         rtx.Ring()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("name", ["torch", pytest.param("Triton", marks=NEEDS_INTERPRETER)])
+def test_the_cards_codecs_give_the_mean(rank, name):
+    with (
+        mock.patch.object(engine, "kernels_for", return_value=load(name)[0]),
+        rtx.Ring() as ring,
+    ):
+        ring.all_reduce(found := noise(rank, 300, 260))
+    assert error(found, true_mean(lambda r: noise(r, 300, 260))) < 0.02
+    assert_same_on_all_ranks([found])

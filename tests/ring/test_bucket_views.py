@@ -81,7 +81,7 @@ def keep_late(model, seen):
 
 
 def own_buffer(model, seen):
-    seen.append(flat := torch.zeros(256))
+    seen.append(flat := model.module.layers[0].weight.new_zeros(256))
     model.module.layers[0].weight.grad = flat.view(16, 16)
 
 

@@ -12,7 +12,6 @@ from lightning_rtx.testing import spawn
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered, noise, true_mean
 from tests.elastic.kit import DATA, CrashAt, train
 from tests.ring import each_algorithm
-from tests.ring.test_cuda_executors import as_on_a_card
 from tests.versions import WEIGHTS_ONLY
 
 FEEDBACK = {"compression": "int4", "error_feedback": True}
@@ -81,9 +80,6 @@ def test_a_skipped_step_and_speed_settings_leave_the_same_bits(rank, device):
     assert bits(descend(rank, device, 6, bad=(0, 3))[0]) == expected
     other = FEEDBACK | {"overlap": False, "buffer_size": 1, "streams": 3}
     assert bits(descend(rank, device, 4, ring=other, ddp={"bucket_cap_mb": 0.01})[0]) == expected
-    if device == "cpu":
-        with as_on_a_card():
-            assert bits(descend(rank, device, 4)[0]) == expected
 
 
 @pytest.mark.ranks(2)

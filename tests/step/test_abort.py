@@ -22,14 +22,15 @@ CONFIGS = {
 }
 
 
-def train(config, rank, world_size, *, aborts):
+def train(config, rank, world_size, device, *, aborts):
     """Three steps of two micro-batches. With `aborts`, another step is given up before each."""
-    config, state, device = resolve_config(config), RunState(), torch.device("cpu")
+    config, state, device = resolve_config(config), RunState(), torch.empty(0, device=device).device
     world = World(world_size, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)), device)
     run = Session(config, configure(state, "32-true", config.amp, Given("the job")), world, state)
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(96, 96), nn.BatchNorm1d(96), nn.Linear(96, 96))
     run.models.convert(net)
+    net.to(device)
     run.prepare_model(net, {}, partial((wrapper := LazyDDP(net)).wrap, device))
     run.prepare_optimizer(optimizer := torch.optim.Adam(net.parameters(), 0.01))
 
@@ -37,7 +38,9 @@ def train(config, rank, world_size, *, aborts):
         for index in range(1, passes + 1):
             wrapper.require_backward_grad_sync = is_last = index == 2
             run.models.buffers.remember()
-            loss = wrapper(noise(seed + 10 * index + rank, 8, 96)).float().square().mean()
+            loss = (
+                wrapper(noise(seed + 10 * index + rank, 8, 96).to(device)).float().square().mean()
+            )
             run.backward(loss, MicroBatch(accumulation=2, window=index, closes_step=is_last))
 
     for step, (passes, agrees) in enumerate([(1, False), (2, False), (2, True)]):
@@ -59,6 +62,6 @@ def train(config, rank, world_size, *, aborts):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", CONFIGS)
-def test_an_aborted_step_leaves_no_trace(name, rank, world_size):
-    run = partial(train, CONFIGS[name], rank, world_size)
+def test_an_aborted_step_leaves_no_trace(name, rank, world_size, device):
+    run = partial(train, CONFIGS[name], rank, world_size, device)
     assert run(aborts=True) == run(aborts=False)

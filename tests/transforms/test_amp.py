@@ -105,9 +105,9 @@ def test_lists_names_and_guards_decide_an_ops_dtype(device, run, fields, changes
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("run", FRONT_ENDS)
-def test_the_guard_may_stand_around_the_call_of_the_model(run):
+def test_the_guard_may_stand_around_the_call_of_the_model(device, run):
     guarded = rtx.amp_guard()(ops_loss)
-    found = run(Job(Ops, guarded, steps=range(1)), amp(use_fp16_guard=True))
+    found = run(Job(Ops, guarded, steps=range(1)), amp(use_fp16_guard=True), device)
     assert found.net.seen["second"] == HALF
 
 
@@ -137,7 +137,7 @@ def test_o2_keeps_updates_and_gradients_that_fp16_cannot_hold(device, run, stage
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [0, 1, 2])
-def test_stepping_in_pieces_changes_no_bit(stage):
+def test_stepping_in_pieces_changes_no_bit(device, stage):
     class Own(torch.optim.AdamW):
         """An optimizer that is not torch's own is stepped in one call."""
 
@@ -145,7 +145,7 @@ def test_stepping_in_pieces_changes_no_bit(stage):
         calls = []
         job = replace(job, watch=lambda *_: calls.append(update.call_count))
         with mock.patch("torch.optim.adam.adam", wraps=adam) as update:
-            return core(job, sharded(stage) | amp(level="o2")).weights, calls[1] - calls[0]
+            return core(job, sharded(stage) | amp(level="o2"), device).weights, calls[1] - calls[0]
 
     job = Job(
         lambda: nn.Sequential(*(nn.Linear(400, 400) for _ in range(4))),
@@ -163,8 +163,8 @@ def test_stepping_in_pieces_changes_no_bit(stage):
 
 
 @pytest.mark.ranks(2)
-def test_o3_has_no_masters():
-    found = core(TINY, exact(**amp(level="o3"))).weights
+def test_o3_has_no_masters(device):
+    found = core(TINY, exact(**amp(level="o3")), device).weights
     assert_close(found, dict.fromkeys(found, torch.ones(4, 3, dtype=HALF)), 0)
 
 
@@ -197,19 +197,19 @@ def test_half_weights_follow_fp32_with_many_tokens_and_a_resume(
 
 
 @pytest.mark.ranks(2)
-def test_o2_takes_an_edit_of_the_half_weights():
+def test_o2_takes_an_edit_of_the_half_weights(device):
     def watch(net, _):
         net.weights[0].data[0] = 5
 
-    found = core(replace(TINY, watch=watch), exact(**amp(level="o2"))).weights
+    found = core(replace(TINY, watch=watch), exact(**amp(level="o2")), device).weights
     assert found["weights.0"][0].tolist() == pytest.approx([5 - 3e-5] * 3, abs=1e-6)
     assert_close({"rest": found["weights.0"][1:]}, {"rest": one_process(TINY).weights[0][1:]}, 2e-6)
 
 
 @pytest.mark.ranks(2)
-def test_the_plugin_keeps_masters_under_stock_ddp_and_for_a_second_fit(rank):
+def test_the_plugin_keeps_masters_under_stock_ddp_and_for_a_second_fit(device, rank):
     plugin, module = rtx.RTXPrecision(level="o2"), loops.Module(TINY)
-    trainer = make_trainer(strategy="ddp", plugins=[plugin])
+    trainer = make_trainer(device, strategy="ddp", plugins=[plugin])
     for epochs in (1, 2):
         trainer.fit_loop.max_epochs = epochs
         trainer.fit(module, as_loader(TINY.batches(rank)[:2]))

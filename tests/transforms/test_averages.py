@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import swa_utils
 
 from tests.compare import assert_same_on_all_ranks, error, noise
+from tests.harness import assert_close
 from tests.release.jobs import make_fabric, make_trainer
 
 pytestmark = pytest.mark.ranks(2)
@@ -28,7 +29,7 @@ def network(seed=0):
 
 
 def exactly(module):
-    return torch.cat([p.float().detach().double().flatten() for p in module.parameters()])
+    return torch.cat([p.float().detach().double().flatten().cpu() for p in module.parameters()])
 
 
 def each(update):
@@ -88,8 +89,8 @@ class Distilled(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.02)
 
 
-def fit(module, config, action="error", **kwargs):
-    trainer = make_trainer(config, max_epochs=1, use_distributed_sampler=False, **kwargs)
+def fit(device, module, config, action="error", **kwargs):
+    trainer = make_trainer(config, device, max_epochs=1, use_distributed_sampler=False, **kwargs)
     loader = torch.utils.data.DataLoader(noise(torch.distributed.get_rank(), 4 * STEPS, 8), 4)
     with warnings.catch_warnings():
         warnings.filterwarnings(action, module="lightning_rtx")
@@ -107,24 +108,26 @@ def fit(module, config, action="error", **kwargs):
         ("foreach", 2),
     ],
 )
-def test_a_teacher_follows_its_student_under_o2_and_is_saved_unrounded(update, stage):
-    trainer = fit(module := Distilled(update), half(stage=stage))
+def test_a_teacher_follows_its_student_under_o2_and_is_saved_unrounded(device, update, stage):
+    trainer = fit(device, module := Distilled(update), half(stage=stage))
     saved = trainer.strategy.lightning_module_state_dict()
-    found = torch.cat([v.double().flatten() for k, v in saved.items() if k.startswith("teacher")])
+    found = torch.cat(
+        [v.double().flatten().cpu() for k, v in saved.items() if k.startswith("teacher")]
+    )
     assert error(found - module.start, module.expected - module.start) < 0.01
     assert {(type(p), p.dtype) for p in module.parameters()} == {(nn.Parameter, torch.bfloat16)}
     assert_same_on_all_ranks(module.teacher.parameters())
 
 
 @pytest.mark.parametrize("name", ["WeightAveraging", "EMAWeightAveraging"])
-def test_lightnings_weight_averaging_is_that_of_o1(name):
+def test_lightnings_weight_averaging_is_that_of_o1(device, name):
     def averaged(level):
         module, fields = Distilled("lerp_"), {"decay": 1 - RATE} if "EMA" in name else {}
         start, callback = exactly(module.net), getattr(L.pytorch.callbacks, name)(**fields)
-        fit(module, half(level), callbacks=[callback])
+        fit(device, module, half(level), callbacks=[callback])
         saved = {"state_dict": {}}
         callback.on_save_checkpoint(module.trainer, module, saved)
-        found = [v.flatten() for k, v in saved["state_dict"].items() if k.startswith("net.")]
+        found = [v.flatten().cpu() for k, v in saved["state_dict"].items() if k.startswith("net.")]
         return torch.cat(found) - start
 
     assert error(averaged("o2"), averaged("o1")) < 0.1
@@ -132,22 +135,22 @@ def test_lightnings_weight_averaging_is_that_of_o1(name):
 
 def train(model, optimizer, fabric, after_step, steps=STEPS):
     for step in range(steps):
-        fabric.backward((model(noise(step, 4, 8)) - 1).square().mean())
+        fabric.backward((model(noise(step, 4, 8).to(fabric.device)) - 1).square().mean())
         optimizer.step()
         optimizer.zero_grad()
         with torch.no_grad():
             after_step()
 
 
-def prepared(config, net, lr=0.02):
-    fabric = make_fabric(config)
+def prepared(device, config, net, lr=0.02):
+    fabric = make_fabric(config, device)
     return *fabric.setup(net, torch.optim.SGD(net.parameters(), lr)), fabric
 
 
 @pytest.mark.parametrize("level", ["o2", "o3"])
 @pytest.mark.parametrize("kind", ["multi_avg_fn", "avg_fn", "deepcopy", "setup"])
-def test_an_average_outside_the_model_follows_it(level, kind):
-    run = prepared(half(level), net := network())
+def test_an_average_outside_the_model_follows_it(device, level, kind):
+    run = prepared(device, half(level), net := network())
     if kind == "deepcopy":
         average = copy.deepcopy(net)
     elif kind == "setup":
@@ -166,19 +169,19 @@ def test_an_average_outside_the_model_follows_it(level, kind):
     train(*run, update)
     for twin in (average, copy.deepcopy(average)):
         assert error(exactly(twin) - start, expected - start) < 0.01
-    assert average(noise(0, 4, 8).bfloat16()).dtype == torch.bfloat16
+    assert average(noise(0, 4, 8).to(device).bfloat16()).dtype == torch.bfloat16
 
 
-def test_a_teacher_loads_unrounded_and_takes_any_other_edit():
-    model, _, fabric = prepared(half(), module := Distilled("lerp_"))
+def test_a_teacher_loads_unrounded_and_takes_any_other_edit(device):
+    model, _, fabric = prepared(device, half(), module := Distilled("lerp_"))
     saved = {name: value + 1e-4 for name, value in Distilled("lerp_").state_dict().items()}
     model.load_state_dict(saved)
     module.teacher[0].weight.data[0] = 5
     saved["teacher.0.weight"][0] = 5
-    torch.testing.assert_close(fabric.strategy.get_module_state_dict(model), saved, atol=0, rtol=0)
+    assert_close(fabric.strategy.get_module_state_dict(model), saved, 0)
 
 
-def test_a_frozen_layer_runs_in_a_compiled_graph_and_can_be_unfrozen():
+def test_a_frozen_layer_runs_in_a_compiled_graph_and_can_be_unfrozen(device):
     class Layer(nn.Linear):
         def forward(self, inputs):
             hidden = inputs.to(self.weight.dtype).view(-1, self.weight.shape[1])
@@ -187,9 +190,9 @@ def test_a_frozen_layer_runs_in_a_compiled_graph_and_can_be_unfrozen():
     def run(config):
         torch.manual_seed(0)
         net = nn.Sequential(Layer(8, 8).requires_grad_(False), nn.Linear(8, 8))
-        model, optimizer, fabric = prepared(config, net, 1e-4)
+        model, optimizer, fabric = prepared(device, config, net, 1e-4)
         start = exactly(net[0])
-        inputs = noise(0, 4, 8).to(net[0].weight.dtype)
+        inputs = noise(0, 4, 8).to(net[0].weight)
         compiled = torch.compile(net[0], backend="aot_eager", fullgraph=True)
         assert compiled(inputs).equal(net[0](inputs))
         with warnings.catch_warnings():
@@ -197,7 +200,7 @@ def test_a_frozen_layer_runs_in_a_compiled_graph_and_can_be_unfrozen():
             train(model, optimizer, fabric, lambda: net.requires_grad_(True), steps=4)
         saved = fabric.strategy.get_module_state_dict(model)
         assert type(net[0].weight) is nn.Parameter
-        return torch.cat([saved["0.weight"].flatten(), saved["0.bias"]]) - start
+        return torch.cat([saved["0.weight"].flatten(), saved["0.bias"]]).cpu() - start
 
     assert error(run(half()), run(half("o1"))) < 0.05
 
@@ -206,7 +209,7 @@ def test_an_update_that_has_no_master_gives_a_warning():
     net = network()
     net.codebook = nn.Parameter(noise(0, 5, 3), requires_grad=False)
     with pytest.warns(match="keeps updating 'codebook'.* stalls"):
-        train(*prepared(half(), net), lambda: net.codebook.data.mul_(0.9), steps=4)
+        train(*prepared("cpu", half(), net), lambda: net.codebook.data.mul_(0.9), steps=4)
 
 
 def test_a_sharded_teacher_gives_a_warning():
@@ -215,23 +218,23 @@ def test_a_sharded_teacher_gives_a_warning():
         lambda *_: UPDATES["lerp_"](module.teacher, module.net)
     )
     with pytest.warns(match="'teacher.* mirror the trained ones"):
-        fit(module, half(stage=3), action="always")
+        fit("cpu", module, half(stage=3), action="always")
 
 
 def test_a_sharded_model_with_frozen_blocks_is_not_taken_for_a_teacher():
     net = nn.Sequential(*(nn.Linear(8, 8).requires_grad_(index > 1) for index in range(4)))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="lightning_rtx")
-        train(*prepared(half(stage=2), net), lambda: None, steps=4)
+        train(*prepared("cpu", half(stage=2), net), lambda: None, steps=4)
 
 
 def test_o3_warns_where_most_updates_round_away():
     with pytest.warns(match="Most weights have stopped moving"):
-        train(*prepared(half("o3"), network(), 1e-6), lambda: None, steps=64)
+        train(*prepared("cpu", half("o3"), network(), 1e-6), lambda: None, steps=64)
 
 
 def test_a_long_accumulation_in_bf16_gives_a_warning():
-    model, optimizer, fabric = prepared(half(), network())
+    model, optimizer, fabric = prepared("cpu", half(), network())
     with pytest.warns(match="over 32 micro-batches"):  # noqa: PT031
         for index in range(33):
             with fabric.no_backward_sync(model, index < 32):

@@ -43,17 +43,19 @@ def on_meta(make):
 
 @pytest.mark.ranks(2)
 @matrix("make", [deep], each_front_end=[0])
-def test_a_model_on_the_meta_device_gets_what_its_initialisers_give(run, make):
+def test_a_model_on_the_meta_device_gets_what_its_initialisers_give(device, run, make):
     job = Job(make, sine_loss)
-    found = run(replace(job, make=on_meta(make)), sharded(3))
+    found = run(replace(job, make=on_meta(make)), sharded(3), device)
     assert_close(found.weights, one_process(job), 1e-4)
 
 
 @pytest.mark.ranks(2)
 @matrix("stage", [3], each_front_end=[0])
-def test_a_model_on_the_meta_device_is_filled_from_a_checkpoint(run, stage):
-    first = run(Job(steps=range(2)), sharded(0))
-    second = run(Job(on_meta(Net), steps=range(2, 4), resume=first.checkpoint), sharded(stage))
+def test_a_model_on_the_meta_device_is_filled_from_a_checkpoint(device, run, stage):
+    first = run(Job(steps=range(2)), sharded(0), device)
+    second = run(
+        Job(on_meta(Net), steps=range(2, 4), resume=first.checkpoint), sharded(stage), device
+    )
     assert_close(second.weights, one_process(Job()), 1e-4)
 
 
@@ -66,7 +68,7 @@ def test_a_weight_that_nothing_fills_is_an_error():
 
 
 @pytest.mark.ranks(4)
-def test_configure_model_and_a_save_hold_the_whole_model_on_no_rank_but_the_first(rank):
+def test_configure_model_and_a_save_hold_the_whole_model_on_no_rank_but_the_first(device, rank):
     class Late(loops.Module):
         def configure_model(self):
             torch.manual_seed(rank)
@@ -80,11 +82,13 @@ def test_configure_model_and_a_save_hold_the_whole_model_on_no_rank_but_the_firs
     gc.collect()
     built, saving, before = [], [], tensor_bytes()
     job = Job(nn.Sequential, sine_loss, torch.optim.SGD, range(2))
-    trainer = make_trainer(strategy=rtx.RTXStrategy(sharded(3)))
+    trainer = make_trainer(device, strategy=rtx.RTXStrategy(sharded(3)))
     trainer.fit(Late(job), as_loader(job.batches(rank)))
     assert max(built) < 0.35 * WHOLE
     assert_same_on_all_ranks(trainer.lightning_module.parameters())
-    assert_close(trainer.lightning_module.net, one_process(replace(job, make=deep)))
+    with torch.device(device):  # a card has a generator of its own
+        first = deep().cpu()
+    assert_close(trainer.lightning_module.net, one_process(replace(job, make=lambda: first)))
 
     class Saving(Late):
         def on_train_end(self):
@@ -93,5 +97,7 @@ def test_configure_model_and_a_save_hold_the_whole_model_on_no_rank_but_the_firs
 
     path = shared_folder() / "saved.ckpt"
     job = replace(job, optimizer=torch.optim.Adam)
-    make_trainer(strategy=rtx.RTXStrategy(sharded(3))).fit(Saving(job), as_loader(job.batches(0)))
+    make_trainer(device, strategy=rtx.RTXStrategy(sharded(3))).fit(
+        Saving(job), as_loader(job.batches(0))
+    )
     assert saving[0] / WHOLE == pytest.approx(0 if rank else 3, abs=0.1)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lightning_rtx as rtx
-from lightning_rtx._params import offload, store
+from lightning_rtx._params import offload
 from tests.compare import bits, error, gathered
 from tests.harness import Job, exact, loops, one_process
 from tests.local_steps.test_algorithm import DATA, sample_loss, untied
@@ -124,7 +124,7 @@ class Probe:
 @pytest.mark.parametrize(
     "drawn", list(draws()), ids=lambda drawn: " ".join(map(str, drawn.values()))
 )
-def test_each_setting_acts_or_is_refused(drawn, rank):
+def test_each_setting_acts_or_is_refused(drawn, rank, device):
     probe, config = Probe(rank, drawn), config_of(drawn)
     plain = Job(untied, sample_loss, partial(torch.optim.SGD, lr=0.5), dataset=DATA, batch_size=6)
     train = partial(
@@ -132,10 +132,12 @@ def test_each_setting_acts_or_is_refused(drawn, rank):
     )
     if names := refused(drawn):
         with pytest.raises(rtx.ConfigError, match="|".join(names)):
-            train(config)
+            train(config, device)
         return
-    with mock.patch.object(store, "check_offload", wraps=offload.check_offload) as offloaded:
-        result = train(config)
+    with mock.patch.object(
+        offload, "check_host_memory", wraps=offload.check_host_memory
+    ) as offloaded:
+        result = train(config, device)
 
     def moved(weights):
         return torch.cat(

@@ -14,7 +14,6 @@ from lightning_rtx._params import ParameterStore, ShardingLayout
 from tests.compare import noise
 from tests.harness import Job, assert_close, core, exact, loops, matrix, one_process, sharded
 from tests.harness.models import Net, plain_loss
-from tests.transforms.other_device import DEVICE, OtherDevice, Remote
 
 OFFLOAD = {"offload": {"enable": True}}
 
@@ -38,13 +37,15 @@ def test_clipping_accumulation_a_scheduler_and_a_skip_follow_one_process(device,
 
 @pytest.mark.ranks(2)
 @matrix(("stage", "codec"), [(0, "none"), (2, "int8"), (3, "none")], each_front_end=[1])
-def test_o2_gives_the_bits_of_a_run_without_offload_and_each_resumes_the_other(run, stage, codec):
+def test_o2_gives_the_bits_of_a_run_without_offload_and_each_resumes_the_other(
+    device, run, stage, codec
+):
     plain = sharded(stage, param_compression=codec) | {"amp": {"enable": True, "level": "o2"}}
     plain["amp"]["init_loss_scaling"] = 256
-    expected = run(Job(), plain).weights
+    expected = run(Job(), plain, device).weights
     for before, after in [(plain | OFFLOAD, plain), (plain, plain | OFFLOAD)]:
-        first = run(Job(steps=range(2)), before)
-        second = run(Job(steps=range(2, 4), resume=first.checkpoint), after)
+        first = run(Job(steps=range(2)), before, device)
+        second = run(Job(steps=range(2, 4), resume=first.checkpoint), after, device)
         assert_close(second.weights, expected, 0)
 
 
@@ -55,39 +56,39 @@ def test_it_works_on_one_card(device, run):
     assert_close(run(job, exact(**OFFLOAD), device).weights, one_process(job, device), 1e-4)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("is_half", [False, True])
 def test_the_state_and_the_masters_are_on_the_host_and_the_weights_are_not(is_half):
     dtype, adam = torch.bfloat16 if is_half else torch.float32, partial(torch.optim.Adam, lr=0.1)
-    expected = nn.Parameter(noise(0, 6, 5))
+    expected, card = nn.Parameter(noise(0, 6, 5)), torch.device("cuda", 0)
     theirs = adam([expected])
-    with OtherDevice():
-        net = nn.ParameterList([nn.Parameter(noise(0, 6, 5).to(DEVICE, dtype))])
-        (weight,), level = net, "o2" if is_half else "o1"
-        store = ParameterStore(
-            rtx.RTXConfig(**OFFLOAD),
-            ShardingLayout(0, 1, 1),
-            SingleRank(),
-            level=level,
-            steps_in_fp32=is_half,
+    net = nn.ParameterList([nn.Parameter(noise(0, 6, 5).to(card, dtype))])
+    (weight,), level = net, "o2" if is_half else "o1"
+    store = ParameterStore(
+        rtx.RTXConfig(**OFFLOAD),
+        ShardingLayout(0, 1, 1),
+        SingleRank(),
+        level=level,
+        steps_in_fp32=is_half,
+    )
+    store.add_model(net, {weight: noise(0, 6, 5).to(card)} if is_half else {})
+    store.add_optimizer(ours := adam([weight]))
+    store.distribute(
+        net, SingleRank(), None, card, monitor=None, buckets_mb=[1], shares_buffers=False
+    )
+    for step in range(1, 5):
+        expected.grad = noise(step, 6, 5, dtype=dtype).float()
+        weight.grad = expected.grad.to(card, dtype)
+        store.step(ours, ours.step, 1.0)
+        theirs.step()
+        if step == 2:  # at which torch moves the state to where the weights are
+            ours.load_state_dict(store.optimizer_state_dict(ours, is_wanted=True))
+        on_host = [*ours.state[weight].values(), *[store.masters.values.get(weight)] * is_half]
+        assert [(each.device.type, each.dtype) for each in on_host] == [("cpu", torch.float32)] * (
+            3 + is_half
         )
-        store.add_model(net, {weight: noise(0, 6, 5).to(DEVICE)} if is_half else {})
-        store.add_optimizer(ours := adam([weight]))
-        store.distribute(
-            net, SingleRank(), None, DEVICE, monitor=None, buckets_mb=[1], shares_buffers=False
-        )
-        for step in range(1, 5):
-            expected.grad = noise(step, 6, 5, dtype=dtype).float()
-            weight.grad = expected.grad.to(DEVICE, dtype)
-            store.step(ours, ours.step, 1.0)
-            theirs.step()
-            if step == 2:  # at which torch moves the state to where the weights are
-                ours.load_state_dict(store.optimizer_state_dict(ours, is_wanted=True))
-            on_host = [*ours.state[weight].values(), *[store.masters.values.get(weight)] * is_half]
-            assert [(each.device.type, each.dtype) for each in on_host] == [
-                ("cpu", torch.float32)
-            ] * (3 + is_half)
-            assert type(weight) is type(weight.grad) is Remote
-            assert weight.cpu().equal(expected.to(dtype))
+        assert weight.device == weight.grad.device == card
+        assert weight.cpu().equal(expected.to(dtype))
 
 
 @pytest.mark.ranks(2)

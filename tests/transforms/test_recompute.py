@@ -69,7 +69,7 @@ def test_weights_statistics_and_keys_are_the_same(device, run, config):
     ],
     each_front_end=[0],
 )
-def test_the_named_blocks_save_only_their_inputs(run, names, least, most):
+def test_the_named_blocks_save_only_their_inputs(device, run, names, least, most):
     def counting(net, *args):
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: saved.append(x.nbytes) or x, lambda x: x
@@ -82,23 +82,24 @@ def test_the_named_blocks_save_only_their_inputs(run, names, least, most):
         run(
             Job(lambda: nn.Sequential(OrderedDict(blocks=stack())), counting, steps=range(1)),
             {"recompute": {"enable": enable, "checkpoints": names}},
+            device,
         )
         totals.append(sum(saved))
     assert least < totals[0] / totals[1] < most
 
 
 @pytest.mark.ranks(2)
-def test_a_copy_of_the_model_runs_its_own_weights():
-    net = core(Job(), ON).net
+def test_a_copy_of_the_model_runs_its_own_weights(device):
+    net = core(Job(), ON, device).net
     net.zero_grad()
     for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
-        twin(torch.zeros(1, TOKENS, dtype=int)).sum().backward()
+        twin(torch.zeros(1, TOKENS, dtype=int, device=net.positions.device)).sum().backward()
         assert all(p.grad is not None for p in twin.parameters())
         assert all(p.grad is None for p in net.parameters())
 
 
 @pytest.mark.ranks(2)
-def test_gpt2_with_its_cache_and_every_other_option():
+def test_gpt2_with_its_cache_and_every_other_option(device):
     import transformers
 
     def language_loss(net, tokens, step, rank):
@@ -109,8 +110,8 @@ def test_gpt2_with_its_cache_and_every_other_option():
     job = Job(partial(transformers.GPT2LMHeadModel, settings), language_loss, steps=range(2))
     rest = {"qat": {"enable": True}, "amp": {"enable": True, "level": "o2", "init_loss_scaling": 8}}
     assert_close(
-        core(job, sharded(3) | rest | ON).weights,
-        core(job, sharded(3) | rest).weights,
+        core(job, sharded(3) | rest | ON, device).weights,
+        core(job, sharded(3) | rest, device).weights,
         0,
     )
 

@@ -61,11 +61,11 @@ OPERATIONS = [
     lambda t: t.data[3].zero_(),
     lambda t: t[:, 1:3].mul_(3),
     lambda t: t.__setitem__(t > 0, 7),
-    lambda t: t.lerp_(noise(1, 5, 4), 0.3).sum(),
-    lambda t: t.mul_(noise(1, 4)).sum(),
+    lambda t: t.lerp_(noise(1, 5, 4).to(t.device), 0.3).sum(),
+    lambda t: t.mul_(noise(1, 4).to(t.device)).sum(),
     lambda t: t.sub_(t.mean(0)).sum(),
     lambda t: t.renorm_(2, 1, 0.1).sum(),
-    lambda t: torch.add(noise(1, 5, 4), 1, out=t).sum(),
+    lambda t: torch.add(noise(1, 5, 4).to(t.device), 1, out=t).sum(),
     lambda t: nn.init.eye_(t).sum(),
     lambda t: noise(1, 5, 4).copy_(t),
     lambda t: setattr(t, "data", t.data * 2),
@@ -76,10 +76,10 @@ OPERATIONS = [
 
 
 @pytest.mark.ranks(3)
-def test_an_operation_on_a_sharded_tensor_is_that_of_the_whole():
-    group = ShardGroup(Communicator.of(), 3)
+def test_an_operation_on_a_sharded_tensor_is_that_of_the_whole(device):
+    group = ShardGroup(Communicator.of(device=torch.empty(0, device=device).device), 3)
     for operation in OPERATIONS:
-        tensor = ShardedTensor.of(group.cut(whole := noise(0, 5, 4)))
+        tensor = ShardedTensor.of(group.cut(whole := noise(0, 5, 4).to(device)))
         torch.testing.assert_close(operation(tensor), operation(whole), allow_subclasses=True)
         torch.testing.assert_close(tensor.full_tensor(), whole)
         assert len(tensor.to_local()) < 3
@@ -109,17 +109,19 @@ class Ordinary(loops.Module):
         self.net.embedding.weight.data[30].zero_()
         self.net.positions.data = self.net.positions.data * 0.9
         for mean, parameter in zip(self.average, self.kept, strict=True):
-            mean.lerp_(parameter.detach(), 0.5)
+            mean.lerp_(parameter.detach().cpu(), 0.5)
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_hooks_clipping_edits_and_an_average_by_hand_act_as_without_sharding(rank, stage, overlap):
+def test_hooks_clipping_edits_and_an_average_by_hand_act_as_without_sharding(
+    device, rank, stage, overlap
+):
     results = []
     for config in (sharded(0), sharded(stage, enable_overlap=overlap)):
         module = Ordinary(Job())
-        trainer = make_trainer(strategy=rtx.RTXStrategy(config))
+        trainer = make_trainer(device, strategy=rtx.RTXStrategy(config))
         trainer.fit(module, as_loader(Job().batches(rank)))
         results.append(module.state_dict() | dict(enumerate(module.average)))
         results[-1]["norms"] = torch.tensor(module.norms)
@@ -128,20 +130,22 @@ def test_hooks_clipping_edits_and_an_average_by_hand_act_as_without_sharding(ran
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
-def test_a_loss_of_full_tensor_has_its_gradient_averaged(stage):
+def test_a_loss_of_full_tensor_has_its_gradient_averaged(device, stage):
     def loss(net, tokens, step, rank):
         weight = next(m for m in net.modules() if isinstance(m, nn.Linear)).weight
         whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
         return plain_loss(net, tokens, step, rank) + (rank + 1) * whole.sin().mean()
 
-    assert_close(core(Job(loss=loss), sharded(stage)).weights, one_process(Job(loss=loss)), 1e-4)
+    assert_close(
+        core(Job(loss=loss), sharded(stage), device).weights, one_process(Job(loss=loss)), 1e-4
+    )
     assert not hasattr(torch.Tensor, "full_tensor")
 
 
 @pytest.mark.ranks(2)
-def test_the_first_rank_alone_reads_whole_weights_in_stage_2_and_is_told_in_stage_3(rank):
+def test_the_first_rank_alone_reads_whole_weights_in_stage_2_and_is_told_in_stage_3(device, rank):
     for stage in (2, 3):
-        with accelerator_for(sharded(stage)) as accelerator:
+        with accelerator_for(sharded(stage), device) as accelerator:
             net = accelerator.unwrap_model(accelerator.prepare(Job().build(0)))
             if rank == 0 and stage == 2:
                 assert_close(pickled(net.state_dict()), Job().build(0), 0)
@@ -153,14 +157,14 @@ def test_the_first_rank_alone_reads_whole_weights_in_stage_2_and_is_told_in_stag
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_step_hooks_fire_once_in_a_step_and_see_the_models_parameters(stage):
+def test_step_hooks_fire_once_in_a_step_and_see_the_models_parameters(device, stage):
     def optimizer(parameters):
         made = torch.optim.AdamW(parameters, 1e-2, eps=1e-4)
         made.register_step_post_hook(lambda o, *_: seen.append(o.param_groups[0]["params"][:]))
         return made
 
     seen = []
-    found = core(Job(optimizer=optimizer), sharded(stage, param_bucket_size_numel=2))
+    found = core(Job(optimizer=optimizer), sharded(stage, param_bucket_size_numel=2), device)
     assert [list(map(id, each)) for each in seen] == [list(map(id, found.net.parameters()))] * 4
 
 
@@ -185,9 +189,9 @@ class Interpolating(torch.optim.Optimizer):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_an_optimizer_may_move_the_weights_outside_its_step(stage):
+def test_an_optimizer_may_move_the_weights_outside_its_step(device, stage):
     job = Job(optimizer=Interpolating, watch=lambda _, optimizer: optimizer.eval())
-    assert_close(core(job, sharded(stage)).weights, core(job, sharded(0)).weights)
+    assert_close(core(job, sharded(stage), device).weights, core(job, sharded(0), device).weights)
 
 
 @pytest.mark.ranks(2)
@@ -203,19 +207,19 @@ def test_every_group_of_an_optimizer_is_checked():
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("shares_buffers", [False, True])
-def test_what_ddp_leaves_to_each_rank_stays_its_own(rank, stage, shares_buffers):
+def test_what_ddp_leaves_to_each_rank_stays_its_own(device, rank, stage, shares_buffers):
     def train(config):
         module = loops.Module(Job(make, loss, ddp={"broadcast_buffers": shares_buffers}))
         module._ddp_params_and_buffers_to_ignore = ["net.0.bias"]
         strategy = rtx.RTXStrategy(config, **module.job.ddp)
-        make_trainer(strategy=strategy).fit(module, as_loader(module.job.batches(rank)))
+        make_trainer(device, strategy=strategy).fit(module, as_loader(module.job.batches(rank)))
         return module.net
 
     def make():
         return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.BatchNorm1d(6))
 
     def loss(net, _, step, rank):
-        return net(noise(10 * step + rank, 5, 4)).sin().mean()
+        return net(noise(10 * step + rank, 5, 4).to(device)).sin().mean()
 
     found = train(sharded(stage))
     assert_close(dict(found.named_parameters()), dict(train(sharded(0)).named_parameters()), 1e-4)
@@ -224,23 +228,23 @@ def test_what_ddp_leaves_to_each_rank_stays_its_own(rank, stage, shares_buffers)
 
 
 @pytest.mark.ranks(2)
-def test_ranks_may_validate_on_unequal_numbers_of_batches_in_stage_3(rank):
+def test_ranks_may_validate_on_unequal_numbers_of_batches_in_stage_3(device, rank):
     class Validating(loops.Module):
         def validation_step(self, batch):
             self.training_step(batch)
 
     module, batches = Validating(Job()), Job().batches(rank)
-    trainer = make_trainer(strategy=rtx.RTXStrategy(sharded(3)), val_check_interval=2)
+    trainer = make_trainer(device, strategy=rtx.RTXStrategy(sharded(3)), val_check_interval=2)
     trainer.fit(module, as_loader(batches), as_loader(batches[: 1 + 2 * rank]))
     assert_close(module.net, one_process(Job()), 1e-4)
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
-def test_repeated_fits_leave_no_thread_and_no_descriptor(rank, stage):
+def test_repeated_fits_leave_no_thread_and_no_descriptor(device, rank, stage):
     module, counts = loops.Module(Job(steps=range(1))), []
     for _ in range(4):
-        trainer = make_trainer(strategy=rtx.RTXStrategy(sharded(stage)))
+        trainer = make_trainer(device, strategy=rtx.RTXStrategy(sharded(stage)))
         trainer.fit(module, as_loader(module.job.batches(rank)))
         gathered(gc.collect())
         counts.append((threading.active_count(), psutil.Process().num_fds()))
@@ -250,7 +254,7 @@ def test_repeated_fits_leave_no_thread_and_no_descriptor(rank, stage):
 
 @pytest.mark.ranks(2)
 @matrix("stage", [2, 3], each_front_end=[1])
-def test_a_steady_step_has_one_vote(run, stage):
+def test_a_steady_step_has_one_vote(device, run, stage):
     def vote(*args, **kwargs):
         votes[-1] += 1
         return stock(*args, **kwargs)
@@ -258,5 +262,5 @@ def test_a_steady_step_has_one_vote(run, stage):
     votes, stock = [0], CommScheduler._round
     job = Job(steps=range(5), watch=lambda *_: votes.append(0))
     with mock.patch.object(CommScheduler, "_round", vote):
-        run(job, sharded(stage, param_bucket_size_numel=2, grad_bucket_size_numel=2))
+        run(job, sharded(stage, param_bucket_size_numel=2, grad_bucket_size_numel=2), device)
     assert votes[1:5] == [1] * 4

@@ -72,14 +72,15 @@ def test_a_stage_follows_one_process_and_holds_its_share(device, run, stage):
     [(stage, *sizes) for stage in (1, 2, 3) for sizes in [(2, 4), (8, 4), (2, 2), (4, 2), (1, 2)]],
     each_front_end=[13],
 )
-def test_any_degree_and_hierarchy_follow_one_process(run, stage, degree, machine):
+@pytest.mark.usefixtures("movable_ranks")
+def test_any_degree_and_hierarchy_follow_one_process(device, run, stage, degree, machine):
     def watch(net, optimizer):
         shares.append(sum(each["momentum_buffer"].numel() for each in optimizer.state.values()))
 
     shares, job = [], Job(optimizer=SGD, clip=0.05, steps=range(3), watch=watch)
     config = sharded(stage, degree=degree, enable_hierarchical_comm=True)
     with on_machines_of(machine):
-        found = run(job, config)
+        found = run(job, config, device)
     assert_close(found.weights, one_process(job), 1e-4)
     total = sum(p.numel() for p in Net().parameters())
     assert shares[-1] / total == pytest.approx(1 / min(degree, 4), rel=0.15)
@@ -119,7 +120,8 @@ def test_the_hierarchy_sends_less_between_machines_and_keeps_replicas_identical(
 @pytest.mark.ranks(4)
 @stages
 @pytest.mark.parametrize("is_tiered", [False, True])
-def test_two_replica_groups_stay_bit_identical_under_int8(stage, is_tiered):
+@pytest.mark.usefixtures("movable_ranks")
+def test_two_replica_groups_stay_bit_identical_under_int8(device, stage, is_tiered):
     def watch(net, optimizer):
         moments = [local(each["momentum_buffer"]) for each in optimizer.state.values()]
         steps.append(gathered(bits([*map(local, net.parameters()), *moments])))
@@ -127,7 +129,7 @@ def test_two_replica_groups_stay_bit_identical_under_int8(stage, is_tiered):
     steps, job = [], Job(optimizer=SGD, clip=0.05, watch=watch)
     sharding = {"enable": True, "stage": stage, "degree": 2, "enable_hierarchical_comm": is_tiered}
     with on_machines_of(2):
-        found = core(job, {"sharding": sharding, "ring": {"compression": "int8"}})
+        found = core(job, {"sharding": sharding, "ring": {"compression": "int8"}}, device)
     assert [ranks[:2] == ranks[2:] for ranks in steps] == [True] * 4
     assert all(ranks[0] != ranks[1] for ranks in steps)  # who hold different shards
     name = "blocks.2.up.weight"
@@ -152,13 +154,14 @@ def test_gradients_are_compressed_and_transfer_settings_change_no_bit(device, st
 
 
 @pytest.mark.ranks(2)
-def test_a_quiet_column_survives_the_ring_in_shards():
+def test_a_quiet_column_survives_the_ring_in_shards(device):
     def loss(net, tokens, step, rank):
         loudness = torch.tensor([1e4, 1.0] * 100)
-        return net(torch.randn(8, 200, generator=torch.manual_seed(rank)) * loudness).sin().mean()
+        inputs = torch.randn(8, 200, generator=torch.manual_seed(rank)) * loudness
+        return net(inputs.to(device)).sin().mean()
 
     job = Job(partial(nn.Linear, 200, 70), loss, partial(torch.optim.SGD, lr=1), range(1))
-    found = core(job, {"sharding": {"enable": True, "stage": 2}}).weights["weight"]
+    found = core(job, {"sharding": {"enable": True, "stage": 2}}, device).weights["weight"]
     start, expected = job.build(0).weight, one_process(job).weight
     assert max(map(error, (found - start).T, (expected - start).T)) < 0.05
 
@@ -216,10 +219,10 @@ def test_a_checkpoint_resumes_in_another_stage(device, run, before, after):
 
 
 @pytest.mark.ranks(4)
-def test_a_checkpoint_is_the_unsharded_one_whatever_the_degree():
-    expected = core(Job(), sharded(0)).optimizer_state
-    first = core(Job(steps=range(2)), sharded(3))
-    found = core(Job(steps=range(2, 4), resume=first.checkpoint), sharded(2, degree=2))
+def test_a_checkpoint_is_the_unsharded_one_whatever_the_degree(device):
+    expected = core(Job(), sharded(0), device).optimizer_state
+    first = core(Job(steps=range(2)), sharded(3), device)
+    found = core(Job(steps=range(2, 4), resume=first.checkpoint), sharded(2, degree=2), device)
     assert found.optimizer_state["param_groups"] == expected["param_groups"]
     assert_close(found.optimizer_state["state"], expected["state"], 1e-6)
 
@@ -239,7 +242,7 @@ class Multiplied(TorchDispatchMode):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("half", [False, True])
-def test_stage_3_keeps_no_blocks_weights_for_backward(half):
+def test_stage_3_keeps_no_blocks_weights_for_backward(device, half):
     def loss(net, tokens, step, rank):
         def enter(layer, _):
             full.append(StorageWeakRef(layer.weight.untyped_storage()))
@@ -258,7 +261,7 @@ def test_stage_3_keeps_no_blocks_weights_for_backward(half):
         return found
 
     alive, amp = [], {"amp": {"enable": half, "dtype": "bf16"}}
-    third, second = (core(Job(loss=loss, steps=range(1)), sharded(s) | amp) for s in (3, 2))
+    third, second = (core(Job(loss=loss, steps=range(1)), sharded(s) | amp, device) for s in (3, 2))
     # Stage 3 holds the latest block. Under autocast, autograd would save a copy of each weight.
     assert alive == [[1, 0 if half else 1], [4, 4]]
     assert_close(third.weights, second.weights, 0)
@@ -266,7 +269,7 @@ def test_stage_3_keeps_no_blocks_weights_for_backward(half):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
-def test_validation_edits_frozen_layers_and_a_second_fit(stage):
+def test_validation_edits_frozen_layers_and_a_second_fit(device, stage):
     class Editing(loops.Module):
         def validation_step(self, batch):
             losses.append(self.training_step(batch).item())
@@ -285,7 +288,7 @@ def test_validation_edits_frozen_layers_and_a_second_fit(stage):
     for config in (sharded(0), sharded(stage)):
         module, losses, loader = Editing(job), [], as_loader(job.batches(dist.get_rank()))
         for _ in range(2):
-            trainer = make_trainer(strategy=rtx.RTXStrategy(config), val_check_interval=2)
+            trainer = make_trainer(device, strategy=rtx.RTXStrategy(config), val_check_interval=2)
             trainer.fit(module, loader, loader)
         trainer.validate(module, loader, verbose=False)
         assert {type(p) for p in module.parameters()} == {nn.Parameter}
@@ -295,7 +298,7 @@ def test_validation_edits_frozen_layers_and_a_second_fit(stage):
 
 @pytest.mark.ranks(2)
 @stages
-def test_two_optimizers_under_manual_optimisation(stage):
+def test_two_optimizers_under_manual_optimisation(device, stage):
     class Manual(loops.Module):
         def training_step(self, batch):
             for optimizer in self.optimizers():
@@ -314,7 +317,9 @@ def test_two_optimizers_under_manual_optimisation(stage):
     for config in (sharded(0), sharded(stage)):
         module = Manual(Job())
         module.automatic_optimization = False
-        trainer = make_trainer(strategy=rtx.RTXStrategy(config, find_unused_parameters=True))
+        trainer = make_trainer(
+            device, strategy=rtx.RTXStrategy(config, find_unused_parameters=True)
+        )
         trainer.fit(module, as_loader(Job().batches(dist.get_rank())))
         results.append(module.state_dict())
     assert_close(*results, 1e-4)
@@ -322,7 +327,7 @@ def test_two_optimizers_under_manual_optimisation(stage):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
-def test_a_forward_may_edit_its_weights(stage):
+def test_a_forward_may_edit_its_weights(device, stage):
     def clamp(layer, _):
         layer.weight.data.clamp_(-0.05, 0.05)
 
@@ -331,7 +336,7 @@ def test_a_forward_may_edit_its_weights(stage):
         net.blocks[1].up.register_forward_pre_hook(clamp)
         return net
 
-    assert_close(core(Job(make), sharded(stage)).weights, one_process(Job(make)), 1e-4)
+    assert_close(core(Job(make), sharded(stage), device).weights, one_process(Job(make)), 1e-4)
 
 
 class Normed(torch.optim.Optimizer):
@@ -366,13 +371,13 @@ class Normed(torch.optim.Optimizer):
     ],
     each_front_end=[1],
 )
-def test_an_optimizer_is_sharded_or_refused_with_the_reason(run, optimizer, stage, reason):
+def test_an_optimizer_is_sharded_or_refused_with_the_reason(device, run, optimizer, stage, reason):
     job = Job(optimizer=optimizer, clip=0.05, steps=range(2))
     if reason is None:
-        assert_close(run(job, sharded(stage)).weights, one_process(job), 1e-4)
+        assert_close(run(job, sharded(stage), device).weights, one_process(job), 1e-4)
     else:
         with pytest.raises(rtx.ConfigError, match=reason):
-            run(job, sharded(stage))
+            run(job, sharded(stage), device)
 
 
 @pytest.mark.ranks(2)
@@ -403,14 +408,14 @@ def test_what_cannot_work_is_refused_by_name(run, config, message):
 
 
 @pytest.mark.ranks(2)
-def test_stage_1_in_order_and_without_the_ring():
+def test_stage_1_in_order_and_without_the_ring(device):
     config = sharded(1, partition_algor="use_order") | {"ring": {"enable": False}}
-    assert_close(core(Job(), config).weights, one_process(Job()), 1e-4)
+    assert_close(core(Job(), config, device).weights, one_process(Job()), 1e-4)
 
 
 @pytest.mark.ranks(2)
-def test_one_ranks_shard_is_not_taken_for_the_whole_state(rank):
-    with accelerator_for(sharded(1)) as accelerator:
+def test_one_ranks_shard_is_not_taken_for_the_whole_state(device, rank):
+    with accelerator_for(sharded(1), device) as accelerator:
         net = Net()
         _, optimizer = accelerator.prepare(net, torch.optim.Adam(net.parameters()))
         shards = gathered(optimizer.optimizer.state_dict())
@@ -434,15 +439,16 @@ def test_error_feedback_is_refused_with_the_hierarchy():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
-def test_the_buckets_of_gradients_shrink_towards_the_end_of_backward(stage):
+def test_the_buckets_of_gradients_shrink_towards_the_end_of_backward(device, stage):
     net = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(16)))  # of 1 MiB each
     spy = mock.patch.object(ShardReducer, "reduce", autospec=True, side_effect=ShardReducer.reduce)
-    with accelerator_for(sharded(stage)) as accelerator, spy as reduce:
+    with accelerator_for(sharded(stage), device) as accelerator, spy as reduce:
         model, optimizer = accelerator.prepare(net, SGD(net.parameters()))
         for _ in range(2):
-            accelerator.backward(model(torch.ones(2, 512)).sum())
+            accelerator.backward(model(torch.ones(2, 512, device=device)).sum())
             optimizer.step()
             optimizer.zero_grad()
     sizes = [len(call.args[1]) for call in reduce.call_args_list]
     has_list = "bucket_cap_mb_list" in inspect.signature(DistributedDataParallel).parameters
-    assert sizes == 2 * ([4, 4, 4, 2, 1, 1] if has_list else [4] * 4)
+    on_cpu = [4, 4, 4, 2, 1, 1] if has_list else [4] * 4
+    assert sizes == 2 * (on_cpu if device == "cpu" else [8, 8])  # a card's hold at least 8 MiB

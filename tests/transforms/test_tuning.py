@@ -86,11 +86,11 @@ def test_the_weights_are_those_of_a_run_that_began_with_the_winner(device, run, 
 
 
 @pytest.mark.ranks(2)
-def test_all_ranks_adopt_the_fastest_and_one_shows_the_table(rank):
+def test_all_ranks_adopt_the_fastest_and_one_shows_the_table(device, rank):
     job = Job(optimizer=torch.optim.Adafactor, steps=range(1))
     config = tuning(debug=True, profile_start_step=2, profile_end_step=2)
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        found = core(job, config)
+        found = core(job, config, device)
     assert (
         gathered(found.config)
         == [rtx.RTXConfig.load(found.checkpoint.parent / "rtx_tuned.yaml")] * 2
@@ -105,16 +105,16 @@ def test_all_ranks_adopt_the_fastest_and_one_shows_the_table(rank):
 
 
 @pytest.mark.ranks(2)
-def test_it_can_stop_after_tuning(rank):
+def test_it_can_stop_after_tuning(device, rank):
     config, folder = {"tuning": {"enable": True, "run_after_tuning": False}}, shared_folder()
     module = loops.Module(Job(loss=lambda *args: None if rank else plain_loss(*args)))
-    trainer = make_trainer(strategy=rtx.RTXStrategy(config), default_root_dir=folder)
+    trainer = make_trainer(device, strategy=rtx.RTXStrategy(config), default_root_dir=folder)
     trainer.fit(module, as_loader(Job().batches(rank)))
     assert trainer.global_step == 0
     assert_close(module.net.state_dict(), Job().build(0).state_dict(), 0)
     assert not rtx.RTXConfig.load(folder / "rtx_tuned.yaml").tuning.enable
     with pytest.raises(SystemExit, match="0"):
-        loops.accelerate(Job(), config)
+        loops.accelerate(Job(), config, device)
 
 
 @pytest.mark.ranks(2)
