@@ -47,7 +47,7 @@ def test_a_slower_rank_is_a_finding():
     assert "about 2.0 times" in found.text
 
 
-def hang(device, say):
+def hang(device, say, _):
     say("waiting")
     time.sleep(1000)
 
@@ -57,7 +57,7 @@ def lose_the_data(device, say, shared_memory):
         return doctor._examine(device, say, shared_memory)
 
 
-def fail(device, say):
+def fail(device, say, _):
     raise OSError("no route")
 
 

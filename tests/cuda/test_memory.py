@@ -25,10 +25,8 @@ def full_in_the_hook(is_full):
     stock, errors = hook.BucketReducer._prepare, []
 
     def prepare(reducer, index, *arguments):
-        total = torch.cuda.get_device_properties().total_memory
         if is_full(index, len(errors)):
-            torch.cuda.empty_cache()
-            torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
+            torch.cuda.set_per_process_memory_fraction(0.0)
         try:
             return stock(reducer, index, *arguments)
         except torch.OutOfMemoryError:
@@ -48,13 +46,13 @@ def full_in_the_hook(is_full):
 def test_a_bucket_that_finds_no_room_for_its_buffers_waits_for_it(
     run, bucket, times, rank, nccl_device
 ):
-    config = elastic(8, recover_oom=True, rest={"ring": FEEDBACK})
-    expected = run(on_card(Card()), config, nccl_device).weights
+    config = elastic(8, recover_oom=True, rest={"ring": FEEDBACK | {"bucket_mb": 0.005}})
+    expected = run(on_card(Card(), ddp={}), config, nccl_device).weights
     with full_in_the_hook(
         lambda index, failed: (rank, index) == (1, bucket) and failed < times
     ) as errors:
-        found = run(on_card(Card()), config, nccl_device).weights
-    assert len(errors) == times * rank
+        found = run(on_card(Card(), ddp={}), config, nccl_device).weights
+    assert errors == [bucket] * times * rank
     assert_close(found, expected, 0)
 
 

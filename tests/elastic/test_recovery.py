@@ -179,7 +179,7 @@ def test_logs_metrics_and_hooks_count_a_batch_once(device, place, since_call):
             logged,
             module.outputs,
             dict(module.hooks),
-            module.seen.compute(),
+            module.seen.to(device).compute(),
             trainer.global_step,
         )
 
@@ -226,10 +226,18 @@ def test_it_says_once_what_changed_and_frees_the_activations(rank):
 
 @pytest.mark.ranks(2)
 @every_front_end
-@pytest.mark.parametrize("batch_size", [8, 4])
-def test_at_one_sample_every_rank_raises(run, batch_size, device, backend):
-    if (batch_size, backend) == (4, "nccl"):
-        pytest.skip("over NCCL the rank that waits for a failed one ends, and raises nothing")
+def test_at_one_sample_every_rank_raises(run, device):
+    run_out_at_one_sample(run, 8, device)
+
+
+@pytest.mark.ranks(2)
+@every_front_end
+def test_at_one_sample_before_the_steps_last_batch_the_others_name_the_rank(run):
+    """Over NCCL the others would log the same and end."""
+    run_out_at_one_sample(run, 4, "cpu")
+
+
+def run_out_at_one_sample(run, batch_size, device):
     card = Card(
         capacity=mine(1000, 0), place="backward", since_call=2 + (run is loops.transformers)
     )

@@ -109,6 +109,8 @@ def test_commands_run_or_at_least_parse(line, tmp_path, monkeypatch):
         assert CliRunner().invoke(app, ours).exit_code == 0
     elif ours:
         typer.main.get_command(app).commands[ours[0]].make_context(ours[0], ours[1:])
+    elif words[0] == "tests/simcard/run":
+        assert all((ROOT / word).exists() for word in words if "/" in word)
     elif words[0] == "make":
         subprocess.run(["make", "--dry-run", words[1]], cwd=ROOT, check=True, capture_output=True)
     elif words[:2] == ["python", "-m"]:

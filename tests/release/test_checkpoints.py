@@ -70,7 +70,8 @@ def test_a_run_with_state_beside_the_weights_ends_where_the_unbroken_one_did(
     """That is residuals and qat's ranges, the rounded copy of the weights, or the outer state."""
     run = jobs.JOBS[name].run(release / name, tmp_path)
     unbroken = torch.load(release / "final_weights.pt")[name]
-    assert error(run.weights - START, unbroken - START) < 3e-3
+    tolerance = 1e-4 if "differences" in name else 3e-3  # a lost rounded copy is a small error
+    assert error(run.weights - START, unbroken - START) < tolerance
 
 
 def resume_with_a_fine_codec(rank, release, scratch):

@@ -222,7 +222,7 @@ def test_a_step_never_makes_the_host_wait_for_the_card(rank, nccl_device, overla
                 allocations.append(torch.cuda.memory_allocated())
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert allocations[3] == allocations[-1]
+    assert allocations[3] == allocations[-1], allocations
     assert_same_on_all_ranks(model.parameters())
 
 

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 import lightning_rtx as rtx
 from tests.compare import gathered
+from tests.harness.frameworks import stock_ddp
 from tests.trainer.kit import QUIET, Regressor, as_loader, batches, fit, make_trainer
 from tests.versions import WEIGHTS_ONLY
 
@@ -79,7 +80,8 @@ def test_two_settings_that_conflict_are_refused():
 def test_the_scale_passes_through_checkpoints_to_and_from_stock(rank, device, tmp_path):
     def stock(scale):
         scaler = torch.amp.GradScaler(device, init_scale=scale)
-        return {"strategy": DDPStrategy(), "plugins": MixedPrecision("16-mixed", device, scaler)}
+        plugin = MixedPrecision("16-mixed", device, scaler)
+        return {"strategy": stock_ddp(DDPStrategy), "plugins": plugin}
 
     def ours():
         return {"plugins": rtx.RTXPrecision(incr_every_n_steps=6)}

@@ -12,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 
 import lightning_rtx as rtx
 from tests.compare import assert_same_on_all_ranks, bits
+from tests.harness.frameworks import stock_ddp
 from tests.trainer.kit import (
     EXACT,
     WIDTH,
@@ -105,7 +106,7 @@ def test_training_follows_stock_ddp(rank, device, backend, kind, ddp_kwargs, tra
     if kind is Sparse and backend == "nccl":
         return  # NCCL has no sparse all-reduce, under stock DDP either
     stock = kind()
-    fit(stock, batches(rank), device, DDPStrategy(**ddp_kwargs), **trainer_kwargs)
+    fit(stock, batches(rank), device, stock_ddp(DDPStrategy, **ddp_kwargs), **trainer_kwargs)
     for config, tolerance in [(EXACT, 1e-6), ({}, 2e-3), ({"ring": {"enable": False}}, 1e-6)]:
         ours = kind()
         fit(ours, batches(rank), device, rtx.RTXStrategy(config, **ddp_kwargs), **trainer_kwargs)

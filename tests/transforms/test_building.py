@@ -69,6 +69,10 @@ def test_a_weight_that_nothing_fills_is_an_error():
 
 @pytest.mark.ranks(4)
 def test_configure_model_and_a_save_hold_the_whole_model_on_no_rank_but_the_first(device, rank):
+    def deep_from_the_devices_generator():
+        with torch.device(device):
+            return deep()
+
     class Late(loops.Module):
         def configure_model(self):
             torch.manual_seed(rank)
@@ -86,9 +90,8 @@ def test_configure_model_and_a_save_hold_the_whole_model_on_no_rank_but_the_firs
     trainer.fit(Late(job), as_loader(job.batches(rank)))
     assert max(built) < 0.35 * WHOLE
     assert_same_on_all_ranks(trainer.lightning_module.parameters())
-    with torch.device(device):  # a card has a generator of its own
-        first = deep().cpu()
-    assert_close(trainer.lightning_module.net, one_process(replace(job, make=lambda: first)))
+    expected = one_process(replace(job, make=deep_from_the_devices_generator))
+    assert_close(trainer.lightning_module.net, expected)
 
     class Saving(Late):
         def on_train_end(self):

@@ -66,10 +66,11 @@ def test_the_export_alone_gives_the_models_outputs(device, run, bits, by_channel
 @pytest.mark.ranks(2)
 def test_gradients_pass_straight_through(device):
     def watch(net, _):
-        torch.testing.assert_close(net.weight.grad, torch.full((3, 4), 2.0))
+        torch.testing.assert_close(net.weight.grad, torch.full((3, 4), 2.0, device=device))
 
-    job = Job(partial(nn.Linear, 4, 3), lambda net, *_: net(torch.ones(2, 4)).sum(), watch=watch)
-    net = core(job, qat(weight_bits=2), device).net
+    ones = torch.ones(2, 4, device=device)
+    job = Job(partial(nn.Linear, 4, 3), lambda net, *_: net(ones).sum(), watch=watch)
+    net = core(job, qat(weight_bits=2), device).net.cpu()
     effective = net(torch.eye(4)) - net.bias
     assert all(len(column.round(decimals=4).unique()) <= 3 for column in effective.T)
     assert len(net.weight.unique()) == 12
@@ -96,11 +97,11 @@ def test_ranges_follow_all_ranks_good_steps_and_survive_a_resume(device, run, st
 @pytest.mark.ranks(2)
 def test_attention_rounds_its_projections(device):
     def attend(net, *_):
-        return net(noise(0, 2, 4, 8)).square().mean()
+        return net(noise(0, 2, 4, 8).to(device)).square().mean()
 
     make = partial(nn.TransformerEncoderLayer, 8, 2, 16, 0.0, batch_first=True)
     net = core(Job(make, attend), qat(weight_bits=3, not_quant_pattern=["linear"]), device).net
-    layers, plain = rtx.export_quantized(net), make()
+    layers, plain = rtx.export_quantized(net), make().to(device)
     assert list(layers) == ["self_attn.in_proj", "self_attn.out_proj"]
     keys = "self_attn.in_proj_weight", "self_attn.out_proj.weight"
     rounded = (each["weight"] * each["weight_scale"] for each in layers.values())

@@ -5,6 +5,7 @@ import contextlib
 import lightning as L
 import pytest
 from torch import nn
+from torch.optim.swa_utils import get_swa_avg_fn
 
 import lightning_rtx as rtx
 from tests.compare import noise
@@ -101,7 +102,8 @@ def test_weight_averaging_works_with_qat_and_stage_2_and_is_refused_in_stage_3(d
         module := loops.Module(job),
         exact(qat={"enable": True}),
         rank,
-        callbacks=[L.pytorch.callbacks.WeightAveraging()],
+        # On a card, torch's default average fails on BatchNorm's count, which is an integer.
+        callbacks=[L.pytorch.callbacks.WeightAveraging(avg_fn=get_swa_avg_fn())],
     )
     assert module.net[0].input_range == pytest.approx(noise(0, 6, 4).abs().max())
     with pytest.raises(rtx.ConfigError, match=r"WeightAveraging cannot .*stage 3"):

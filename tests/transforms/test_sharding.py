@@ -158,7 +158,7 @@ def test_a_quiet_column_survives_the_ring_in_shards(device):
     def loss(net, tokens, step, rank):
         loudness = torch.tensor([1e4, 1.0] * 100)
         inputs = torch.randn(8, 200, generator=torch.manual_seed(rank)) * loudness
-        return net(inputs.to(device)).sin().mean()
+        return net(inputs.to(tokens.device)).sin().mean()
 
     job = Job(partial(nn.Linear, 200, 70), loss, partial(torch.optim.SGD, lr=1), range(1))
     found = core(job, {"sharding": {"enable": True, "stage": 2}}, device).weights["weight"]

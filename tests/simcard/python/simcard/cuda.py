@@ -163,7 +163,7 @@ _REPLACEMENTS = {
         synchronize,
     ]
 } | {
-    "_maybe_exchange_device": _exchange_device,
+    "_maybe_exchange_device": lambda index: _exchange_device(index),  # dynamo wants two functions
     "reset_max_memory_allocated": reset_peak_memory_stats,
     "_lazy_init": _returning(None),
     "empty_cache": _returning(None),
@@ -198,6 +198,7 @@ def install():
             setattr(module, name, _REPLACEMENTS[name])
     cards = range(int(os.environ["SIMCARD_CARDS"]))
     cuda.default_generators = tuple(map(_ops.default_generator, cards))
+    cuda._initialized = True  # or activation checkpointing would not keep a card's random state
     cuda.nccl.version = _returning((2, 29, 7))
     torch.UntypedStorage.__new__ = _new_storage
     torch.UntypedStorage.resize_ = _resize_storage
