@@ -87,13 +87,15 @@ def test_zeros_stay_zero(kernels, codec):
 
 @lossy_formats
 @pytest.mark.parametrize("poison", [math.inf, -math.inf, math.nan])
-def test_a_non_finite_value_stays_so_and_spares_other_tiles(kernels, poison, codec, dtype):
+def test_a_non_finite_value_stays_so_and_spares_other_rows(kernels, poison, codec, dtype):
     values = noise(0, 130, 200, dtype=dtype)
     values[129, 199] = values[3, 4] = poison
     found = Bound(kernels, [values.shape], dtype, codec).round_trip(values)
     assert not found[129, 199].isfinite()
     assert not found[3, 4].isfinite()
     assert error(found[:128, 128:], values[:128, 128:]) < ERRORS[codec.name]
+    assert error(found[4:129], values[4:129]) < ERRORS[codec.name]
+    assert error(found[4:128, 4], values[4:128, 4]) < 2 * ERRORS[codec.name]
 
 
 @pytest.mark.parametrize("op", [Op.ACCUMULATE, Op.FINISH])

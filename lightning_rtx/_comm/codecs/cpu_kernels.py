@@ -21,7 +21,6 @@ from lightning_rtx._comm.codecs.cpu_rows import BF16, FP16, FP32, FP64, at, f32,
 from lightning_rtx._comm.codecs.formats import (
     MAX_EXPONENT,
     MIN_ROW_SCALE,
-    NAN_EXPONENT,
     NAN_ROW_SCALE,
 )
 from lightning_rtx._comm.codecs.wire import SIDE, Codec, Message, Mix, Op
@@ -208,7 +207,7 @@ def _read_column_scales(tile: _Tile, wire: int) -> None:
     scales = at(tile.scratch + _COLUMNS, i32)
     simd.store(tile.scratch + _COLUMNS, spread(0.0))
     for j in range(tile.cols):
-        scales[j] = 0x7FC00000 if exponents[j] == NAN_EXPONENT else i32(exponents[j]) << 23
+        scales[j] = i32(exponents[j]) << 23
 
 
 @simd.inline
@@ -299,6 +298,18 @@ def _adopt_sum(tile: _Tile, wire: int, factor: float) -> None:
         _write(tile, tile.data + i * tile.pitch, row)
 
 
+@simd.function
+def _mean_finite_magnitudes(tile: _Tile) -> None:
+    """Find the means in _COLUMNS again, without the values that are not finite."""
+    means = at(tile.scratch + _COLUMNS, f32)
+    simd.store(tile.scratch + _COLUMNS, spread(0.0))
+    for i in range(tile.rows):
+        row = at(tile.scratch + _TILE + i * _ROW_BYTES, i32)
+        for j in range(tile.cols):
+            bits = row[j] & 0x7FFFFFFF
+            means[j] += simd.from_bits(bits if bits < 0x7F800000 else 0) * f32(1 / SIDE)
+
+
 @simd.inline
 def _encode_tile(tile: _Tile, wire: int) -> None:
     """Encode what `_sum_tile` left."""
@@ -306,11 +317,12 @@ def _encode_tile(tile: _Tile, wire: int) -> None:
     scales, levels = wire + rows * tile.row_bytes, f32(_LEVELS[tile.codec])
     coarser = 0x7F if tile.codec == _SCALED_FP16 else 0  # the bits that a power of two lacks
     columns, exponents = at(scratch + _COLUMNS, i32), at(scales, np.uint8)
+    if simd.peak_bits(simd.load(scratch + _COLUMNS)) >= 0x7F800000:
+        _mean_finite_magnitudes(tile)
     for j in range(cols):
-        found = (columns[j] >> 23) & 0xFF
-        exponent = min(max(found, 1), MAX_EXPONENT)
-        exponents[j] = found if found == NAN_EXPONENT else exponent
-        columns[j] = 0 if found == NAN_EXPONENT else (254 - exponent) << 23
+        exponent = min(max((columns[j] >> 23) & 0xFF, 1), MAX_EXPONENT)
+        exponents[j] = exponent
+        columns[j] = (254 - exponent) << 23
     simd.copy(scratch + _COLUMNS, scratch + _INVERSES, 4 * cols)
     inverses = simd.load(scratch + _INVERSES)
     row_inverses, planes = at(scratch + _ROW_SCALES, f32), at(scales + cols, np.uint8)

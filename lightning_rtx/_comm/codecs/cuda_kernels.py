@@ -40,7 +40,6 @@ _INT8_LEVELS, _INT4_LEVELS, _FP16_LEVELS = (
 )
 _BF16_MAX = tl.constexpr(formats.BF16_MAX)
 _MAX_EXPONENT = tl.constexpr(formats.MAX_EXPONENT)
-_NAN_EXPONENT = tl.constexpr(formats.NAN_EXPONENT)
 _MIN_ROW_SCALE = tl.constexpr(formats.MIN_ROW_SCALE)
 _NAN_ROW_SCALE = tl.constexpr(formats.NAN_ROW_SCALE)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
@@ -123,7 +122,7 @@ def _downcast(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def _decode(
     steps: tl.tensor, row_scales: tl.tensor, exponents: tl.tensor, limit: tl.tensor
 ) -> tl.tensor:
-    columns = _floats(tl.where(exponents == _NAN_EXPONENT, 0x7FC00000, exponents << 23))
+    columns = _floats(exponents << 23)
     values = steps.to(tl.float32) * _floats(row_scales << 16)[:, None] * columns[None, :]
     return tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))  # keeps NaN
 
@@ -132,13 +131,14 @@ def _decode(
 def _encode(values: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     # As integers, inf and NaN rank above all numbers. `tl.max` on floats would drop NaN.
     magnitudes = _bits(values) & 0x7FFFFFFF
+    magnitudes = tl.where(magnitudes < 0x7F800000, magnitudes, 0)
     top = tl.max(magnitudes, 0) >> 23
     unit = tl.minimum(tl.maximum(top, 1), _MAX_EXPONENT)
     # Each magnitude in 2**-16ths of its column's unit. The sum's exponent is that of the mean.
     shares = _bits(_floats(magnitudes) * _floats((254 - unit) << 23)[None, :] + 128.0) & 0x7FFFFF
     exponents = unit + (_bits(tl.sum(shares, 0).to(tl.float32)) >> 23) - 150
     exponents = tl.minimum(tl.maximum(exponents, 1), _MAX_EXPONENT)
-    levelled = values * _floats(tl.where(top == _NAN_EXPONENT, 0, (254 - exponents) << 23))[None, :]
+    levelled = values * _floats((254 - exponents) << 23)[None, :]
 
     peaks = tl.max(_bits(levelled) & 0x7FFFFFFF, 1)
     levels = _INT8_LEVELS if CODEC == _INT8 else _INT4_LEVELS if CODEC == _INT4 else _FP16_LEVELS
@@ -148,7 +148,7 @@ def _encode(values: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     rows = tl.where(peaks >= 0x7F800000, _NAN_ROW_SCALE, tl.maximum(rounded_up, _MIN_ROW_SCALE))
     steps = levelled * (1.0 / _floats(rows << 16))[:, None]
     steps = steps.to(tl.float16) if CODEC == _FP16 else _bits(steps + _ROUNDER).to(tl.int8)
-    return steps, rows, tl.where(top == _NAN_EXPONENT, _NAN_EXPONENT, exponents)
+    return steps, rows, exponents
 
 
 @triton.jit

@@ -10,7 +10,6 @@ from torch.nn.functional import pad
 from lightning_rtx._comm.codecs.wire import EXACT, Codec
 
 MAX_EXPONENT = 253  # the largest column scale whose reciprocal is a normal number
-NAN_EXPONENT = 255
 MIN_ROW_SCALE = 0x0080  # the least normal bf16: its reciprocal is finite
 NAN_ROW_SCALE = 0x7FC0
 BF16_MAX = (2 - 2**-7) * 2.0**127
@@ -54,12 +53,14 @@ class ScaledCodec(LossyCodec):
     A tile of r rows and c columns is:
 
         r rows        the packed values q
-        c bytes       column scales, each the exponent field of an fp32; 255 stands for NaN
+        c bytes       column scales, each the exponent field of an fp32
         r bytes       the low bytes of the bf16 row scales
         r bytes       their high bytes (two planes, so that nothing needs alignment)
 
     A value decodes to (q * row scale) * column scale, clamped to the dtype's finite range. The
     first product is exact in fp32 and the second moves the exponent, so all decoders agree.
+
+    A value that is not finite makes its row's scale NaN, and counts as zero in its column's.
     """
 
     levels: int
@@ -83,7 +84,7 @@ class ScaledCodec(LossyCodec):
 
     def encode(self, values: Tensor) -> Tensor:
         exponents = _column_exponents(values)
-        levelled = values / _column_scales(exponents).nan_to_num(torch.inf).unsqueeze(1)
+        levelled = values / _column_scales(exponents).unsqueeze(1)
         peak = levelled.abs().amax(2)
         rows = self.round_row_scales(((peak / self.levels).view(torch.int32) + 0xFFFF) >> 16)
         rows = rows.clamp(min=MIN_ROW_SCALE).where(peak.isfinite(), NAN_ROW_SCALE)
@@ -153,17 +154,16 @@ def _column_exponents(values: Tensor) -> Tensor:
     The sum is in fixed point. On a card the order of a sum depends on the number of tiles in the
     message, and the bits must not.
     """
-    magnitudes = values.abs()
+    magnitudes = values.abs().nan_to_num_(0.0, 0.0)
     top = (magnitudes.view(torch.int32) & 0x7FFFFFFF).amax(1) >> 23
     unit = top.clamp(1, MAX_EXPONENT)
     shares = magnitudes / _column_scales(unit).unsqueeze(1) * 2**16
-    total = shares.round_().nan_to_num_(0.0, 0.0).int().sum(1).float()
-    exponents = (unit + (total.view(torch.int32) >> 23) - 150).clamp(1, MAX_EXPONENT)
-    return exponents.where(top != NAN_EXPONENT, NAN_EXPONENT)
+    total = shares.round_().int().sum(1).float()
+    return (unit + (total.view(torch.int32) >> 23) - 150).clamp(1, MAX_EXPONENT)
 
 
 def _column_scales(exponents: Tensor) -> Tensor:
-    return (exponents << 23).view(torch.float32).where(exponents != NAN_EXPONENT, torch.nan)
+    return (exponents << 23).view(torch.float32)
 
 
 def _row_scales(bf16_bits: Tensor) -> Tensor:
