@@ -39,7 +39,8 @@ def _shares(value: object, validate: ValidatorFunctionWrapHandler) -> object:
         ) from None
 
 
-_Shares = Annotated[list[Positive], Field(min_length=1)] | Literal["auto"] | None
+_Size = Annotated[Count, Field(le=MAX_BATCH)]
+_Shares = Annotated[list[Positive], Field(min_length=1, max_length=10_000)] | Literal["auto"] | None
 
 
 class ElasticityConfig(Settings):
@@ -50,17 +51,17 @@ class ElasticityConfig(Settings):
 
     enabled: bool = False
     """Turns the section on."""
-    global_batch_size: Annotated[Count, Field(le=MAX_BATCH)] | None = None
+    global_batch_size: _Size | None = None
     """The samples in a step, on every world size. Give this or `max_train_batch_size`."""
-    max_train_batch_size: Annotated[Count, Field(le=MAX_BATCH)] | None = None
+    max_train_batch_size: _Size | None = None
     """The planner picks the batch up to this cap that fits the most world sizes."""
-    micro_batch_sizes: Annotated[list[Count], Field(min_length=1)] | None = None
+    micro_batch_sizes: Annotated[list[_Size], Field(min_length=1, max_length=1000)] | None = None
     """Allowed sizes on a card. Needed with the cap. Null means any up to the loader's own."""
-    min_gpus: Count = 1
+    min_gpus: _Size = 1
     """The smallest world size to plan for and to accept."""
-    max_gpus: Count = 10000
+    max_gpus: _Size = 10000
     """The largest world size to plan for and to accept."""
-    samples_per_item: Count = 1
+    samples_per_item: _Size = 1
     """For a dataset of ready-made batches: the samples in each. The loader's batch size is kept."""
     allow_uneven: bool = False
     """Accept a world size that does not divide `global_batch_size`. Ranks take unequal shares."""
@@ -72,7 +73,7 @@ class ElasticityConfig(Settings):
     """Null searches all batches up to the cap. 0.1 and 0.2 give DeepSpeed's answers."""
     prefer_larger_batch: bool = True
     """Of batches that fit equally many world sizes, pick the largest. False picks the smallest."""
-    num_gpus_per_node: Count = 1
+    num_gpus_per_node: _Size = 1
     """World sizes are multiples of this. Version 0.1 ignores it, as DeepSpeed does."""
     model_parallel_size: Annotated[Count, AfterValidator(_no_model_parallelism)] = 1
     """DeepSpeed's degree of model parallelism. Only 1 is allowed."""

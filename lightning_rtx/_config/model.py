@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -40,12 +41,29 @@ def listed(value: object) -> object:
     return [] if value is None else [value] if isinstance(value, str | int) else value
 
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+_MOST_COUNT, _MOST_NUMBER, _MOST_NAMES = 10**12, 1e38, 10_000
+Count = Annotated[int, Field(ge=1, le=_MOST_COUNT), BeforeValidator(_number)]
+Whole = Annotated[int, Field(ge=0, le=_MOST_COUNT), BeforeValidator(_number)]
+_Finite = Field(le=_MOST_NUMBER, allow_inf_nan=False)
+NonNegative = Annotated[float, Field(ge=0), _Finite, BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0), _Finite, BeforeValidator(_number)]
+Streams = Annotated[Count, Field(le=64)]
+Megabytes = Annotated[Positive, Field(le=1_000_000)]
 _Name = Annotated[str, Field(min_length=1), BeforeValidator(_name)]
-Names = Annotated[list[_Name], BeforeValidator(listed)]
+Names = Annotated[list[_Name], Field(max_length=_MOST_NAMES), BeforeValidator(listed)]
+
+
+class _Shortener(reprlib.Repr):
+    """Shows the start of a long value. Python refuses to print an integer of many digits."""
+
+    def repr_int(self, x: int, level: int) -> str:
+        return repr(x) if abs(x) < 10**40 else f"an integer of {x.bit_length():,} bits"
+
+
+_shortener = _Shortener()
+_shortener.maxstring = _shortener.maxother = 200
+_shortener.maxlist = _shortener.maxtuple = _shortener.maxdict = 16
+shown = _shortener.repr
 
 
 def near_names(name: str, known: Iterable[str]) -> list[str]:
@@ -116,18 +134,18 @@ class Settings(BaseModel):
             return section()
         if not isinstance(value, Mapping):
             raise section.error(
-                f"{name}={value!r} is not allowed: a section is a mapping with any of the keys "
-                f"{', '.join(section.model_fields)}."
+                f"{name}={shown(value)} is not allowed: a section is a mapping with any of the "
+                f"keys {', '.join(section.model_fields)}."
             )
         return section(**{str(key): item for key, item in value.items()})
 
     @classmethod
     def _explain(cls, error: ValidationError, given: Mapping[str, Any]) -> ConfigError:
         faults = []
-        for fault in error.errors():
+        for fault in error.errors()[:10]:
             name = str(fault["loc"][0])
             allowed = fault["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
-            faults.append(f"{cls.prefix}{name}={given[name]!r} is not allowed: {allowed}.")
+            faults.append(f"{cls.prefix}{name}={shown(given[name])} is not allowed: {allowed}.")
         return cls.error(" ".join(dict.fromkeys(faults)))
 
 

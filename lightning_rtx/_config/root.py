@@ -141,7 +141,9 @@ def _read_mapping(path: Path) -> dict[str, Any]:
         raise ConfigError("The file is over 1 MB, which is too large for a config.")
     try:
         content = _parse(raw.decode(json.detect_encoding(raw)))
-    except (UnicodeError, yaml.YAMLError, RecursionError) as error:
+    except ConfigError:
+        raise
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"The file is not valid YAML or JSON: {error}") from None
     if content is None:
         return {}

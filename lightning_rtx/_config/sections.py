@@ -7,10 +7,12 @@ from pydantic import BeforeValidator, Field
 
 from lightning_rtx._config.model import (
     Count,
+    Megabytes,
     Names,
     NonNegative,
     Positive,
     Settings,
+    Streams,
     Whole,
     changed,
     lower_case,
@@ -44,13 +46,13 @@ class RingConfig(Settings):
     """False starts the exchange after backward."""
     buffer_size: Count | None = None
     """Most elements in one message, rounded up to whole tiles when compressing. Null chooses."""
-    streams: Count = 2
+    streams: Streams = 2
     """The number of messages in flight at once. On a card, each has a CUDA stream."""
     error_feedback: bool = False
     """Carries rounding error into the next step. It needs twice the gradients' memory."""
     timeout: Annotated[Positive, Field(le=_YEAR_SECONDS)] = 1800.0
     """Seconds to wait for a peer. If it is not set, a timeout given to the framework applies."""
-    bucket_mb: Positive | None = None
+    bucket_mb: Megabytes | None = None
     """The size of a bucket of gradients, in MiB. Null chooses, and is left out of files."""
 
 
@@ -134,7 +136,7 @@ class GradientMergeConfig(Settings):
 
     enable: bool = False
     """Turns the section on."""
-    k_steps: Count = 1
+    k_steps: Annotated[Count, Field(le=1_000_000)] = 1
     """Micro-batches in a step. Their gradients are exchanged once."""
     avg: bool = True
     """False sums the micro-batches' gradients, where true averages them."""
@@ -147,7 +149,7 @@ class LocalStepsConfig(Settings):
 
     enable: bool = False
     """Turns the section on. It is another algorithm than DDP's, and ends at another loss."""
-    every: Count = 30
+    every: Annotated[Count, Field(le=10_000)] = 30
     """Steps between two exchanges of a parameter."""
     outer_lr: Positive = 0.8
     """The learning rate of the Nesterov step that applies the workers' mean change."""

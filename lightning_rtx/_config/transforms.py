@@ -4,10 +4,20 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from lightning_rtx._config.model import Count, Names, Positive, Settings, listed, lower_case
+from lightning_rtx._config.model import (
+    Count,
+    Megabytes,
+    Names,
+    Settings,
+    Streams,
+    listed,
+    lower_case,
+)
 from lightning_rtx._errors import ConfigError
 
 _Stage = Annotated[Count, Field(le=3)]
+_Stages = Annotated[list[_Stage], Field(max_length=100), BeforeValidator(listed)]
+_TrialStep = Annotated[Count, Field(le=10_000)]
 _Bits = Annotated[Count, Field(ge=2, le=16)]
 SKIP_QUANT = "skip_quant"
 
@@ -44,21 +54,21 @@ class ShardingConfig(Settings):
     """Stages 1 and 2 send the changes of weights in this format. Stage 3 sends weights, in int8."""
     enable_overlap: bool = False
     """Lets the all-gathers of parameters go on while the model computes."""
-    param_comm_stream_num: Count = 1
+    param_comm_stream_num: Streams = 1
     """The number of all-gathers of parameters in flight at once."""
-    grad_comm_stream_num: Count = 1
+    grad_comm_stream_num: Streams = 1
     """The number of transfers of gradients in flight at once."""
     param_bucket_size_numel: Count = 1
     """The least elements in a bucket of parameters. With 1, the package chooses."""
     grad_bucket_size_numel: Count = 1
     """The least elements in a bucket of gradients. With 1, the package chooses."""
-    segment_broadcast_MB: Positive = 32.0
+    segment_broadcast_MB: Megabytes = 32.0
     """Most megabytes that a rank sends in one transfer of parameters."""
     enable_hierarchical_comm: bool = False
     """Reduces inside each machine first, and then between machines."""
     enable_tuning: bool = False
     """Lets the tuner choose the stage. It needs `tuning.enable`."""
-    tuning_range: Annotated[list[_Stage], BeforeValidator(listed)] = Field(default_factory=list)
+    tuning_range: _Stages = Field(default_factory=list)
     """The stages to try. Empty tries all three."""
 
 
@@ -97,9 +107,9 @@ class TuningConfig(Settings):
 
     enable: bool = False
     """Turns the section on. The tuner turns it off when it writes the winner."""
-    profile_start_step: Count = 1
+    profile_start_step: _TrialStep = 1
     """The first step of a trial that is timed, after the warm-up."""
-    profile_end_step: Count = 1
+    profile_end_step: _TrialStep = 1
     """The last step of a trial that is timed."""
     run_after_tuning: bool = True
     """False saves the winner and stops, where true trains with it."""

@@ -16,13 +16,9 @@ _COMPOSITES = (
 
 def fitting_sizes(batch: int, micros: Sequence[int], sizes: range) -> list[int]:
     """The world sizes whose share of the batch is a whole number of some micro batch."""
-    found = set()
-    for micro in micros:
-        count, rest = divmod(batch, micro)
-        for small in range(1, 1 if rest else min(math.isqrt(count) + 1, sizes.stop)):
-            if count % small == 0:
-                found |= {small, count // small}
-    return sorted(size for size in found if size in sizes)
+    smalls = [n for n in range(1, min(math.isqrt(batch) + 1, sizes.stop)) if batch % n == 0]
+    divisors = {size for small in smalls for size in (small, batch // small) if size in sizes}
+    return [n for n in sorted(divisors) if any(batch // n % micro == 0 for micro in micros)]
 
 
 @functools.lru_cache(maxsize=8)

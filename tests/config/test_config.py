@@ -105,3 +105,31 @@ def test_every_source_of_a_config(tmp_path, monkeypatch):
 
 def test_the_reference_page_shows_todays_fields():
     assert reference.PAGE.read_text() == reference.page(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("section", "field", "value"),
+    [
+        ("ring", "streams", 65),
+        ("ring", "bucket_mb", 1e15),
+        ("local_steps", "every", 10_001),
+        ("elasticity", "micro_batch_sizes", list(range(1, 1002))),
+        ("elasticity", "max_gpus", 10**8),
+        ("tuning", "profile_end_step", 10**7),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_setting_past_its_limit_is_refused(section, field, value):
+    with pytest.raises(rtx.ConfigError, match=rf"{section}\.{field}=.{{1,80}} is not allowed"):
+        rtx.RTXConfig(**{section: {field: value}})
+
+
+def test_a_huge_integer_is_refused_in_every_field_and_in_a_file(tmp_path):
+    for section, fields in rtx.RTXConfig():
+        for field in type(fields).model_fields:
+            with pytest.raises(rtx.ConfigError, match=field):
+                rtx.RTXConfig(**{section: {field: 10**5000}})
+    for text in ['{"ring": {"streams": %s}}', "ring: {streams: %s}"]:
+        (path := tmp_path / "rtx.yaml").write_text(text % ("9" * 5000))
+        with pytest.raises(rtx.ConfigError, match=r"rtx\.yaml"):
+            rtx.RTXConfig.load(path)
