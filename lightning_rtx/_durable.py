@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -16,7 +15,6 @@ FORMAT = 1
 """Every stored state carries this number. A later version must read every earlier one."""
 DRAFT_SUFFIX = ".rtx-draft"
 _LOCK, _OWNER = ".rtx-lock", ".rtx-owner"
-_LOCKING_SECONDS = 1.0
 
 
 def check_format(what: str, found: int, error: type[RTXError] = RTXError) -> None:
@@ -30,25 +28,16 @@ def check_format(what: str, found: int, error: type[RTXError] = RTXError) -> Non
 class Draft:
     """A hidden folder in `parent`, in which a file or folder is written before it gets its place.
 
-    Processes that give the same `run` and `number` share one. It removes the drafts that kills have
-    left there. With `sole_writer`, that includes any other run's draft of the same name.
+    Processes that give the same `key` share one. It removes the drafts that kills have left there.
     """
 
-    def __init__(
-        self, parent: Path, name: str, run: str, number: str = "0", *, sole_writer: bool = False
-    ) -> None:
+    def __init__(self, parent: Path, name: str, key: str | None = None) -> None:
         parent.mkdir(parents=True, exist_ok=True)
-        for other in parent.glob(f".*{DRAFT_SUFFIX}"):
-            is_superseded = sole_writer and other.name.rsplit(".", 2)[0] == f".{name}"
-            if run not in other.name and (is_superseded or _is_abandoned(other)):
-                _remove(other)
-            elif run not in other.name:
-                with contextlib.suppress(OSError):  # an empty one, whose lock a kill has prevented
-                    other.rmdir()
-        self._folder = parent / f".{name}.{run}-{number}{DRAFT_SUFFIX}"
-        self._folder.mkdir(exist_ok=True)
+        self._folder = parent / f".{key or os.urandom(8).hex()}{DRAFT_SUFFIX}"
+        remove_abandoned_drafts(parent, self._folder)
         self.path = self._folder / name
         self._lock = FileLock(self._folder / _LOCK, timeout=0)
+        self._folder.mkdir(exist_ok=True)
         with contextlib.suppress(OSError, NotImplementedError):  # held by another, or unsupported
             self._lock.acquire()
         self._folder.mkdir(exist_ok=True)  # another run may have found it empty just now
@@ -60,49 +49,38 @@ class Draft:
             return True
         return False
 
-    def siblings(self) -> list[Path]:
-        """What was written beside `path`."""
-        return [p for p in self._folder.iterdir() if p.name not in (_LOCK, _OWNER, self.path.name)]
-
-    def close(self, *, removes: bool = True) -> None:
+    def close(self) -> None:
         self._lock.release()
-        if removes:
-            _remove(self._folder)
-
-    def probe(self) -> OSError | None:
-        """After a failed write, get the system's own reason, which `torch.save` does not give."""
-        try:
-            files = [each for each in self._folder.rglob("*") if each.is_file()]
-            for path in sorted(files, key=lambda each: each.stat().st_size)[-1:]:
-                with path.open("ab", buffering=0) as file:
-                    for _ in range(2):  # the first write may be cut short without an error
-                        file.write(bytes(1 << 20))
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            return error
-        return None
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def remove_abandoned_drafts(parent: Path) -> None:
-    with contextlib.suppress(OSError):
-        for draft in filter(_is_abandoned, parent.glob(f".*{DRAFT_SUFFIX}")):
-            _remove(draft)
+def remove_abandoned_drafts(parent: Path, own: Path | None = None) -> None:
+    for draft in _drafts_in(parent):
+        with contextlib.suppress(OSError):
+            if draft != own and _is_abandoned(draft):
+                shutil.rmtree(draft)
+            elif draft != own:
+                draft.rmdir()  # if it is empty, since a kill has come before its lock
+
+
+def has_living_draft(parent: Path) -> bool:
+    return any((each / _LOCK).exists() and not _is_abandoned(each) for each in _drafts_in(parent))
+
+
+def _drafts_in(parent: Path) -> list[Path]:
+    try:
+        return list(parent.glob(f".*{DRAFT_SUFFIX}"))
+    except OSError:
+        return []
 
 
 def _is_abandoned(draft: Path) -> bool:
-    """Whether no process holds its lock. A new one gets a moment to take it."""
+    """Whether it holds anything, and no process holds its lock."""
     with contextlib.suppress(OSError, NotImplementedError):
-        if (draft / _LOCK).exists() or time.time() - draft.stat().st_mtime > _LOCKING_SECONDS:
+        if any(draft.iterdir()):
             with FileLock(draft / _LOCK, timeout=0):
                 return True
     return False
-
-
-def _remove(draft: Path) -> None:
-    shutil.rmtree(draft, ignore_errors=True)
-    with contextlib.suppress(OSError):  # 0.2.0's drafts are files
-        draft.unlink()
 
 
 def sync(path: Path) -> None:
@@ -116,13 +94,12 @@ def sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, sole_writer: bool = False) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file so that a kill or a power cut leaves the old one or the new one, whole.
 
     The draft lies beside the target, since a move between file systems is a copy.
     """
-    run = os.urandom(4).hex()
-    with contextlib.closing(Draft(path.parent, path.name, run, sole_writer=sole_writer)) as draft:
+    with contextlib.closing(Draft(path.parent, path.name)) as draft:
         with draft.path.open("wb") as file:
             yield file
         sync(draft.path)

@@ -20,6 +20,13 @@ class AgreedRingError(RingError):
 class SaveError(RTXError, OSError, RuntimeError):
     """A checkpoint could not be written. It is of both kinds that the stock writers raise."""
 
+    def __str__(self) -> str:
+        return str(self.args[0])  # an `OSError` with an `errno` would show only that
+
+
+class UnfinishedSaveError(RTXError, FileNotFoundError):
+    """The save into a folder was cut short, so it lacks files that a stock load would miss too."""
+
 
 class DivergenceError(RTXError):
     """So many steps in a row were skipped that the run cannot be expected to recover."""
@@ -41,5 +48,5 @@ class AgreedError(Exception):
     """Marks an error of torch's own kind that every rank raises at the same point."""
 
 
-AGREED_ERRORS = AgreedRingError | DivergenceError | SaveError | AgreedError
+AGREED_ERRORS = AgreedRingError | UnfinishedSaveError | DivergenceError | AgreedError
 """Every rank raises these, at the same point."""

@@ -34,9 +34,9 @@ def is_under_run() -> bool:
     return bool(os.environ.get(FOLDER_VARIABLE))
 
 
-def print_start_line(line: str) -> None:
-    """Under `lightning-rtx run`, the standard output is the command's alone."""
-    print(line, file=sys.stderr if is_under_run() else sys.stdout, flush=True)
+def say(line: str) -> None:
+    """The standard output is the script's alone."""
+    print(line, file=sys.stderr, flush=True)
 
 
 @functools.cache

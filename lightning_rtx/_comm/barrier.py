@@ -9,7 +9,6 @@ import json
 import os
 import queue
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,11 +25,8 @@ PATIENCE_SECONDS = 10.0
 """How long rank 0 waits for a rank that has neither come to a save nor gone past it."""
 _GONE_SECONDS = 1.0
 """Once one rank seems to have gone on, the others have this long to show what they do."""
-_SILENT_SECONDS = 10.0
-"""Long, since a rank that holds the GIL or is swapping does not answer either."""
-_DOUBT_SECONDS, _LEAVING_SECONDS = 2.0, 3.0
+_DOUBT_SECONDS = 2.0
 _UNMONITORED_SECONDS = 30.0
-_KEPT_POSTS, _GIVEN_UP = 6, -1
 
 
 @dataclass
@@ -75,7 +71,7 @@ class _BoundedStore:
 
 
 class StoreBarrier:
-    """Tells which ranks have come to a call, and passes small values between them.
+    """Tells which ranks have come to a call.
 
     No method uses a collective. Without a monitor, this rank takes itself for the only one.
     """
@@ -83,44 +79,39 @@ class StoreBarrier:
     def __init__(self, monitor: Monitor | None = None) -> None:
         self._monitor = monitor
         self.rank = monitor.rank if monitor else 0
-        self.token = monitor.token if monitor else os.urandom(8).hex()
+        self.token = monitor.token if monitor else None
         """It is the same on all ranks, and different in each run."""
         self._round = 0
         """The number of the last outcome that `meet` has returned."""
-        self.was_joint = False
-        """Whether all ranks came to the last save, or are known to save. Its callers keep this."""
-        self._posted: dict[str, Any] = {}
         if monitor:
             self._store: Any = _BoundedStore(monitor.store, monitor.comm.timeout)
-            ranks = monitor.comm.members
-            monitor.keys += ["outcome", *(f"{key}/{r}" for key in ("round", "post") for r in ranks)]
+            monitor.keys += ["outcome", *(f"round/{rank}" for rank in monitor.comm.members)]
 
     @property
     def patience(self) -> float | None:
         """For `meet`, at a call that scripts often make on the main process alone."""
         return None if self.rank else PATIENCE_SECONDS
 
-    def missing_ranks(self, patience: float | None = None) -> list[int]:
-        return self.meet("", patience).missing
+    def have_all_come(self, purpose: str, patience: float | None) -> bool:
+        """For a call that this rank can also make by itself, so that no other's absence raises."""
+        try:
+            meeting = self.meet(purpose, patience)
+        except RingError:
+            return False
+        return self._monitor is not None and len(meeting.present) == self._monitor.comm.size
 
-    def meet(
-        self, purpose: str, patience: float | None = None, *, expects_all: bool = False
-    ) -> Meeting:
+    def meet(self, purpose: str, patience: float | None = None) -> Meeting:
         """Wait for all ranks to call this with the same purpose. All get the same answer.
 
-        A rank is missing if it has gone on past this point, has closed its monitor or has fallen
-        silent, or if it has not come after `patience` seconds. The default is the timeout. With
-        `expects_all`, a silent rank is waited for until the timeout.
+        A rank is missing if it has gone on past this point, has closed its monitor, or has not come
+        after `patience` seconds. The default is the timeout, for which a silent rank is waited for.
         """
         if (monitor := self._monitor) is None or monitor.is_closed:
             self._round += 1
             return Meeting(self._round, [self.rank])
         limit = monitor.comm.timeout if patience is None else patience
-        silence = (
-            monitor.comm.timeout if expects_all else min(_SILENT_SECONDS, monitor.comm.timeout)
-        )
         try:
-            while (outcome := self._decide(monitor, purpose, limit, silence))["purpose"] != purpose:
+            while (outcome := self._decide(monitor, purpose, limit))["purpose"] != purpose:
                 self._round = outcome["round"]
         except dist.DistError:  # rank 0 serves the store, and has ended
             if self.rank == 0:
@@ -144,18 +135,9 @@ class StoreBarrier:
     def has_lost_a_rank(self) -> bool:
         return bool(self._monitor and self._monitor.cause)
 
-    def known_failure(self) -> str | None:
-        """Describe a failure that this rank has heard of. It works after the store has gone."""
-        if (monitor := self._monitor) is None:
-            return None
-        has_heard = monitor.cause or any(status.error for status in monitor.statuses.values())
-        return monitor.explain(None) if has_heard else None
-
-    def _decide(
-        self, monitor: Monitor, purpose: str, limit: float, silence: float
-    ) -> dict[str, Any]:
+    def _decide(self, monitor: Monitor, purpose: str, limit: float) -> dict[str, Any]:
         """Join the next round, and give its outcome. Of two purposes, the lower rank's is first."""
-        store, progress = self._store, monitor.progress()
+        store, progress, silence = self._store, monitor.progress(), monitor.comm.timeout
         last = read(store, "outcome")
         if last and last["round"] > self._round and list(progress) <= last["progress"]:
             return last  # decided while this rank was on its way here
@@ -178,7 +160,7 @@ class StoreBarrier:
                 quiet = 0.0 if status.is_closed else now - heard[rank][1]
                 lost += [rank] * bool(status.error or (rank != 0 and quiet > silence))
                 is_past = status.is_closed or status.progress > progress
-                if is_past or rank in (*lost, *elsewhere) or rounds[rank] == [_GIVEN_UP]:
+                if is_past or rank in (*lost, *elsewhere):
                     gone.append(rank)
                 is_in_doubt |= rank != 0 and _DOUBT_SECONDS < quiet <= silence
             # Others leave it to rank 0, which writes, to go on without a rank.
@@ -201,62 +183,11 @@ class StoreBarrier:
                 time.sleep(POLL_SECONDS * 2)
         return outcome
 
-    def post(self, name: str, value: object) -> None:
-        """Leave a value for the other ranks. A rank's last few stay readable."""
-        self._posted = dict([*(self._posted | {name: value}).items()][-_KEPT_POSTS:])
-        self._set("post", self._posted)
-
-    def _set(self, key: str, value: object) -> None:
-        if self._monitor and not self._monitor.is_closed:
-            with contextlib.suppress(dist.DistError):  # the next read says why
-                self._store.set(f"{key}/{self.rank}", json.dumps(value))
-
-    def collect(self, name: str, ranks: list[int], *, waits: bool = True) -> Iterator[Any]:
-        """Give the values that these other ranks post, as they come, or else those so far."""
-        if (monitor := self._monitor) is None:
-            return
-        started = time.monotonic()
-        heard = dict.fromkeys(ranks, (Status(), started))
-        # A large save may take longer than a step, so a rank that still answers gets more time.
-        limits = monitor.comm.timeout, max(monitor.comm.timeout, Communicator.of().timeout)
-        while heard:
-            for rank, (before, heard_at) in list(heard.items()):
-                status, now = monitor.statuses.get(rank, Status()), time.monotonic()
-                heard[rank] = status, heard_at if status == before else now
-                try:
-                    self._store.add("asked", 1)
-                    posted = read(self._store, f"post/{rank}") or {}
-                except dist.DistError:
-                    if waits:
-                        self._check_alive(0, monitor.statuses.get(0))
-                    return
-                if name in posted or not waits:
-                    del heard[rank]
-                    yield posted.get(name)
-                elif status.is_closed or now - heard_at > limits[0] or now - started > limits[1]:
-                    self._check_alive(rank, None)
-                else:
-                    self._check_alive(rank, status, may_run=True)
-            time.sleep(POLL_SECONDS if heard else 0)
-
-    def leave(self, name: str, ranks: list[int], *, has_failed: bool) -> None:
-        """Rank 0, whose process may serve the store, gives the others a moment to have read it."""
-        self.post(name, True)
-        if self.rank != 0:
-            return
-        self._set("round", [_GIVEN_UP] if has_failed else None)  # for those that wait in `meet`
-        deadline = time.monotonic() + _LEAVING_SECONDS
-        while time.monotonic() < deadline:
-            if all(self.collect(name, [rank for rank in ranks if rank], waits=False)):
-                break
-            time.sleep(POLL_SECONDS)
-        self._set("round", None)
-
-    def _check_alive(self, rank: int, status: Status | None, *, may_run: bool = False) -> None:
-        """Raise unless the rank has ended its run in order, or `may_run` and has not failed."""
+    def _check_alive(self, rank: int, status: Status | None) -> None:
+        """Raise unless the rank has ended its run in order."""
         assert self._monitor is not None
         comm = self._monitor.comm
-        if self._monitor.cause or not status or status.error or not (may_run or status.is_closed):
+        if self._monitor.cause or not status or status.error or not status.is_closed:
             reason = self._monitor.explain(rank) or (
                 f"It did not come within {comm.timeout_setting} ({comm.timeout:g} s)."
             )

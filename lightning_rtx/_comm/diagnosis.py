@@ -6,6 +6,10 @@ from typing import NamedTuple
 from lightning_rtx._comm.waits import BARRIER, COLLECTIVE, FORWARD, MESSAGE
 
 STUCK_SECONDS = 2.0
+UNEQUAL = (
+    "The likely cause is that the ranks have unequal numbers of training batches, or that only "
+    "some of them have made a call that all must make."
+)
 
 
 class Status(NamedTuple):
@@ -39,21 +43,20 @@ class Cause(NamedTuple):
 
     ranks: list[int]
     reason: str
-    is_deadlock: bool = False
     is_dead: bool = False
     """The ranks to blame do not answer."""
 
 
-def deadlock(statuses: Mapping[int, Status]) -> Cause | None:
+def suspected_deadlock(statuses: Mapping[int, Status]) -> Cause | None:
     """Find a rank in a collective that another will not join before it has had its gradients.
 
-    A verdict ends the run, so a rank that is only slow must never get one.
+    This is a guess, and only feeds messages.
     """
     stuck = {rank: each for rank, each in statuses.items() if each.seconds >= STUCK_SECONDS}
     for behind, theirs in stuck.items():
         for ahead, mine in stuck.items() if theirs.wait in (BARRIER, COLLECTIVE) else ():
             if theirs.collectives > mine.collectives_before and _is_in_next_batch(mine, theirs):
-                return _unequal(ahead, behind, theirs)._replace(is_deadlock=True)
+                return _unequal(ahead, behind, theirs)
     return None
 
 
@@ -107,6 +110,5 @@ def _unequal(ahead: int, behind: int, theirs: Status) -> Cause:
     return Cause(
         [behind],
         f"That rank {_doing(theirs)} after {theirs.exchanges} exchange(s) of gradients, while rank "
-        f"{ahead} has gone on. The ranks have unequal numbers of training batches, or only some of "
-        "them have made a call that all must make, such as loading a checkpoint.",
+        f"{ahead} has gone on. {UNEQUAL}",
     )

@@ -22,7 +22,12 @@ from lightning_rtx._comm.codecs.formats import CODECS
 from lightning_rtx._comm.codecs.wire import EXACT, Codec, Op
 from lightning_rtx._comm.communicator import Communicator, SingleRank
 from lightning_rtx._comm.executors import Executor, executor_for
-from lightning_rtx._comm.groups import abort_nccl, new_group, new_host_group
+from lightning_rtx._comm.groups import (
+    abandoned_groups,
+    abort_nccl,
+    new_group,
+    new_host_group,
+)
 from lightning_rtx._comm.hierarchy import Hierarchy
 from lightning_rtx._comm.monitor import Monitor
 from lightning_rtx._comm.pipeline import Meter
@@ -117,7 +122,10 @@ class RingEngine:
         self._bucket_views = weakref.WeakKeyDictionary()
         """In the order of the models, since each rebuilds its buckets in a collective."""
         self._attached = 0
+        self._made = [self.comm] if self._owns_group else []
+        """The groups that it has made, and must end."""
         weakref.finalize(self, _stop, self._routes)
+        weakref.finalize(self, _drop, self._routes, self._made, os.getpid()).atexit = False
         # Over NCCL the comparison needs a card, so it waits for the first tensors.
         if self.comm.has_gloo:
             try:
@@ -226,6 +234,7 @@ class RingEngine:
             group = new_host_group(comm.timeout)
             self._host_comm = Communicator(group, comm.timeout, comm.timeout_setting)
             self._host_comm.hosts = comm.hosts
+            self._made.append(self._host_comm)
 
     def codec_for(self, dtype: torch.dtype) -> Codec:
         return _codec(self.config.compression, dtype)
@@ -351,11 +360,7 @@ class RingEngine:
         """Stop this ring's own executors, and give the groups that it has made and must end."""
         comm, self._comm = self.comm, None
         comm.before_collective = None
-        made = [comm] if self._owns_group else []
-        if self._host_comm is not None:
-            made.append(self._host_comm)
-        # The user may have destroyed all groups already.
-        made = [each for each in made if not each.is_aborted and c10d.is_alive(each.group)]
+        made = _take_living(self._made)
         for each in made:
             if orderly:
                 each.shut_down()
@@ -407,3 +412,23 @@ def _join(
 def _stop(routes: dict[torch.device, Route]) -> None:
     while routes:
         routes.popitem()[1].executor.close()
+
+
+def _take_living(made: list[Communicator]) -> list[Communicator]:
+    """Empty the list. The user may have destroyed all groups already."""
+    living = [each for each in made if not each.is_aborted and c10d.is_alive(each.group)]
+    made.clear()
+    return living
+
+
+def _drop(routes: dict[torch.device, Route], made: list[Communicator], process: int) -> None:
+    """End the groups of a ring that was collected without a call of `close`."""
+    if process != os.getpid():
+        return
+    _stop(routes)
+    for comm in _take_living(made):
+        if "nccl" in comm.backends.values():
+            abandoned_groups[comm.group.group_name] = comm.group
+        else:
+            comm.shut_down()
+            dist.destroy_process_group(comm.group)

@@ -10,10 +10,13 @@ import torch
 import torch.distributed as dist
 
 from lightning_rtx._comm.cards import start_thread, wait_for_cards
+from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._comm.timeouts import duration
 from lightning_rtx._compat import distributed as c10d
 
 _ABORT_SECONDS = 5.0
+abandoned_groups: dict[str, dist.ProcessGroup] = {}
+"""The NCCL groups of rings that were collected. All ranks must destroy one together."""
 
 
 def usable_backend(backend: str) -> str:
@@ -43,6 +46,16 @@ def new_group(timeout: float, subgroups: Sequence[Sequence[int]] | None = None) 
             return dist.new_group(timeout=limit, pg_options=options)
         lists = [list(ranks) for ranks in subgroups]
         return dist.new_subgroups_by_enumeration(lists, limit, pg_options=options)[0]
+
+
+def end_abandoned_groups(device: torch.device) -> None:
+    """Destroy those that every rank has abandoned. All ranks call this together."""
+    if "nccl" not in dist.get_backend_config():
+        return
+    names = Communicator.of(device=device).all_gather_object(list(abandoned_groups))
+    for name in sorted(set(names[0]).intersection(*names)):
+        if c10d.is_alive(group := abandoned_groups.pop(name)):
+            dist.destroy_process_group(group)
 
 
 def new_host_group(timeout: float) -> Any:

@@ -6,7 +6,6 @@ DDP inspects the hook's annotations, so this file must not postpone them.
 import gc
 import threading
 import time
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -27,7 +26,7 @@ from lightning_rtx._comm.plan import Plan, PlanCache
 from lightning_rtx._comm.progress import activity
 from lightning_rtx._comm.tensors import as_real, describe
 from lightning_rtx._compat import distributed as c10d
-from lightning_rtx._compat.autograd import optimizers_in_backward
+from lightning_rtx._compat.autograd import is_in_backward, optimizers_in_backward
 from lightning_rtx._errors import ConfigError, RingError
 
 if TYPE_CHECKING:
@@ -165,6 +164,8 @@ class BucketReducer:
         self._engine, self._device, self._model = engine, model.device, weakref.ref(model)
         self._owner, self.is_provisional, self._members = owner, is_provisional, owner.comm.members
         self.successor: Hook | None = None
+        self._factor = 1.0
+        """What turns the mean over all ranks into that over those which have not joined."""
         self.on_first_use: Callable[[], None] | None = _notices.note_training
         parameters = c10d.reduced_parameters(model)
         layouts = tiling.balance((_layout(engine, p) for p in parameters), engine.world_size)
@@ -202,6 +203,8 @@ class BucketReducer:
         future.set_result(buffer)
         if engine.world_size == 1:
             return future
+        if self._factor != 1:
+            buffer.mul_(self._factor)
         if buffer.is_sparse:
             self._held.append(lambda: partial(engine.backend_mean, buffer))
         else:
@@ -251,13 +254,13 @@ class BucketReducer:
         if self.on_first_use:
             self.on_first_use()
             self.on_first_use = None
+        self._factor = 1.0
         if c10d.divides_by_active_ranks(self._model()):
-            warnings.warn(
-                "join(divide_by_initial_world_size=False) does not act on a model with a "
-                "communication hook, such as the ring. Once a rank has joined, gradients are "
-                "still divided by the whole world size.",
-                stacklevel=1,
-            )
+            # A rank that has joined sends zeros, and calls the hook outside any backward.
+            comm = self._engine.comm
+            nothing = torch.zeros(0, dtype=torch.float64, device=comm.comm_device(self._device))
+            active = sum(flag for (flag,) in comm.all_gather_numbers(nothing, [is_in_backward()]))
+            self._factor = comm.size / max(active, 1)
 
     def _prepare(self, index: int, parameters: list[Tensor], buffer: Tensor) -> _Start:
         """Allocate all that a dense bucket's exchange needs. If that fails, it may be repeated."""

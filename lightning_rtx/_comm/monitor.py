@@ -30,7 +30,7 @@ _SURVEY_SECONDS = 1.5
 """A rank that has not answered after so long is silent."""
 _LAST_SECONDS = 0.4
 """The same after a failed transfer, if all other ranks have answered."""
-_WATCH_SECONDS = 0.25
+_WATCH_SECONDS, _STILL_SECONDS = 0.25, 0.5
 _UNSET, _HOST_BYTES = "null", 64
 _TRANSPORT_FAILURE = re.compile(
     r"gloo/transport|NCCL error|Connection (closed|reset|was likely closed)|pair closure"
@@ -73,6 +73,8 @@ class Monitor:
         self._surveys = 0
         """How many are under way. The store is then read without a pause."""
         self._said: set[str] = set()
+        self._suspected: tuple[int, Cause] | None = None
+        """The likely cause of a long wait, with the number of exchanges at which it was seen."""
         self._silent: dict[int, float] = {}
         """Since when each rank has not answered, during the wait that is under way."""
         self._wake, self._over, self._lock = threading.Event(), threading.Event(), threading.Lock()
@@ -149,7 +151,7 @@ class Monitor:
         if is_asked or self._surveys:
             self.statuses = {rank: read_status(store, rank) for rank in self.comm.members}
             if not self.cause and (cause := read(store, "cause")):
-                self._accept(Cause(*cause))
+                self.cause = Cause(*cause)
         if is_asked:
             self._update(asked=asked)
             self._publish(store)
@@ -157,12 +159,6 @@ class Monitor:
 
     def _publish(self, store: dist.Store) -> None:
         store.set(f"status/{self.rank}", json.dumps(self._status()))
-
-    def _accept(self, cause: Cause) -> None:
-        self.cause = cause
-        if cause.is_deadlock:
-            _log.error("lightning-rtx: %s", self._describe(cause))
-            _abort_groups()
 
     def _survey(self, last_seconds: float = _SURVEY_SECONDS) -> tuple[dict[int, Status], list[int]]:
         """Ask all ranks. Give the statuses of those that answer or have closed, and the others."""
@@ -195,10 +191,16 @@ class Monitor:
 
     def _watch(self) -> None:
         last, since, next_survey = None, 0.0, 0.0
+        counts, moved_at = None, 0.0
         while not self._over.wait(_WATCH_SECONDS):
+            if counts != (counts := (self._exchanges(), self._collectives())):
+                moved_at = time.monotonic()
+                self._update(wait=None, is_in_step=False, seconds=0.0)
+            if time.monotonic() < moved_at + _STILL_SECONDS:  # a run that moves is not looked at
+                continue
             if (seen := waits.sample(self._watched, activity.backward_thread)) is None:
                 return
-            now, key = time.monotonic(), (seen.key, self._exchanges(), self._collectives())
+            now, key = time.monotonic(), (seen.key, counts)
             if key != last:
                 last, since, next_survey = key, now, now + diagnosis.STUCK_SECONDS
                 self._silent = {}
@@ -209,7 +211,7 @@ class Monitor:
                 continue
             if not self.cause:
                 self._look_into(seen, now - since)
-            if self.cause and not self.cause.is_deadlock:
+            if self.cause:
                 self._end_wait(self.cause)
             next_survey = time.monotonic() + diagnosis.STUCK_SECONDS
 
@@ -220,23 +222,26 @@ class Monitor:
         # Over NCCL the host waits wherever it next needs a value from the card.
         is_ahead = any(s.exchanges < statuses[self.rank].exchanges for s in statuses.values())
         is_held = is_ahead or ((silent or has_failed) and activity.is_card_waiting())
+        # DDP's search for unused parameters waits inside backward, in no frame of Python's.
+        is_held = is_held or (silent and seen.is_in_step)
         wait = seen.wait or (waits.EXCHANGE if is_held else None)
         self._silent = {rank: self._silent.get(rank, now) for rank in silent if wait}
         # A framework's own group may have a far longer timeout.
         dead = [rank for rank, since in self._silent.items() if now - since > self.comm.timeout]
         if dead or (has_failed and self._is_held_by_nccl(seen)):
-            cause = diagnosis.first_cause(statuses, dead)
-        else:
-            cause = diagnosis.deadlock(statuses)
-        if cause:
-            self._propose(cause)
+            if cause := diagnosis.first_cause(statuses, dead):
+                self._propose(cause)
             return
-        if wait and seconds >= NOTICE_SECONDS and wait + seen.place not in self._said:
+        if suspected := diagnosis.suspected_deadlock(statuses):
+            self._suspected = self._exchanges(), suspected
+        is_long = seconds >= min(NOTICE_SECONDS, self.comm.timeout / 2)
+        if wait and is_long and wait + seen.place not in self._said:
             self._said.add(wait + seen.place)
             awaited = " and for ".join(diagnosis.awaited(self.rank, statuses, silent))
             _log.warning(
-                "lightning-rtx: rank %d has waited %.0f s in %s at %s%s.",
+                "lightning-rtx: rank %d has waited %.0f s in %s at %s%s.%s",
                 *(self.rank, seconds, wait, seen.place, awaited and f", for {awaited}"),
+                f" {diagnosis.UNEQUAL}" if suspected else "",
             )
 
     def _is_held_by_nccl(self, seen: waits.Sample) -> bool:
@@ -251,8 +256,8 @@ class Monitor:
         if seen is None or self._over.is_set():
             return
         is_nccl = "nccl" in self.comm.backends.values()
-        if cause.is_dead and seen.wait and not is_nccl:  # in a group that may have a long timeout
-            _abort_groups()
+        if cause.is_dead and (seen.wait or seen.is_in_step) and not is_nccl:
+            _abort_groups()  # since the framework's group may have a long timeout
         elif self._is_held_by_nccl(seen) or (cause.is_dead and seen.wait):
             # An aborted NCCL transfer ends without an error, and the script would go on with wrong
             # values. So this ends the process, as NCCL's own watchdog does.
@@ -275,7 +280,9 @@ class Monitor:
             if not self._proposal:
                 statuses, silent = self._survey(_LAST_SECONDS)
                 silent = [suspect] if suspect in silent else silent
-                if cause := self.cause or diagnosis.first_cause(statuses, silent):
+                seen_at, suspected = self._suspected or (None, None)
+                suspected = suspected if seen_at == self._exchanges() else None
+                if cause := self.cause or diagnosis.first_cause(statuses, silent) or suspected:
                     self._propose(cause)
         cause = self.cause or self._proposal
         return cause and self._describe(cause)

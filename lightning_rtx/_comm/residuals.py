@@ -78,7 +78,8 @@ class Residuals:
                 name, new, _, multiplier = found
                 old = self.kept.get(name)  # which `feed` has moved beside the bucket, if it fits
                 fits = old is not None and old.shape == new.shape
-                self.kept[name] = torch.mul(new, multiplier * factor, out=old if fits else None)
+                kept = torch.mul(new, multiplier * factor, out=old if fits else None)
+                self.kept[name] = kept.nan_to_num_(0.0, 0.0, 0.0)  # which the user may have mended
 
     def discard(self, parameters: Iterable[Tensor]) -> None:
         """Forget what is pending for zeroed gradients. Their next exchange is fed anew."""

@@ -1,9 +1,13 @@
 """Tell from a thread's stack what it is waiting in. That costs a training step nothing."""
 
+import contextlib
+import gc
 import os
 import sys
 import sysconfig
+import threading
 import traceback
+from collections.abc import Iterator
 from typing import NamedTuple
 
 FORWARD = "the broadcast at the start of DDP's forward"
@@ -14,9 +18,7 @@ _OURS, _C10D = "lightning_rtx._comm.", "torch.distributed.distributed_c10d"
 _DDP = "torch.nn.parallel.distributed"
 _SAVE = "a save or a load"
 _PURPOSES = {
-    ("lightning_rtx._comm.barrier", "collect"): _SAVE,
-    ("lightning_rtx._session.saving", "saving_together"): _SAVE,
-    ("lightning_rtx._session.session", "agree"): "the agreement on a step",
+    ("lightning_rtx._session.agreement", "agree"): "the agreement on a step",
     ("lightning_rtx._session.backward", "make_gradients_true"): "the agreement on a step",
     ("lightning_rtx._comm.hook", "reduce"): EXCHANGE,
     ("lightning_rtx._comm.engine", "all_reduce"): "the ring's all-reduce",
@@ -27,6 +29,9 @@ _LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "<frozen",
 )
+
+
+_sampling = threading.Lock()
 
 
 class Sample(NamedTuple):
@@ -47,13 +52,14 @@ def sample(thread: int, backward_thread: int | None) -> Sample | None:
 
     While it is in backward, the hooks that `backward_thread` runs for it count as its own calls.
     """
-    tops = sys._current_frames()
-    if (top := tops.get(thread)) is None:
-        return None
-    frames = [frame for frame, _ in traceback.walk_stack(top)]
-    is_in_backward = top.f_globals.get("__name__", "").startswith("torch.autograd")
-    if is_in_backward and backward_thread != thread and backward_thread in tops:
-        frames[:0] = [frame for frame, _ in traceback.walk_stack(tops[backward_thread])]
+    with _no_collection():
+        tops = sys._current_frames()
+        if (top := tops.get(thread)) is None:
+            return None
+        frames = [frame for frame, _ in traceback.walk_stack(top)]
+        is_in_backward = top.f_globals.get("__name__", "").startswith("torch.autograd")
+        if is_in_backward and backward_thread != thread and backward_thread in tops:
+            frames[:0] = [frame for frame, _ in traceback.walk_stack(tops[backward_thread])]
     calls = [(frame.f_globals.get("__name__") or "", frame.f_code.co_name) for frame in frames]
     # A backend may have Python frames of its own, below the call that waits.
     blocked = next((i for i, call in enumerate(calls) if _may_wait(*call)), 0)
@@ -65,6 +71,19 @@ def sample(thread: int, backward_thread: int | None) -> Sample | None:
     wait = _name(calls[blocked:])
     is_in_step = is_in_backward or wait not in (None, BARRIER, COLLECTIVE, _SAVE)
     return Sample((id(anchor), anchor.f_lasti), wait, is_in_step, place)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Python 3.11 can crash if a collection lets a thread run while one of its frames is read."""
+    with _sampling:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def _may_wait(module: str, function: str) -> bool:

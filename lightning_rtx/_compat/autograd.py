@@ -97,6 +97,14 @@ def step_hooks(optimizer: Optimizer) -> list[dict[int, Any]]:
     ]
 
 
+@uses("torch.optim.Optimizer", "_optimizer_step_pre_hooks")
+@uses("torch.optim.optimizer", "_global_optimizer_pre_hooks")
+def has_pre_step_hooks(optimizer: Optimizer) -> bool:
+    """An optimizer that has not called torch's `__init__` runs none."""
+    own = vars(optimizer).get("_optimizer_step_pre_hooks")
+    return own is not None and bool(own or optimizer_module._global_optimizer_pre_hooks)
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
     return any(step_hooks(optimizer))
 

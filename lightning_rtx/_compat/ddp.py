@@ -26,6 +26,12 @@ def after_reducer(callback: Callable[[], None], turns: int = 3) -> None:
     at_end_of_backward(lambda: after_reducer(callback, turns - 1) if turns else callback())
 
 
+@uses(_DDP, "_join_config")
+def has_joined(model: DistributedDataParallel) -> bool:
+    """Whether the model has entered a `join`, in which some ranks may take fewer steps."""
+    return bool(model._join_config.enable)
+
+
 @uses(_DDP, "_active_ddp_module")
 def running_model() -> DistributedDataParallel | None:
     """The model inside whose forward the caller is."""

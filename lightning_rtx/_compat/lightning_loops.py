@@ -62,6 +62,7 @@ _time_interval = Private(
 )
 _callback_metrics = Private("_callback_metrics", *_LOGS)
 _save_last = Private("_save_last_checkpoint", *_CHECKPOINTS)
+_save_checkpoint = Private("_save_checkpoint", *_CHECKPOINTS)
 _monitored = Private("_monitor_candidates", *_CHECKPOINTS)
 _averaged_step = Private(
     "_latest_update_step", *in_trainer("callbacks.WeightAveraging"), since="2.6"
@@ -118,19 +119,27 @@ def save_last_checkpoint(trainer: Any) -> str | None:
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, kind) and not trainer.fast_dev_run:
             settings = callback.save_last, callback.save_weights_only
-            callback.save_last, callback.save_weights_only = True, False
+            metrics, is_link = _monitored(callback)(trainer), callback.save_last == "link"
+            callback.save_last, callback.save_weights_only = callback.save_last or True, False
             try:
-                _save_last(callback)(trainer, _monitored(callback)(trainer))
+                if is_link and callback.save_top_k:  # or a plugin could write through the link
+                    path = callback.format_checkpoint_name(metrics, "stopped-{step}")
+                    _save_checkpoint(callback)(trainer, path)
+                _save_last(callback)(trainer, metrics)
             finally:
                 callback.save_last, callback.save_weights_only = settings
             return str(callback.last_model_path)
     return None
 
 
+def epoch_counts(checkpoint: dict[str, Any]) -> dict[str, int]:
+    return checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]
+
+
 def stock_position(checkpoint: dict[str, Any]) -> tuple[int, int]:
     """The epoch and the step at which a checkpoint without elasticity was saved."""
     loop = checkpoint["loops"]["fit_loop"]
-    epochs = loop["epoch_progress"]["current"]
+    epochs = epoch_counts(checkpoint)
     if epochs["processed"] >= epochs["started"]:
         return epochs["processed"], 0
     if loop["epoch_loop.batch_progress"]["is_last_batch"]:
@@ -223,11 +232,6 @@ def due_plateaus(trainer: pl.Trainer, interval: str, epoch: int) -> list[int]:
 def is_validation_due(trainer: pl.Trainer) -> bool:
     loop = trainer.fit_loop
     return bool(_should_validate(loop.epoch_loop)(_data_fetcher(loop)))
-
-
-def validates_on_restart(trainer: pl.Trainer) -> bool:
-    """Whether Lightning itself will run the validation that was due, as 2.4 always does."""
-    return getattr(trainer.fit_loop.epoch_loop.val_loop, "restarted_mid_evaluation", True)
 
 
 def validate(trainer: pl.Trainer) -> None:

@@ -21,6 +21,7 @@ from lightning_rtx._comm import (
 )
 from lightning_rtx._config import CASTING_FIELDS, AmpConfig, RTXConfig, changed, flatten
 from lightning_rtx._errors import ConfigError
+from lightning_rtx._frontends.grad_scaler import GradScalerAttributes
 from lightning_rtx._frontends.loop import Loop
 from lightning_rtx._session import RunState, Session, World
 from lightning_rtx._session.models import Models
@@ -154,7 +155,7 @@ def _watch(models: Models, model: DistributedDataParallel) -> None:
     models.watch(model)
 
 
-class LossScaler:
+class LossScaler(GradScalerAttributes):
     """Stands in for `torch.amp.GradScaler`. A step happens on every rank or on none.
 
     Every rank makes the same calls. They agree whenever a process group exists.
@@ -197,10 +198,6 @@ class LossScaler:
                 _watch(self._session.models, model)
 
     @property
-    def _session(self) -> Session:
-        return self._loop.session
-
-    @property
     def skipped_steps(self) -> int:
         """How many optimizer steps have been skipped so far."""
         return self._session.state.skips.total
@@ -239,11 +236,13 @@ class LossScaler:
         return scaled[0] if not is_many else tuple(scaled) if isinstance(loss, tuple) else scaled
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        """Agree, and make the gradients the true ones: zeros if the step will be skipped."""
+        """Make the gradients the true ones. In fp16 they are zeros if the step will be skipped."""
         self._loop.unscale(optimizer)
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Call `optimizer.step` with these arguments, unless the ranks agree to skip it."""
+        if self._session.grads.is_wrapper(optimizer):  # a front end's, which guards the step itself
+            return optimizer.step(*args, **kwargs)
         closure = args[0] if args else kwargs.pop("closure", None)
         if closure is None:
             self._loop.agree(optimizer)
@@ -252,16 +251,21 @@ class LossScaler:
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Move the scale. Call it once a batch, after all optimizers have stepped."""
         value = None if new_scale is None else as_scale(new_scale)
-        self._session.end_batch()
+        if move := self._session.state.due_update:
+            move()
+        else:
+            self._session.end_batch(is_from_scaler=True)
         if value is not None:
             self.set_scale(value)
 
     def get_scale(self) -> float:
+        self._session.state.follow_scale_tensor()
         return self._session.state.scale.value
 
     def set_scale(self, scale: float | Tensor) -> None:
         """Set the scale, clamped to its bounds. Every rank must give the same value."""
         state = self._session.state
+        state.follow_scale_tensor()
         state.scale = state.scale.moved_to(as_scale(scale))
 
     def is_enabled(self) -> bool:

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DistributedSampler
 
-from lightning_rtx._comm import SingleRank
 from lightning_rtx._compat import is_called_by
 from lightning_rtx._compat import lightning as private
 from lightning_rtx._config import ConfigSource
@@ -34,7 +33,6 @@ from lightning_rtx._frontends.loop import Loop
 from lightning_rtx._hooks import RunHook
 from lightning_rtx._session import Session
 from lightning_rtx._session.ddp import check_static_graph
-from lightning_rtx._session.receiving import checkpoint_of_rank_zero
 from lightning_rtx._transforms import qat
 
 if TYPE_CHECKING:
@@ -244,11 +242,11 @@ class FabricStrategy(StrategyBase, _Base):
         self._plugin._loop.clip([optimizer], clip_val, "value")
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        return self._session.checkpoint.model_state_dict(unwrapped(module))
+        return self._session.checkpoint.model_state(unwrapped(module))
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if self._plugin and self._session.models.layout.stage:
-            return self._session.checkpoint.optimizer_state_dict(optimizer)
+            return self._session.checkpoint.optimizer_state(optimizer)
         return super().get_optimizer_state(optimizer)
 
     def save_checkpoint(
@@ -256,22 +254,22 @@ class FabricStrategy(StrategyBase, _Base):
     ) -> None:
         is_joint = is_called_by(*(fabric.save for fabric in _FABRICS))
         self._session.models.synchronize(is_joint=is_joint)
-        with self._session.checkpoint.saving(writes=self.is_global_zero):
+        with self._session.checkpoint.gathering(writes=self.is_global_zero):
             content = private.fabric_convert_state(self)(state, filter=filter or {})
         if any(isinstance(each, Optimizer) or _is_optimizer_state(each) for each in state.values()):
-            content[_KEY] = self._session.checkpoint.state_dict()
+            content[_KEY] = self._session.checkpoint.run_state()
         for name, model in _models_in(state).items():
             if ranges := qat.ranges_of(model):
                 content.setdefault(qat.CHECKPOINT_KEY, {})[name] = ranges
-        self._save(content, path, storage_options, is_joint=is_joint)
+        self._save(content, path, storage_options)
 
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Our state travels with the optimizer's, so loading only weights starts a new run."""
         self._loaded = None
         is_joint = is_called_by(*(fabric.load for fabric in _FABRICS))
-        comm = self._world().comm() if is_joint else SingleRank()
         local = Path(path) if isinstance(path, str | Path) else None
-        with checkpoint_of_rank_zero(comm, local) as found, self._mapping_checkpoints():
+        loading = self._session.checkpoint.loading(local, is_joint=is_joint)
+        with loading as found, self._mapping_checkpoints():
             source = path if found in (None, local) else found
             rest = super().load_checkpoint(source, state, *args, **kwargs)
         ours, ranges = rest.pop(_KEY, None), rest.pop(qat.CHECKPOINT_KEY, {})
@@ -292,7 +290,7 @@ class FabricStrategy(StrategyBase, _Base):
     def _resume(self) -> None:
         assert self._loaded is not None
         ours, self._loaded = self._loaded.ours, None
-        self._session.checkpoint.load_state_dict(ours or {"elasticity": None})
+        self._session.checkpoint.load_run_state(ours or {"elasticity": None})
 
     def teardown(self) -> None:
         if self._plugin:

@@ -20,8 +20,8 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import Self
 
 from lightning_rtx import _registry, _workers
+from lightning_rtx._checkpoint.saving import naming_a_full_disk
 from lightning_rtx._comm import (
-    SingleRank,
     check_link,
     order_nccl_launches,
     starting_group,
@@ -34,6 +34,7 @@ from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._durable import replacing
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._frontends.ddp import Faces, Ring
+from lightning_rtx._frontends.grad_scaler import follows_assigned_scaler
 from lightning_rtx._frontends.loop import Loop
 from lightning_rtx._frontends.precision import (
     PRECISIONS,
@@ -45,7 +46,6 @@ from lightning_rtx._frontends.precision import (
 from lightning_rtx._params import gather_for_save
 from lightning_rtx._session import RunState, Session, World
 from lightning_rtx._session.ddp import check_no_other_hook, warn_of_shared_store
-from lightning_rtx._session.saving import saving_together
 
 if TYPE_CHECKING:
     from lightning.fabric.plugins import Precision as _Base
@@ -120,6 +120,10 @@ class PrecisionBase(_Base):
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:
         return _passing_for(type(self), type(vars(self).get("_stock", self)))  # type: ignore[arg-type]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not follows_assigned_scaler(self, name, value):
+            super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(stock := vars(self).get("_stock"), name):
@@ -289,17 +293,12 @@ class StrategyBase:
         _workers.shelter_spawned_workers(dataloader)
         return dataloader
 
-    def _save(
-        self: Any, checkpoint: dict[str, Any], path: Any, options: Any, *, is_joint: bool
-    ) -> None:
-        """`is_joint` says that all ranks make the call, so that all can learn of a failure."""
-        comm = self._world().comm() if is_joint else SingleRank()
+    def _save(self: Any, checkpoint: dict[str, Any], path: Any, options: Any) -> None:
         if self._plugin and self._session.models.store.shards > 1:
-            checkpoint = gather_for_save(checkpoint, is_wanted=self.is_global_zero)
-        explaining = self._session.models.explaining if self._plugin else contextlib.nullcontext
-        with explaining(), saving_together(comm, path):
-            if self.is_global_zero:
-                self._write(checkpoint, path, options)
+            with self._session.models.explaining():
+                checkpoint = gather_for_save(checkpoint, is_wanted=self.is_global_zero)
+        if self.is_global_zero:
+            self._write(checkpoint, path, options)
 
     @contextlib.contextmanager
     def _mapping_checkpoints(self: Any) -> Iterator[None]:
@@ -327,7 +326,7 @@ class StrategyBase:
         if type(self.checkpoint_io).__name__ == "TorchCheckpointIO" and options is None:
             system, local = url_to_fs(str(path))
             if isinstance(system, LocalFileSystem):
-                with replacing(Path(local), sole_writer=True) as file:
+                with naming_a_full_disk(path, Path(local).parent), replacing(Path(local)) as file:
                     torch.save(checkpoint, file)
                 return
         self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=options)

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -79,6 +79,31 @@ def _version(parameter: Tensor | None) -> tuple[int, int] | None:
     return None if gradient is None else (id(gradient), autograd.version_of(gradient))
 
 
+class _Mark(NamedTuple):
+    """One gradient after an empty backward, which has left no other by which to see a zeroing."""
+
+    parameter: Tensor
+    version: tuple[int, int] | None
+    is_ours: bool
+    """Whether the parameter had no gradient, so that this one must go again."""
+
+    @classmethod
+    def on(cls, parameters: Iterable[Tensor]) -> "_Mark | None":
+        trained = (each for each in parameters if each.requires_grad)
+        if (parameter := min(trained, key=Tensor.numel, default=None)) is None:
+            return None
+        if is_ours := parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        return cls(parameter, _version(parameter), is_ours)
+
+    def remove(self) -> bool:
+        """Return whether the user has zeroed the gradient."""
+        was_zeroed = _version(self.parameter) != self.version
+        if self.is_ours and not was_zeroed:
+            self.parameter.grad = None
+        return was_zeroed
+
+
 class Loop:
     """Follows a loop of the user's own. It outlives its sessions, so a scaler can hold on to it."""
 
@@ -92,6 +117,8 @@ class Loop:
         """With `ends_batches` nobody else will say so. With `greets` it prints the start line."""
         self.session, self._ends_batches, self._greets = session, ends_batches, greets
         self._sample, self._has_old_models = _Sample.of(()), False
+        self._mark: _Mark | None = None
+        session.can_stop = self._signals is not None
         self._index: int | None = None
         self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._expected: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -104,15 +131,21 @@ class Loop:
         Loop.__init__(self, state[0])
         self._ends_batches = state[1]
 
-    def catch_signals(self) -> None:
+    def catch_signals(self, *, only_unhandled: bool = False) -> None:
         """From now on, a signal asks for a stop at the end of the step."""
-        self._signals = self._signals or StopSignals(self._request_stop)
+        if self._signals is None:
+            self._signals = StopSignals(self._request_stop, only_unhandled=only_unhandled)
+        self.session.can_stop = True
+
+    def end_by_signal(self) -> NoReturn:
+        assert self._signals is not None
+        self._signals.end_process()
 
     def _request_stop(self) -> None:
         self.session.request_stop()
 
     def release_signals(self) -> None:
-        signals, self._signals = self._signals, None
+        signals, self._signals, self.session.can_stop = self._signals, None, False
         if signals:
             signals.close(has_stopped=bool(self.session.stop))
 
@@ -139,6 +172,7 @@ class Loop:
             session.data = ElasticData(config, world.comm(), **seeds)
         self.begin(session, ends_batches=True, greets=True)
         self._has_old_models = session.models.has_been_used
+        session.replicas.has_loaded = not self._has_old_models
 
     def convert(self, model: nn.Module, others: Sequence[nn.Module] = ()) -> None:
         """As `Models.convert`. A run's first model frees what was kept for those of the last."""
@@ -150,7 +184,7 @@ class Loop:
                 old.models.store.restore_exact()
             old.models.close_monitor()
             self.session = Session(old.config, old.amp, old.world, old.state, ring=old.models.ring)
-            self.session.data = old.data
+            self.session.data, self.session.can_stop = old.data, old.can_stop
             for optimizer in old.models.optimizers:
                 if optimizer in self._seen:
                     self.session.prepare_optimizer(optimizer)
@@ -242,7 +276,7 @@ class Loop:
 
     def _greet(self) -> None:
         if self._greets and self.session.world.comm().rank == 0:  # the plan is final by now
-            _notices.print_start_line(self.session.start_line())
+            _notices.say(self.session.start_line())
         self._greets = False
 
     def after_backward(self) -> None:
@@ -251,11 +285,20 @@ class Loop:
         records = grads.accumulation.records
         reached = records[-1].reached if records else None
         self._sample = _Sample.of(reached or reversed(grads.states[0].parameters()))
+        is_unseen = not any(record.counts.weight or record.is_synced for record in records)
+        if records and is_unseen and self._mark is None:
+            self._mark = _Mark.on(grads.parameters())
+
+    def _remove_mark(self) -> None:
+        mark, self._mark = self._mark, None
+        if mark and mark.remove():
+            self._discard(self.session.grads.parameters(), is_all=True, is_seen=True)
 
     def zero_grad(self, optimizer: Optimizer) -> None:
         """A front end whose optimizer wrapper sees this call tells us, and saves the inference."""
         grads = self.session.grads
-        if grads.accumulation.records:
+        if grads.accumulation.records and not self.session.solo.is_aside(optimizer):
+            self._remove_mark()
             zeroed = set(gradients.parameters_of(optimizer))
             trained = (parameter for parameter in grads.parameters() if parameter.requires_grad)
             is_all = not grads.may_have_several or zeroed.issuperset(trained)
@@ -264,6 +307,7 @@ class Loop:
 
     def before_backward(self, micro_batch: MicroBatch) -> None:
         """Tell the session which gradients the user has zeroed since the last backward."""
+        self._remove_mark()
         grads = self.session.grads
         is_next = micro_batch.index not in (None, self._index)
         self._index = micro_batch.index
@@ -295,21 +339,23 @@ class Loop:
                 )
             zeroed |= zeros
         if zeroed:
-            self._discard(zeroed, is_all=len(zeroed) == len(held))
+            is_all = len(zeroed) == len(held)
+            self._discard(zeroed, is_all=is_all, is_seen=is_all and not grads.may_have_several)
 
     def _discard(self, zeroed: set[Tensor], *, is_all: bool, is_seen: bool = False) -> None:
         self.session.zero_grad(zeroed, is_all=is_all, is_seen=is_seen)
         if self._ends_batches and self.session.decisions and not self._stepped:
             self._end_batch()
 
-    def agree(self, optimizer: Optimizer) -> None:
+    def agree(self, optimizer: Optimizer, *, is_provisional: bool = False) -> None:
         """Agree, and warn if the user has edited gradients that were not the true ones yet.
 
         That happens only where nothing has said which backward was the step's last.
         """
         state = self.session.grads.of(optimizer)
         was_edited = state.decision is None and self._sample.is_edited
-        self.session.agree(optimizer)
+        self._remove_mark()
+        self.session.agree(optimizer, is_provisional=is_provisional)
         if was_edited and state.multiplier != 1 and not self.session.state.scale.is_active:
             warnings.warn(
                 "Gradients were edited before their weights from num_items had been summed, so "
@@ -321,14 +367,17 @@ class Loop:
     @contextlib.contextmanager
     def _editing(self) -> Iterator[None]:
         """Keep an edit of our own apart from the user's, whose zeroing must still be seen later."""
+        self._remove_mark()
         was_zeroed = self._sample.is_edited and self._sample.is_zero
         yield
         if not was_zeroed:
             self.after_backward()
 
     def unscale(self, optimizer: Optimizer) -> None:
+        if self.session.has_true_gradients(optimizer):
+            return
         with self._editing():
-            self.agree(optimizer)
+            self.agree(optimizer, is_provisional=True)
             self.session.unscale(optimizer)
 
     def clip(self, *args: Any, **kwargs: Any) -> Any:
@@ -336,10 +385,17 @@ class Loop:
         with self._editing():
             return self.session.clip(*args, **kwargs)
 
+    def clip_partial_sums(self, *args: Any) -> Any:
+        """It takes the arguments of `Session.clip_as_they_are`."""
+        with self._editing():
+            return self.session.clip_as_they_are(*args)
+
     def step(
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> Any:
         """A batch is over once the last batch's optimizers have all stepped, or one steps again."""
+        if self.session.solo.is_aside(optimizer):
+            return self.session.step(optimizer, closure, partial(optimizer.step, **kwargs))
         self._greet()
         data = self.session.data
         if self.session.passes.part:
@@ -364,7 +420,7 @@ class Loop:
         is_new = optimizer not in self._seen
         for known in (self._seen, self._expected, self._stepped):
             known.add(optimizer)
-        if is_new or self._stepped >= self._expected:
+        if is_new or all(map(self.session.solo.is_aside, self._expected - self._stepped)):
             self._end_batch()
         return result
 

@@ -65,4 +65,4 @@ def _begin(config: RTXConfig, world: World, ring: RingEngine) -> None:
             )
     _notices.note_training()
     if ring.comm.members[ring.comm.rank] == 0:
-        _notices.print_start_line(start_line(config.ring, world, ring, _LACKS))
+        _notices.say(start_line(config.ring, world, ring, _LACKS))

@@ -127,14 +127,18 @@ def _patch_accelerate(module: ModuleType) -> None:
 def _patch_transformers(module: ModuleType) -> None:
     @_around(module.Trainer, "create_accelerator_and_postprocess")
     def create_accelerator(stock: Any, self: Any) -> None:
+        from lightning_rtx._config import changed, resolve_config
         from lightning_rtx.transformers import RTXTrainer
 
         stock(self)
         if not isinstance(self, RTXTrainer) and _is_taken(
             obstacles.of_accelerator(self.accelerator)
         ):
-            _add_class(self, RTXTrainer, ours_first=True)
-            self._take_over(None)
+            config = resolve_config(None)
+            # These options must also act on a subclass's methods that do not call `super()`.
+            has_options = any(not name.startswith("ring") for name in changed(config))
+            _add_class(self, RTXTrainer, ours_first=has_options)
+            self._take_over(config)
 
 
 def _patch_ddp(module: ModuleType) -> None:

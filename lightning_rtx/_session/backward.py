@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm import Communicator, activity
+from lightning_rtx._comm import Communicator, SingleRank, activity
 from lightning_rtx._compat import autograd
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._errors import ConfigError
@@ -59,6 +59,28 @@ class BackwardPasses:
         self.reached: set[Tensor] = set()
         """The leaves behind the loss of a backward that has run out of memory."""
         self._is_in_vain = False
+        self.has_run_unprepared = False
+        self._exchanges_before: int | None = None
+        """It is set for a backward that follows no call of a DDP model, and may not exchange."""
+
+    @property
+    def exchanges(self) -> int:
+        """The backward passes in which this process has begun to exchange gradients."""
+        return activity.exchanges.total()
+
+    def run_unprepared(
+        self, loss: Tensor, micro_batch: MicroBatch, backward: Callable[[Tensor], object]
+    ) -> None:
+        """Run a backward that reaches no prepared model, as a stock framework does."""
+        self.state.follow_scale_tensor()
+        scale, self.has_run_unprepared = self.state.scale.value, True
+        for state in self.grads.states:
+            if state.is_aside:
+                state.accumulate(self.normaliser * self.last.accumulation / scale)
+        factor = scale * micro_batch.divided_by / micro_batch.accumulation
+        with autograd.without_autocast():
+            scaled = loss if factor == 1 else (loss.float() if scale != 1 else loss) * factor
+        backward(scaled)
 
     def run(
         self,
@@ -121,7 +143,10 @@ class BackwardPasses:
         self._empty_losses.remove_hooks()
         self._end_micro_batch(keep=True)
         self.models.warn_of_no_optimizer()
+        self.state.follow_scale_tensor()
         counts = micro_batch.counts
+        if self.models.ddp_sync.has_joined:
+            self._check_join(counts)
         if late is None:
             self.share_normaliser(counts, losses[0].device)
             if counts.weight > self.normaliser and self._is_out_of_range(counts.weight):
@@ -154,6 +179,19 @@ class BackwardPasses:
                 loss.register_hook(enter)
         return scaled
 
+    def _check_join(self, counts: Counts) -> None:
+        obstacles = {
+            "num_items, or a loss of None": counts.stated or not counts.weight,
+            "elasticity": self.data,
+            "sharding": self.models.layout.stage,
+            "local_steps": self.models.worker_ring,
+        }
+        for name in filter(obstacles.get, obstacles):
+            raise ConfigError(
+                f"DDP's join cannot be used with {name}, for which every rank must take part in "
+                "every step. Drop one of them."
+            )
+
     def _begin_backward(
         self,
         record: BackwardRecord,
@@ -167,8 +205,12 @@ class BackwardPasses:
             self._backward_id, self._first_record = backward, record
             if observer:
                 observer.before_backward(micro_batch)
+            self._exchanges_before = None
             if models.ring is not None and not models.sync.unfinished():
                 models.ring.before_backward()
+                is_ours = models.config.ring.enable and not models.store.sharded
+                if is_ours and not models.ddp_sync.awaits_backward:
+                    self._exchanges_before = self.exchanges
             autograd.at_end_of_backward(self._end_compute)  # before DDP waits for its exchange
             record.is_synced = models.sync.begin_backward(partial(self._end_backward, observer))
             if record.is_synced and (models.store.sharded or not models.config.ring.enable):
@@ -202,6 +244,8 @@ class BackwardPasses:
         self._is_in_vain = bool(self.vote and self._first_record.is_synced and not self.vote())
 
     def _end_backward(self, observer: Observer | None) -> None:
+        if self._exchanges_before == self.exchanges:
+            self._first_record.is_synced = False
         is_synced = self._first_record.is_synced or self.models.comm.size == 1
         is_in_flight = is_synced and self.models.sync.unfinished()
         if is_synced and not (is_in_flight or self._is_in_vain):
@@ -216,7 +260,8 @@ class BackwardPasses:
         """
         if self.state.scale.is_active or not self.last.closes_step:
             return
-        comm, states, width = self.models.comm, self.grads.states, len(Counts._fields)
+        comm, width = self._comm, len(Counts._fields)
+        states = [state for state in self.grads.states if not state.is_aside]
         self.models.sync.complete_gradients(comm)
         mine = [number for state in states for number in self.grads.counts(state)]
         rows = self.all_gather(mine, comm := self.models.sync.averaging(comm))
@@ -224,6 +269,12 @@ class BackwardPasses:
             total = Counts.total(Counts._make(row[index * width :][:width]) for row in rows)
             if total.weight and state.phase is Phase.ACCUMULATING:
                 state.rescale(1 / self.last.factor(total, comm.size))
+            state.is_true |= state.decision is None
+
+    @property
+    def _comm(self) -> Communicator:
+        """Under `join`, a rank that has no more batches takes part in DDP's collectives only."""
+        return SingleRank() if self.models.ddp_sync.has_joined else self.models.comm
 
     def note_all_reduce(self, tensors: Iterable[Tensor]) -> None:
         """The user has averaged these tensors by hand. If they are gradients, that is the sync."""
@@ -277,7 +328,7 @@ class BackwardPasses:
         device: torch.device | None = None,
     ) -> list[list[float]]:
         """All-gather numbers that the host knows, by default over all ranks that agree on steps."""
-        comm, ring = comm or self.models.comm, self.models.ring
+        comm, ring = comm or self._comm, self.models.ring
         if ring is not None and comm is ring.comm:
             comm = ring.host_comm
         parameter = next(self.models.parameters(), None)

@@ -163,6 +163,8 @@ class DDPSync(GradSync):
         self._seen: set[tuple[_Model, ...]] = set()
         """The sequences of calls that have led to a backward."""
         self._is_averaged, self._syncs = True, False
+        self.has_called_model = False
+        """Whether this batch has called a DDP model with gradients on."""
 
     def watch(self, model: DistributedDataParallel) -> None:
         self._models.append(weakref.ref(model))
@@ -174,6 +176,7 @@ class DDPSync(GradSync):
                 self._frozen.append(gradients.weakly(parameter))
 
     def before_call(self, model: DistributedDataParallel) -> None:
+        self.has_called_model = True
         if not model.require_backward_grad_sync and private.is_recording_static_graph(model):
             check_static_graph(True, "more than 1")
         self._forwards.append(_Forward(weakref.ref(model), model.require_backward_grad_sync))
@@ -203,6 +206,15 @@ class DDPSync(GradSync):
     @property
     def would_sync(self) -> bool:
         return all(model.require_backward_grad_sync for model in self._living())
+
+    @property
+    def has_joined(self) -> bool:
+        return any(map(private.has_joined, self._living()))
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether a DDP model has been called since the last backward, or is being called."""
+        return bool(self._forwards) or private.running_model() is not None
 
     def close(self) -> None:
         for reducer in self.reducers:

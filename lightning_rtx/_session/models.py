@@ -29,6 +29,7 @@ from lightning_rtx._comm import (
     timeout_for,
     wait_for_cards,
 )
+from lightning_rtx._comm.groups import end_abandoned_groups
 from lightning_rtx._comm.timeouts import START_SECONDS
 from lightning_rtx._compat.modules import outside_compiled_code
 from lightning_rtx._config import RTXConfig, check, flatten
@@ -302,6 +303,8 @@ class Models:
             if sharding.enable and sharding.stage == 1:  # whose transfers are the ring's own
                 ring.streams = max(ring.streams, sharding.grad_comm_stream_num)
             group = SingleRank() if self.world.size == 1 else self.group
+            if group is None:
+                end_abandoned_groups(self.world.device)
             self.ring = RingEngine(group, ring, self.world.machine_size)
             self.ring.residuals = self._residuals
             close_at_exit(self.ring)

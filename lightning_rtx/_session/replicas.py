@@ -4,7 +4,6 @@ They may have resumed from different checkpoints, and GeForce memory has no erro
 """
 
 import hashlib
-import math
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,33 +17,40 @@ from lightning_rtx._comm import as_real
 from lightning_rtx._compat.autograd import is_dense, local_shard
 from lightning_rtx._errors import AgreedRingError
 from lightning_rtx._session.models import Models
+from lightning_rtx._step.decision import Request
 from lightning_rtx._step.gradients import checksum, parameters_of
+from lightning_rtx._step.optimizers import is_from_torch
 
 EVERY_STEPS, _EVERY_SECONDS = 100, 600.0
-_ROUNDING = 1e-3
 _Key = tuple[str, bool]
 """A name, and whether only some ranks hold the same value: those of one shard, or of one worker."""
 _Values = dict[_Key, Any]
-_FROZEN = "the frozen weights"
+_FROZEN, _TRAINED, _MASTER = "the frozen weights", "the weights", "the fp32 master"
 
 
 class ReplicaCheck:
-    """Compares checksums at a run's first step, and then now and then."""
+    """Compares checksums at a run's first step, after a load, and then now and then."""
 
     def __init__(self) -> None:
-        self._steps_left, self._deadline = 0, 0.0
+        self.has_loaded = True
+        """Whether the next comparison is the first since the start or a load."""
+        self._steps_left, self._deadline, self._has_warned = 0, 0.0, False
         self._last: _Values = {}
         """This rank's checksums at the last check."""
         self._written: set[_Key] = set()
         """The frozen weights that the script writes by itself, such as a codebook or an average."""
 
     def request(self) -> None:
-        self._steps_left = 0
+        self.has_loaded, self._steps_left = True, 0
 
-    def is_due(self) -> bool:
+    def requests(self) -> Request:
         """Count a step. The ranks may differ in this, so it travels in their agreement."""
+        has_loaded, self.has_loaded = self.has_loaded, False
         self._steps_left -= 1
-        return self._steps_left < 0 or time.monotonic() > self._deadline
+        if has_loaded:
+            return Request.CHECK_REPLICAS | Request.HAS_LOADED
+        is_due = self._steps_left < 0 or time.monotonic() > self._deadline
+        return Request.CHECK_REPLICAS if is_due and not self._has_warned else Request(0)
 
     def run(
         self,
@@ -52,18 +58,23 @@ class ReplicaCheck:
         optimizers: Sequence[Optimizer],
         facts: Mapping[str, Any],
         *,
-        only_models: bool,
+        has_loaded: bool,
     ) -> None:
-        """Raise on all ranks if they differ. All call this together.
+        """Warn once if the ranks differ. All call this together.
 
-        With `only_models`, the optimizers' other parameters are left out.
+        If a rank `has_loaded`, all raise where they differ in the `facts` or the trained weights.
         """
         self._steps_left, self._deadline = EVERY_STEPS - 1, time.monotonic() + _EVERY_SECONDS
         models.store.wait()
-        models.sync.check_replicas()
+        try:
+            models.sync.check_replicas()
+        except AgreedRingError as error:
+            if has_loaded:
+                raise
+            self._warn(str(error))
         comm = models.comm
-        values: _Values = {(name, False): value for name, value in facts.items()}
-        values |= _replicated(models, optimizers, only_models=only_models)
+        values: _Values = {(name, False): value for name, value in facts.items() if has_loaded}
+        values |= _replicated(models, optimizers)
         values = {key: value for key, value in values.items() if key not in self._written}
         tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
         mine = values | dict(zip(tensors, _numbers(map(checksum, tensors.values())), strict=True))
@@ -74,27 +85,43 @@ class ReplicaCheck:
         found, last, self._last = comm.gather(digest, models.world.device), self._last, mine
         if all(d[:32] == found[0][:32] and d == found[firsts[i]] for i, d in enumerate(found)):
             return
-        norms = dict(zip(tensors, _numbers(map(_norm, tensors.values())), strict=True))
         kept = {key for key, value in mine.items() if last.get(key) == value}
-        rows = comm.all_gather_object(_Row(mine, norms, kept, _card(models.world.device)))
+        rows = comm.all_gather_object(_Row(mine, kept))
         differences = dict(_differences(rows, firsts))
         # A fault in memory changes one frozen tensor, on some ranks. A script changes more.
         frozen = [key for key in differences if key[0].startswith(_FROZEN)]
         if len(frozen) > 1 or not any(row.kept.issuperset(frozen) for row in rows):
             self._written.update(frozen)
-        for key, pair in differences.items():
-            if key not in self._written:
-                _report(key, *((comm.members[rank], rows[rank]) for rank in pair), rows=rows)
+        said = {
+            key[0]: f"Ranks {comm.members[a]} and {comm.members[b]} differ in {key[0]}"
+            + ("" if key in tensors else f": {rows[a].sums.get(key)} and {rows[b].sums.get(key)}")
+            for key, (a, b) in differences.items()
+            if key not in self._written
+        }
+        for name, text in said.items():
+            if has_loaded and (name in facts or name.startswith((_TRAINED, _MASTER))):
+                raise AgreedRingError(
+                    f"{text}. They have loaded different checkpoints, or the script has treated "
+                    "them differently. Resume all ranks from one checkpoint."
+                )
+        for text in said.values():
+            self._warn(
+                f"{text}. The script or its optimizer treats them differently, unlike cards round "
+                "differently, or a card's memory has failed. The run goes on, as under DDP."
+            )
+
+    def _warn(self, text: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(text, stacklevel=1)
 
 
 class _Row(NamedTuple):
     """What a rank tells the others when their checksums differ."""
 
     sums: _Values
-    norms: _Values
     kept: set[_Key]
     """What has not changed since the last check."""
-    card: str
 
 
 def _differences(
@@ -106,39 +133,22 @@ def _differences(
                 yield key, (first, rank)
 
 
-def _report(key: _Key, *sides: tuple[int, _Row], rows: Sequence[_Row]) -> None:
-    norms = [row.norms[key] for _, row in sides if key in row.norms]
-    may_round = len(norms) == 2 and len({row.card for row in rows}) > 1
-    if may_round and math.isclose(*norms, rel_tol=_ROUNDING):
-        warnings.warn(
-            "The ranks' weights have come apart by rounding, since unlike cards compute some of "
-            "the step differently. Only a larger difference will end the run.",
-            stacklevel=1,
-        )
-        return
-    values = ": " + " and ".join(str(row.sums.get(key, "absent")) for _, row in sides)
-    raise AgreedRingError(
-        f"Ranks {sides[0][0]} and {sides[1][0]} differ in {key[0]}{'' if norms else values}. "
-        "They have loaded different checkpoints, the script treats them differently, or a card's "
-        "memory has failed. Resume all ranks from one checkpoint."
-    )
-
-
-def _replicated(models: Models, optimizers: Sequence[Optimizer], *, only_models: bool) -> _Values:
+def _replicated(models: Models, optimizers: Sequence[Optimizer]) -> _Values:
     is_split = bool(models.layout.stage or models.worker_ring)
     names = dict(_named_parameters(models))
-    own = {id(p) for model in models for p in model.parameters()}
     values: _Values = {}
     for number, optimizer in enumerate(optimizers):
         for index, parameter in enumerate(parameters_of(optimizer)):
-            if not (only_models or id(parameter) in own):
+            if not models.has_been_used:  # otherwise, the others are each rank's own
                 names.setdefault(parameter, f"{index} of optimizer {number}")
         for index, group in enumerate(optimizer.param_groups):
             if isinstance(rate := group.get("lr"), float | Tensor):
                 values[f"the learning rate of group {index} of optimizer {number}", False] = float(
                     rate
                 )
-        for parameter in filter(names.__contains__, parameters_of(optimizer)):
+        # Another optimizer may deal its state out over the ranks, as distributed Muon does.
+        compared = parameters_of(optimizer) if is_from_torch(optimizer) else ()
+        for parameter in filter(names.__contains__, compared):
             state = optimizer.state.get(parameter, {})
             for kind in sorted(state, key=str) if isinstance(state, dict) else ():
                 name = f"optimizer {number}'s '{kind}' for parameter {names[parameter]}"
@@ -148,11 +158,9 @@ def _replicated(models: Models, optimizers: Sequence[Optimizer], *, only_models:
     for parameter, name in names.items():
         is_own = local_shard(parameter) is not parameter or models.sync.has_begun
         is_frozen = not parameter.requires_grad and parameter not in stepped
-        values[f"{_FROZEN if is_frozen else 'the weights'} of parameter {name}", is_own] = parameter
+        values[f"{_FROZEN if is_frozen else _TRAINED} of parameter {name}", is_own] = parameter
         if not is_frozen:
-            values[f"the fp32 master of {name}", is_split] = models.store.masters.values.get(
-                parameter
-            )
+            values[f"{_MASTER} of {name}", is_split] = models.store.masters.values.get(parameter)
     plain = {key: _plain(value) for key, value in values.items()}
     return {key: value for key, value in plain.items() if value is not None}
 
@@ -182,14 +190,6 @@ def _plain(value: object) -> Tensor | float | None:
         return as_real(Tensor.as_subclass(value, Tensor).detach())
 
 
-def _norm(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor.float())
-
-
 def _numbers(scalars: Iterator[Tensor]) -> list[Any]:
     found = list(scalars)  # all are queued before the host waits for the first
     return [each.item() for each in found]
-
-
-def _card(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

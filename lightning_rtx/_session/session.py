@@ -1,5 +1,6 @@
 """The `Session`: backward, the agreement, and the step or its rollback."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,45 +17,30 @@ from lightning_rtx._compat.autograd import has_step_hooks
 from lightning_rtx._config import AmpConfig, RTXConfig
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._session import metrics
+from lightning_rtx._session.agreement import Agreement
 from lightning_rtx._session.backward import BackwardPasses, Observer
-from lightning_rtx._session.checkpoint import Checkpoint
+from lightning_rtx._session.checkpointer import Checkpointer
 from lightning_rtx._session.models import Models
-from lightning_rtx._session.pace import Pace, Row
 from lightning_rtx._session.replicas import ReplicaCheck
 from lightning_rtx._session.runner import Runner
+from lightning_rtx._session.solo import Solo
 from lightning_rtx._session.start_line import start_line
 from lightning_rtx._session.state import RunState
-from lightning_rtx._session.world import World, check_device
+from lightning_rtx._session.world import World
 from lightning_rtx._step import gradients, optimizers
-from lightning_rtx._step.accumulation import counts_of, loss_of
 from lightning_rtx._step.counts import MicroBatch
-from lightning_rtx._step.decision import Outcome, Report, Request, StepDecision, decide
+from lightning_rtx._step.decision import (
+    Outcome,
+    Request,
+    StepDecision,
+)
 from lightning_rtx._step.grad_state import GradState, GradStates, Phase
 from lightning_rtx._transforms import Amp
 
-_NOT_AVERAGED = (
-    "The ranks' gradients differ at the optimizer's step, so the replicas will drift apart. DDP "
-    "averages only the parameters of a prepared model, in a backward that follows a call of that "
-    "model itself outside no_sync. Call that model, and not its parts; or, before each step, pass "
-    "the gradients to ring.all_reduce."
-)
-_NOT_ELASTIC = (
-    "elasticity.shares and elasticity.recover_oom do not act, since elasticity is off. Set "
-    "elasticity.enabled, and give elasticity.global_batch_size."
-)
-_NOT_SCALED = (
-    "An optimizer's gradients were divided by the loss scale, but no loss was multiplied by it. "
-    "Call backward on scaler.scale(loss), or use the front end's own backward."
-)
 _STATISTICS_NOT_RESTORED = (
     "A batch with a loss that is not finite has run through BatchNorm, whose statistics this "
     "scaler cannot restore, since it knows no model. Attach the model to a Ring, and make the "
     "scaler with LossScaler(ring=ring)."
-)
-_SOME_UNCOUNTED = (
-    "Some backward passes of a step have num_items, and others do not. The step's gradient is the "
-    "weighted mean of all, in which those others weigh 1, or their samples under elasticity. Give "
-    "num_items to each. For a gradient penalty, multiply by get_scale() in place of calling scale."
 )
 
 
@@ -84,8 +70,8 @@ class Session:
         self.models = models or Models(config, amp, world, state.residuals, ring)
         self.grads = GradStates(self.models.parameters)
         self.passes = BackwardPasses(self.models, self.grads, state)
-        self.runner, self._pace = Runner(self), Pace(self.models)
-        self.checkpoint = Checkpoint(self)
+        self.runner, self.solo, self.agreement = Runner(self), Solo(self), Agreement(self)
+        self.checkpoint = Checkpointer(self)
         self.decisions: list[StepDecision] = []
         """Those of the steps that were taken or skipped since `end_batch`."""
         self.metrics: dict[str, float] = {}
@@ -94,12 +80,13 @@ class Session:
         """What any rank has given to `request_stop`. It changes on all at the end of one batch."""
         self.position: Callable[[], Mapping[str, Any]] = dict
         """Gives the front end's own counters, which must be the same on all ranks."""
-        self._requests, self.replicas = Request(0), ReplicaCheck()
+        self.replicas = ReplicaCheck()
         self.runs_every_backward = False
         """The front end knows that the user runs no backward past it."""
+        self.can_stop = False
+        """Signals are caught, so the ranks must agree on each step to stop at the same one."""
         self.untuned: list[tuple[nn.Module, Mapping[str, Any], Any]] = []
         """The arguments of `Models.distribute` for each model that waits for the tuner."""
-        self._warned = _notices.Warnings()
         self._traffic = metrics.Traffic(self.models.ring)
 
     @classmethod
@@ -119,7 +106,7 @@ class Session:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is outside the run. It has the same scale, and knows no model."""
         size = None if self.world.size is None and self.models.ring is None else 1
-        state = replace(self.state, residuals=type(self.state.residuals)())
+        state = replace(self.state, residuals=type(self.state.residuals)(), patched_scaler=None)
         return self.bare, (state, size, Amp(self.amp.config, self.amp.precision))
 
     @property
@@ -187,7 +174,7 @@ class Session:
 
     def request_stop(self, *, requeues: bool = False) -> None:
         """Ask all ranks to stop after the step. A signal's handler may call this at any moment."""
-        self._requests |= Request.STOP | (Request.REQUEUE if requeues else 0)
+        self.agreement.requests |= Request.STOP | (Request.REQUEUE if requeues else 0)
         _workers.ignore_lost_workers()
 
     # Backward
@@ -205,6 +192,11 @@ class Session:
 
         `is_replaced` says that the front end has called `passes.empty_loss`, if that was needed.
         """
+        self.solo.note_optimizers_aside()
+        is_as_stock = micro_batch.num_items is None and self.solo.is_allowed
+        if is_as_stock and loss is not None and not self.solo.reaches_prepared_model(loss):
+            self.passes.run_unprepared(loss, micro_batch, run)
+            return
         self.runner.end_forward()
         self.passes.run(loss, micro_batch, run, observer, is_replaced)
 
@@ -219,87 +211,29 @@ class Session:
 
     # The step
 
-    def agree(self, optimizer: Optimizer) -> StepDecision:
-        """Decide with the other ranks whether to step. This is where the host waits for the card.
+    def agree(self, optimizer: Optimizer, *, is_provisional: bool = False) -> StepDecision:
+        """Decide with the other ranks whether to step. See `Agreement.agree`."""
+        return self.agreement.agree(optimizer, is_provisional=is_provisional)
 
-        `.grad` may still lack its final multiplier: call `unscale` before reading it.
+    @property
+    def _is_as_under_ddp(self) -> bool:
+        """Whether `.grad` is whole, is not scaled, and is what the optimizer steps on."""
+        models = self.models
+        has_option = models.layout.stage or models.store.steps_on_masters or models.worker_ring
+        return not (self.state.scale.is_active or has_option)
+
+    def has_true_gradients(self, optimizer: Optimizer) -> bool:
+        """Whether `.grad` needs nothing more before the user reads or clips it."""
+        state = self.grads.of(optimizer)
+        return self._is_as_under_ddp and state.is_true and state.decision is None
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        """Make the optimizer's gradients the true ones. It may be repeated.
+
+        In fp16 this decides the step, and the gradients of one that is skipped are zeros.
         """
-        state, models = self.grads.of(optimizer), self.models
-        if state.decision is not None:
-            return state.decision
-        if error := models.sync.unfinished():  # other ranks may be waiting for those gradients
-            raise error
-        comm, scale, last = models.comm, self.state.scale.value, self.passes.last
-        models.sync.complete_gradients(comm)
-        records, parameters = self.grads.records(state), state.parameters()
-        check_device(parameters[0].device)  # a scaler by itself has known no device until now
-        is_stale = state.phase is Phase.STEPPED and self.runs_every_backward
-        if state.phase is Phase.STEPPED:
-            state.accumulate(
-                self.passes.normaliser * last.accumulation / (1 if is_stale else scale)
-            )
-        self.grads.claim(state)
-        # Half gradients stay scaled if they can, so that no fp32 copy of all of them is needed.
-        stays_scaled = models.store.steps_on_masters and not state.lent
-        models.store.masters.upcast(() if stays_scaled else parameters)
-        squares = state.squares(1.0 if is_stale or stays_scaled else 1 / scale)
-        local, loss = models.sync.local_parameters, loss_of(records)
-        replicated = squares[[id(p) not in local for p in parameters]] if local else squares
-        measured = [
-            squares.new_zeros(()) if loss is None else loss.to(squares.device),
-            squares.sum(),
-            squares.nan_to_num(torch.inf, torch.inf).argmax().double(),
-            replicated.clamp(min=1e-300).log().sum() / 2,
-        ]
-        overflowed = any(r.overflowed and not r.overflowed.isdisjoint(parameters) for r in records)
-        known = (
-            state.multiplier,
-            overflowed,
-            self._requests | (Request.CHECK_REPLICAS if self.replicas.is_due() else 0),
-            scale,
-            self.passes.normaliser,
-            *counts_of(records),
-        )
-        pace = self._pace.row(self.data, last.index)
-        added = models.sync.row(optimizer, self.passes.relative_share(last))
-        rows = comm.all_gather_numbers(torch.stack(measured), (*known, *pace, *added))
-        first = len(measured) + len(known)
-        second = first + len(pace)
-        reports = [Report.from_row(row[:first]) for row in rows]
-        self._pace.follow(self.data, [Row._make(row[first:second]) for row in rows])
-        groups = models.sync.groups(comm)
-        decision = decide(reports, comm.members, last, models.store.shards, groups, comm.rank)
-        decision = models.sync.follow(decision, reports, [row[second:] for row in rows], last)
-        state.agree(decision)
-        for record in records if decision.outcome in (Outcome.OVERFLOW, Outcome.BAD_LOSS) else ():
-            record.overflowed = record.overflowed.union(parameters)
-        if scale != 1 and decision.norm and not (decision.total.passes or is_stale):
-            warnings.warn(_NOT_SCALED, stacklevel=1)
-        if not self.data and (self.config.elasticity.shares or self.config.elasticity.recover_oom):
-            self._warned.warn_once(_NOT_ELASTIC)
-        if decision.ranks_differ:
-            self._warned.warn_once(_NOT_AVERAGED)
-        if decision.total.stated and any(r.counts.weight and not r.counts.stated for r in records):
-            self._warned.warn_once(_SOME_UNCOUNTED)
-        if Request.CHECK_REPLICAS in decision.requests and comm.size > 1:
-            self._check_replicas()
-        return decision
-
-    def _check_replicas(self) -> None:
-        facts = {**self.position(), "the number of steps": self.state.steps}
-        if self.data and self.data.sampler is not None:
-            facts["the epoch and the step in the data"] = self.data.position
-        # A parameter outside the models may be meant to differ, and that has had its warning.
-        only_models = _NOT_AVERAGED in self._warned
-        self.replicas.run(self.models, self.grads.optimizers, facts, only_models=only_models)
-
-    def unscale(self, optimizer: Optimizer) -> StepDecision:
-        """Agree, and make the optimizer's gradients the true ones, or zeros. It may be repeated."""
-        decision, state = self.agree(optimizer), self.grads.of(optimizer)
-        if state.multiplier != 1:
-            self.models.store.masters.upcast(state.held)
-        state.unscale()
-        return decision
+        if not self.has_true_gradients(optimizer):
+            self.agreement.agree_and_unscale(optimizer, is_provisional=True)
 
     def clip(
         self,
@@ -319,23 +253,43 @@ class Session:
         everything = (p for owner in owners for p in gradients.parameters_of(owner))
         chosen = self.trained(everything if parameters is None else parameters)
         owners = [owner for owner in owners if not trained[owner].isdisjoint(chosen)]
+        owners = [owner for owner in owners if not self.has_true_gradients(owner)]
         if len(owners) == 1 and norm_type == 2 and trained[owners[0]] == set(chosen):
             state = self.grads.of(owners[0])
             if state.phase is not Phase.UNSCALED:  # so the agreement's norm is still right
-                decision = self.agree(owners[0])
+                decision = self.agree(owners[0], is_provisional=not in_step)
+                norm = decision.norm if decision.is_clean else math.nan
                 if decision.is_clean:
-                    state.clip(min(max_norm / (decision.norm + 1e-6), 1.0))
+                    state.clip(min(max_norm / (norm + 1e-6), 1.0))
+                elif not (in_step or self.agreement.decides_once or max_norm == math.inf):
+                    state.clip(norm)  # as in torch, where such a norm spoils all gradients
                 if in_step:
                     return None
                 self.unscale(owners[0])
-                norm = decision.norm if decision.is_clean else math.nan
                 return torch.full((), norm, dtype=torch.float32, device=chosen[0].device)
-        are_clean = [self.unscale(owner).is_clean for owner in owners]
+        are_clean = [
+            self.agreement.agree_and_unscale(o, is_provisional=True).is_clean for o in owners
+        ]
+        found = self.clip_as_they_are(chosen, max_norm, norm_type)
+        is_zeroed = self.agreement.decides_once and not all(are_clean)
+        return found * math.nan if is_zeroed and found is not None else found
+
+    @property
+    def may_clip_partial_sums(self) -> bool:
+        """Whether, before a step's last backward, `.grad` is what it would be under DDP."""
+        is_stated = any(record.counts.stated for record in self.grads.accumulation.records)
+        is_reduced = self.models.layout.stage > 1
+        return not (self.state.scale.is_active or self.data or is_stated or is_reduced)
+
+    def clip_as_they_are(
+        self, parameters: Sequence[Tensor], limit: float, norm_type: float | Literal["value"]
+    ) -> Tensor | None:
         if norm_type == "value":
-            return gradients.clip_by_value(chosen, max_norm)
-        found = self.norm(chosen, norm_type)
-        gradients.clip_by_norm(chosen, max_norm, found)
-        return found if all(are_clean) else found * math.nan
+            return gradients.clip_by_value(parameters, limit)
+        found = self.norm(parameters, norm_type)
+        if limit != math.inf:  # with which scripts only measure the norm
+            gradients.clip_by_norm(parameters, limit, found)
+        return found
 
     def trained(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         return [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
@@ -353,7 +307,7 @@ class Session:
         run: Callable[..., Any] | None = None,
         before_step: Callable[[], None] = lambda: None,
     ) -> Any:
-        """Run the closure, agree, call `before_step`, and then `run` the optimizer's step or skip.
+        """Run the closure and `before_step`, agree, and then `run` the optimizer's step or skip.
 
         If `before_step` reads the gradients, it must call `unscale` first.
         """
@@ -371,9 +325,8 @@ class Session:
         def evaluate(runs_closure: bool = True) -> Any:
             with torch.enable_grad():
                 loss = closure() if closure and runs_closure else None
-            decision = self.agree(optimizer)
-            with torch.enable_grad():
                 before_step()
+            decision = self.agreement.decide(optimizer)
             if isinstance(optimizer, LBFGS) and decision.total.weight:
                 # Its line search branches on the loss, and all ranks must take the same branch.
                 return torch.tensor(decision.loss, dtype=torch.float64, device="cpu")
@@ -381,9 +334,14 @@ class Session:
 
         def evaluate_again() -> tuple[Any, bool]:
             self._release(state)
-            return evaluate(), self.unscale(optimizer).is_clean
+            loss, is_clean = evaluate(), self.agreement.agree_and_unscale(optimizer).is_clean
+            gradients.zero(() if is_clean else state.parameters())
+            return loss, is_clean
 
         result, decision = evaluate(runs_first), self.agree(optimizer)
+        has_hooks = Request.HAS_STEP_HOOKS in decision.requests and self._is_as_under_ddp
+        if has_hooks and closure is None and not decision.is_clean:
+            return self._step_if_hooks_mend(optimizer, run)
         if store.steps_on_masters and has_step_hooks(optimizer):  # which may read the gradients
             self.unscale(optimizer)
         multiplier = state.unscale(in_step=True)
@@ -407,6 +365,25 @@ class Session:
         self._finish_step(state)
         return result if returned is None else returned
 
+    def _step_if_hooks_mend(self, optimizer: Optimizer, run: Callable[..., Any]) -> Any:
+        """Let the user's hooks see gradients that are not finite, and decide behind the last."""
+        state, returned = self.grads.of(optimizer), None
+
+        def look(*_: object) -> None:
+            is_mended = state.decision is not None and state.decision.is_clean
+            if not (is_mended or self.agreement.look_again(optimizer).is_clean):
+                raise optimizers.SkippedError
+
+        self.agreement.agree_and_unscale(optimizer)
+        with (
+            contextlib.suppress(optimizers.SkippedError),
+            optimizer.register_step_pre_hook(look),
+            self.models.transforms.stepping(),
+        ):
+            returned = run()
+        self._finish_step(state)
+        return returned
+
     def abort_step(self, optimizer: Optimizer) -> None:
         """Take back all that was done towards the optimizer's next step. No skip is counted."""
         self._end_step(self.grads.of(optimizer), factor=None, nan_loss=True)
@@ -415,8 +392,15 @@ class Session:
         decision, skips = state.decision, self.state.skips
         assert decision is not None
         nan_loss = decision.outcome is Outcome.BAD_LOSS
-        self._end_step(state, decision.factor if decision.is_clean else None, nan_loss)
-        self.decisions.append(decision)
+        if state.is_aside:
+            self._release(state)
+            gradients.zero(() if decision.is_clean else state.parameters())
+            self.agreement.requests |= (
+                Request.OVERFLOW if decision.outcome is Outcome.OVERFLOW else 0
+            )
+        else:
+            self._end_step(state, decision.factor if decision.is_clean else None, nan_loss)
+            self.decisions.append(decision)
         if decision.is_clean:
             skips.count_step(state.number)
             return
@@ -432,7 +416,7 @@ class Session:
             limit=scale.rule.max_consecutive_skips,
             worst=f"parameter '{name}'" if name else unnamed,
         )
-        if reason and self.world.comm().rank == 0:
+        if reason and (state.is_aside or self.world.comm().rank == 0):
             skips.log(reason)
 
     def _end_step(self, state: GradState, factor: float | None, nan_loss: bool) -> None:
@@ -443,7 +427,7 @@ class Session:
         if not keep:
             gradients.zero(parameters)  # a hook may have written to them since the agreement
         models.buffers.end_step(parameters, self.grads.others(state), keep=keep, nan_loss=nan_loss)
-        models.transforms.end_step(models.comm, keep=keep)
+        models.transforms.end_step(self.solo.comm_of(state), keep=keep)
         models.store.end_step(keep=keep)
 
     def _release(self, state: GradState) -> None:
@@ -452,7 +436,9 @@ class Session:
         self.models.store.masters.downcast(parameters)
         state.finish()
 
-    def end_batch(self, keeps: Optimizer | None = None) -> list[StepDecision]:
+    def end_batch(
+        self, keeps: Optimizer | None = None, *, is_from_scaler: bool = False
+    ) -> list[StepDecision]:
         """Move the loss scale once, by the batch's decisions, and return those.
 
         The optimizer that it `keeps` has begun the next batch already.
@@ -460,14 +446,17 @@ class Session:
         kept = keeps and self.grads.of(keeps)
         decisions, self.decisions = self.decisions, []
         for state in self.grads.states:
-            if state.decision is not None and state is not kept:  # unscaled, and then not stepped
+            # It was unscaled, and then not stepped.
+            if state.decision is not None and state is not kept and not state.is_aside:
                 decisions.append(state.decision)
                 self.state.residuals.end_step(state.parameters(), None)
                 self._release(state)
         if decisions:
             _notices.note_training()
             self.grads.end_batch()
-            self.state.end_batch(decisions)
+            self.state.end_batch(decisions, is_from_scaler=is_from_scaler)
+            self.models.ddp_sync.has_called_model = False
+            self.solo.end_batch()
             self.models.sync.end_batch(decisions)
             for decision in decisions:
                 self.stop |= decision.requests & (Request.STOP | Request.REQUEUE)

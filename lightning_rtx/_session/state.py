@@ -3,19 +3,24 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from lightning_rtx._comm import Communicator, Residuals
 from lightning_rtx._config import CASTING_FIELDS, AmpConfig, check
 from lightning_rtx._durable import FORMAT, check_format
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._step.counts import Counts
-from lightning_rtx._step.decision import Outcome, Skips, StepDecision
+from lightning_rtx._step.decision import Outcome, Request, Skips, StepDecision
 from lightning_rtx._step.rule import Scale
 
 _RESIDUALS = "residuals"
+_BAD_LOSSES_IN_A_ROW = 8
 
 
 @dataclass
@@ -28,29 +33,82 @@ class RunState:
     skips: Skips = field(default_factory=Skips)
     steps: int = 0
     residuals: Residuals = field(default_factory=Residuals)
+    has_stepped_apart: bool = False
+    """Whether a rank has stepped a prepared model on gradients of its own, since the last load."""
+    configured: AmpConfig | None = None
+    """The rule before the script has changed it through the scaler, if it has."""
+    patched_scaler: Callable[[], Any] | None = None
+    """A weak reference to a scaler whose `update` the script has replaced."""
+    due_update: Callable[[], None] | None = None
+    """While that replacement runs, what the original `update` is to do."""
+    _shown: tuple[Tensor, float] | None = None
+    """A tensor of the scale that the script holds, and the value that we last gave it."""
 
     def follow(self, amp: AmpConfig, *, is_enabled: bool) -> None:
         """Scale by these settings. If they are those of the last run, the scale stays."""
         check(amp)
         rule = AmpConfig(**amp.model_dump(exclude={*CASTING_FIELDS, "enable"}), enable=is_enabled)
-        if dict(rule) != dict(self.scale.rule):
-            self.scale = Scale.start(rule)
+        if dict(rule) != dict(self.configured or self.scale.rule):
+            self.scale, self.configured = Scale.start(rule), None
 
-    def end_batch(self, decisions: Sequence[StepDecision]) -> None:
+    def change_rule(self, **fields: Any) -> None:
+        self.configured = self.configured or self.scale.rule
+        self.scale = replace(self.scale, rule=self.scale.rule.model_copy(update=fields))
+
+    def put_scale(self, value: float) -> None:
+        """Set the scale as a script sets `GradScaler`'s, which knows no bounds."""
+        if self.scale.is_active:
+            self.scale = replace(self.scale, value=value)
+
+    def scale_tensor(self) -> Tensor:
+        """The scale, as a tensor that the script may edit in place."""
+        self._shown = self._shown or (torch.zeros((), dtype=torch.float32, device="cpu"), 0.0)
+        self.follow_scale_tensor()
+        return self._shown[0]
+
+    def follow_scale_tensor(self) -> None:
+        """Take over an edit of that tensor, or else give it the present scale."""
+        if self._shown is not None:
+            tensor, given = self._shown
+            if tensor.item() != given:
+                self.put_scale(as_scale(tensor))
+            self._shown = tensor, tensor.data.fill_(self.scale.value).item()
+
+    def end_batch(self, decisions: Sequence[StepDecision], *, is_from_scaler: bool = False) -> None:
         """Move the scale and the normaliser once, however many optimizers have stepped."""
-        overflows = [each for each in decisions if each.outcome is Outcome.OVERFLOW]
-        # An overflow that a jump in the weights explains moves the normaliser, and not the scale.
-        if any(not each.total.out_of_range for each in overflows):
-            self.scale = self.scale.adjust(overflowed=True)
-        elif all(each.is_clean for each in decisions):
-            self.scale = self.scale.adjust(overflowed=False)
+        scaler = self.patched_scaler and self.patched_scaler()
+        if scaler is None or is_from_scaler or not self.scale.is_active:
+            self._move_scale(decisions)
+        else:
+            self.due_update = partial(self._move_scale, decisions)
+            try:
+                scaler.update()
+            finally:
+                self.due_update = None
         seen = Counts.total(d.total for d in decisions if d.is_clean or d.total.out_of_range)
         if seen.weight:
             self.normaliser = seen.normaliser if seen.stated else None
         self.steps += 1
 
+    def _move_scale(self, decisions: Sequence[StepDecision]) -> None:
+        self.follow_scale_tensor()
+        # Where each step has a fully masked micro-batch, a loss that is NaN hides a true overflow.
+        may_hide = max(self.skips.at_min_scale.values(), default=0) > _BAD_LOSSES_IN_A_ROW
+        kinds = {Outcome.OVERFLOW, Outcome.BAD_LOSS} if may_hide else {Outcome.OVERFLOW}
+        # An overflow that a jump in the weights explains moves the normaliser, and not the scale.
+        if any(
+            (each.outcome in kinds and not each.total.out_of_range)
+            or Request.OVERFLOW in each.requests
+            for each in decisions
+        ):
+            self.scale = self.scale.adjust(overflowed=True)
+        elif all(each.is_clean for each in decisions):
+            self.scale = self.scale.adjust(overflowed=False)
+        self.follow_scale_tensor()
+
     def numbers(self) -> dict[str, Any]:
         """The scaler's state as plain numbers, under a superset of `GradScaler`'s keys."""
+        self.follow_scale_tensor()
         scale, skips = self.scale, self.skips
         return {
             "format": FORMAT,

@@ -18,6 +18,7 @@ from rich.table import Table
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._durable import replacing
 from lightning_rtx._errors import ConfigError
+from lightning_rtx._notices import say
 from lightning_rtx._random import RandomStates
 from lightning_rtx._session.ddp import BUCKET_MB, bucket_settings
 from lightning_rtx._session.session import Session
@@ -93,7 +94,7 @@ def _search(
                 file.write(json.dumps(record, indent=2).encode())
         if config.tuning.debug or not config.tuning.run_after_tuning:
             config.save(folder / WINNER_FILE)
-            print(f"lightning-rtx: the tuned config is in {folder / WINNER_FILE}", flush=True)
+            say(f"lightning-rtx: the tuned config is in {folder / WINNER_FILE}")
     comm.barrier()  # the files are there when any rank goes on
 
 
@@ -146,13 +147,13 @@ def _show(
     config: RTXConfig,
 ) -> None:
     if not seconds:
-        print("lightning-rtx: one rank sends nothing, so there is nothing to tune", flush=True)
+        say("lightning-rtx: one rank sends nothing, so there is nothing to tune")
         return
     table = Table("stage", "bucket_mb", "buffer_size", "streams", "step ms", "", box=box.MARKDOWN)
     for each, taken in seconds.items():
         values = (each.bucket_mb or "auto", each.buffer_size or "auto", each.streams)
         stage = each.stage if config.sharding.enable else "off"
         table.add_row(*map(str, (stage, *values)), f"{taken * 1e3:.1f}", "winner" * (each == best))
-    Console().print("lightning-rtx: tuning", table, highlight=False)
+    Console(stderr=True).print("lightning-rtx: tuning", table, highlight=False)
     for reason in dict.fromkeys(refusals.values()):
-        print(f"Left out: {reason}", flush=True)
+        say(f"Left out: {reason}")

@@ -6,7 +6,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, IntFlag
 from typing import NamedTuple
 
@@ -33,6 +33,16 @@ class Request(IntFlag):
     STOP = 1
     REQUEUE = 2
     CHECK_REPLICAS = 4
+    HAS_LOADED = 8
+    """The run has just started or resumed, so replicas that differ are an error."""
+    HAS_STEPPED_APART = 16
+    """The rank has taken a step on gradients of its own, so the replicas are meant to differ."""
+    LOOK_AGAIN = 32
+    """The user's code gets the gradients after this agreement, and may change them."""
+    HAS_STEP_HOOKS = 64
+    """The same, for hooks that run inside the optimizer's `step`."""
+    OVERFLOW = 128
+    """The gradients of an optimizer that the rank steps by itself have overflowed."""
 
 
 class Report(NamedTuple):
@@ -114,12 +124,10 @@ def decide(
         i for i, r in enumerate(reports) if r.overflowed or not squares[i] <= _FP32_MAX
     ] or [i for i in range(size) if not copies[i // shards] <= _FP32_MAX]
     outcome = Outcome.CLEAN
-    if bad_losses:
-        outcome = Outcome.BAD_LOSS
-    elif total.passes and not total.weight:
+    if total.passes and not total.weight:
         outcome = Outcome.EMPTY
-    elif overflows:
-        outcome = Outcome.OVERFLOW
+    elif overflows:  # a loss that is not finite only names the cause, since it may have no gradient
+        outcome = Outcome.BAD_LOSS if bad_losses else Outcome.OVERFLOW
     gaps = (
         abs(r.checksum - reports[peers[i].start + i % shards].checksum)
         for i, r in enumerate(reports)
@@ -135,6 +143,24 @@ def decide(
         requests=Request(functools.reduce(operator.or_, (int(r.requests) for r in reports))),
         ranks_differ=outcome is Outcome.CLEAN and max(gaps) > _CHECKSUM_TOLERANCE,
     )
+
+
+def decide_again(
+    decision: StepDecision, rows: Sequence[Sequence[float]], ranks: Sequence[int]
+) -> StepDecision:
+    """Decide by the gradients as the user's code has left them.
+
+    Each row holds a rank's sum of squares, and the index of its largest gradient.
+    """
+    decision = replace(decision, requests=decision.requests & ~Request.LOOK_AGAIN)
+    if decision.outcome is Outcome.EMPTY:
+        return decision
+    if not (bad := [i for i, (squares, _) in enumerate(rows) if not squares <= _FP32_MAX]):
+        return replace(decision, outcome=Outcome.CLEAN)
+    if not decision.is_clean:
+        return decision
+    culprits, worst = tuple(ranks[i] for i in bad), int(rows[bad[0]][1])
+    return replace(decision, outcome=Outcome.OVERFLOW, non_finite_ranks=culprits, worst=worst)
 
 
 def _check_one_scale(reports: Sequence[Report], ranks: Sequence[int]) -> None:
@@ -172,7 +198,8 @@ class Skips:
         """
         can_shrink |= bool(decision.total.out_of_range)  # then the normaliser moves instead
         self.total, self.last = self.total + 1, True
-        self.at_min_scale[optimizer] += not (can_shrink and decision.outcome is Outcome.OVERFLOW)
+        is_curable = can_shrink and decision.outcome is Outcome.OVERFLOW
+        self.at_min_scale[optimizer] += not (is_curable or decision.outcome is Outcome.EMPTY)
         self._seen[decision.outcome] += 1
         ranks = decision.non_finite_ranks
         reason = {

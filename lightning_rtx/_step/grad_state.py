@@ -35,6 +35,12 @@ class GradState:
         """The parameters that it shares with another optimizer, whose units they are in."""
         self.decision: StepDecision | None = None
         """It is set from the agreement until the step."""
+        self.is_true = True
+        """Whether `.grad` is known to be the true gradient, without an agreement."""
+        self.is_alone = False
+        """Whether this rank has made the decision by itself."""
+        self.is_aside = False
+        """Whether the optimizer is outside the prepared models. Other ranks may not have it."""
 
     @property
     def held(self) -> list[Tensor]:
@@ -48,7 +54,7 @@ class GradState:
             self.multiplier = multiplier
         elif self.decision is not None:  # clipped or unscaled before the step's last backward
             self.multiplier /= self.decision.factor
-        self.phase, self.decision = Phase.ACCUMULATING, None
+        self.phase, self.decision, self.is_true = Phase.ACCUMULATING, None, False
         self.rescale(multiplier)
 
     def rescale(self, multiplier: float) -> None:
@@ -67,12 +73,13 @@ class GradState:
             gradients.multiply(self.held, factor)
         return gradients.squares(parameters, parameters[0].device, 1.0 if self.lent else factor)
 
-    def agree(self, decision: StepDecision) -> None:
-        """Take the ranks' decision. If the step will be skipped, the true gradient is zero."""
+    def agree(self, decision: StepDecision, *, is_final: bool = True) -> None:
+        """Take the ranks' decision. If it is a final one to skip, the true gradient is zero."""
         self._expect(Phase.ACCUMULATING)
         self.phase, self.decision = Phase.AGREED, decision
-        self.multiplier = snapped(self.multiplier * decision.factor) if decision.is_clean else 1.0
-        if not decision.is_clean:
+        self.multiplier = snapped(self.multiplier * decision.factor)
+        if is_final and not decision.is_clean:
+            self.multiplier = 1.0
             gradients.zero(self.parameters())
 
     def clip(self, coefficient: float) -> None:
@@ -91,7 +98,7 @@ class GradState:
 
     def finish(self) -> None:
         """End the step, whether it was taken, skipped or given up."""
-        self.phase, self.multiplier, self.decision = Phase.STEPPED, 1.0, None
+        self.phase, self.multiplier, self.decision, self.is_true = Phase.STEPPED, 1.0, None, True
 
     def _expect(self, *phases: Phase) -> None:
         if self.phase not in phases:
@@ -121,7 +128,7 @@ class GradStates:
 
     @property
     def states(self) -> list[GradState]:
-        """They are the same, and in the same order, on every rank."""
+        """Apart from those that are aside, they are the same and in one order on every rank."""
         return [*self._optimizers, self._unclaimed]
 
     @property
@@ -154,9 +161,17 @@ class GradStates:
             self._numbers[optimizer] = next(self._count)
         state = GradState(self._numbers[optimizer], _ParametersOf(optimizer))
         state.phase, state.multiplier = self._unclaimed.phase, self._unclaimed.multiplier
+        state.is_true = self._unclaimed.is_true
         state.lent = set(self.others(state)).intersection(state.parameters())
         self._optimizers[state] = weakref.ref(optimizer)
         return state
+
+    def is_wrapper(self, optimizer: Optimizer) -> bool:
+        """Whether it stands for another optimizer, which a front end has prepared."""
+        groups = optimizer.param_groups
+        return any(
+            each is not optimizer and each.param_groups is groups for each in self.optimizers
+        )
 
     def claim(self, state: GradState) -> None:
         """Take over shared parameters before the agreement, unless their gradients are true ones.

@@ -166,8 +166,11 @@ def norm(parameters: Sequence[Tensor], order: float, comm: Communicator, shards:
 
 @torch.no_grad()
 def clip_by_norm(parameters: Sequence[Tensor], max_norm: float, found: Tensor) -> None:
-    """Clip gradients whose norm is `found`. torch's own function fails on sparse ones."""
-    factor = (max_norm / (found + 1e-6)).clamp(max=1.0).float()
+    """Clip gradients whose norm is `found`. torch's own function fails on sparse ones.
+
+    A norm that has overflowed leaves them all NaN, so that the step is skipped.
+    """
+    factor = (max_norm / (found + 1e-6)).clamp(max=1.0).float().where(found.isfinite(), torch.nan)
     for group in _groups(parameters):
         tensors = list(group.values())
         foreach("mul_", tensors, factor.to(tensors[0].device))

@@ -5,6 +5,7 @@ by. The loss of an empty micro-batch gives undefined gradients, which DDP counts
 unused, so its backward takes part in every collective and adds nothing.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,21 @@ def reach_of(roots: Iterable[Tensor]) -> Reach:
     leaves = {node.variable for node in seen if type(node).__name__ == "AccumulateGrad"}  # type: ignore[attr-defined]
     has_batch_norm = any("BatchNorm" in kind.__name__ for kind in set(map(type, seen)))
     return Reach(leaves, bool(custom), any("Checkpoint" in name for name in custom), has_batch_norm)
+
+
+def may_reach(root: Tensor, is_wanted: Callable[[Tensor], bool]) -> bool:
+    """Whether a backward from `root` may reach such a leaf. The walk ends at the first."""
+    pending = deque([get_gradient_edge(root).node] if root.requires_grad else [])
+    seen = set(pending)
+    while pending:
+        node: Any = pending.popleft()
+        is_hidden = "Checkpoint" in type(node).__name__  # it runs a backward of its own
+        if is_hidden or (type(node).__name__ == "AccumulateGrad" and is_wanted(node.variable)):
+            return True
+        earlier = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= earlier
+        pending += earlier
+    return False
 
 
 class _Touch(torch.autograd.Function):

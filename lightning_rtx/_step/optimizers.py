@@ -20,8 +20,8 @@ _evaluate_again: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 """The optimizers that have been seen to call their closure at other weights."""
 
 
-class _SkippedError(Exception):
-    """Leaves an optimizer's step from inside its closure."""
+class SkippedError(Exception):
+    """Leaves an optimizer's step from inside its closure, or from a hook."""
 
 
 def is_from_torch(optimizer: Optimizer) -> bool:
@@ -87,12 +87,12 @@ def step_with_closure(
         loss, is_clean = evaluate()
         # With no copy to go back to, the optimizer finishes on zero gradients.
         if weights and not is_clean:
-            raise _SkippedError
+            raise SkippedError
         return loss
 
     try:
         return run(closure=closure)
-    except _SkippedError:
+    except SkippedError:
         with torch.no_grad():
             autograd.foreach("copy_", parameters, weights)
         optimizer.state.clear()

@@ -422,11 +422,11 @@ def test_a_scaler_that_knows_no_model_warns_of_an_edit_before_the_weights_are_su
         scaler.step(optimizer)
 
 
-def test_accelerate_warns_where_stock_would_have_clipped_a_partial_sum():
+def test_with_num_items_accelerate_warns_where_stock_would_have_clipped_a_partial_sum():
     with accelerator_for(exact(), gradient_accumulation_steps=2) as accelerator:
         model, _ = accelerator.prepare(net := network(), *scripts.sgd(net))
         with accelerator.accumulate(model):
-            accelerator.backward(loss_of(model, samples()[:4]))
+            accelerator.backward(loss_of(model, samples()[:4]), num_items=4)
             with warnings.catch_warnings():
                 warnings.simplefilter("error")
                 accelerator.clip_grad_norm_(model.parameters(), 1000)

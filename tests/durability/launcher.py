@@ -126,4 +126,6 @@ def weights_of(endings):
 
 
 def partial_files(folder):
-    return [path for path in folder.rglob(".*") if "rtx" in path.name]
+    """What a save has left that it should not have. A rank's own small files may stay."""
+    found = (path for path in folder.rglob(".*") if "rtx" in path.name)
+    return [path for path in found if not path.name.startswith((".rtx-files-", ".rtx-rank-"))]

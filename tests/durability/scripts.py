@@ -232,6 +232,7 @@ def transformers(run):
                 super()._save_checkpoint(*args)
 
     (folder := run.enter()).mkdir(exist_ok=True)
+    latest = get_last_checkpoint(folder)
     arguments = training_arguments(
         folder,
         use_cpu=run.device == "cpu",
@@ -246,7 +247,7 @@ def transformers(run):
     )
     net = Net(run, lambda: fitter.state.global_step)
     fitter = Trainer(net, arguments, train_dataset=DATA, optimizers=optimize(net), rtx=run.rtx)
-    fitter.train(resume_from_checkpoint=get_last_checkpoint(folder))
+    fitter.train(resume_from_checkpoint=latest)
     weights = fitter.accelerator.get_state_dict(net)
     fitter.accelerator.end_training()
     return weights

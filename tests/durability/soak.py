@@ -58,7 +58,7 @@ def soak(seed, folder, faults=6):
     run = scripts.Run(
         folder / "broken",
         draw_config(draw, is_exact=is_resized, is_local=is_local),
-        EPOCHS,
+        epochs=EPOCHS,
         workers=draw.choice([0, 0, 1]),
         layout=draw.choice(["one folder", "by step", "automatic"]),
         nan_steps=(nan,),
@@ -84,7 +84,11 @@ def soak(seed, folder, faults=6):
         fault = Fault(kind, victim, draw.randrange(4), calls, draw.random() < 0.5, mark)
         config = run.config | {"ring": run.config["ring"] | {"timeout": TIMEOUT}}
         faulty = run if attempt == faults else replace(run, config=config, events=fault)
-        endings = launch(size, script, faulty, thaws=draw.random() < 0.5)
+        endings = launch(size, script, faulty, thaws=(thaws := draw.random() < 0.5))
+        if "Start the script again" in endings[0].error:
+            # Rank 0 was lost just before a save into a new folder, which the others have made.
+            struck["second starts"] += 1
+            endings = launch(size, script, faulty, thaws=thaws)
         story = f"seed {seed}, start {attempt}: {script.__name__}, {faulty}, {endings}"
         assert None not in [each.code for each in endings], f"A rank hung. {story}"
         struck[kind] += mark.exists()
@@ -127,7 +131,7 @@ def check_survivors(endings, victim, story):
             and not ending.error.startswith(("SystemExit", "SIGTERM"))
         ):
             said = (ending.error + ending.log).replace(f"waited for rank {victim}", "")
-            assert f"with rank {victim} " in said or f"on rank {victim}," in said, story
+            assert f"with rank {victim} " in said, story
 
 
 def main():

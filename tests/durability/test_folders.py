@@ -1,9 +1,11 @@
-"""A folder's commit and its check, in one process."""
+"""A folder's commit and its recovery, in one process."""
 
 import contextlib
 import itertools
 import os
 import shutil
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,90 +13,157 @@ import torch
 from safetensors.torch import save_file
 
 import lightning_rtx as rtx
-from lightning_rtx import _folders
+from lightning_rtx._checkpoint import manifest, recovery, saving
 from lightning_rtx._durable import Draft, replacing
 
+OWN = "optimizer.bin", "random_states_0.pkl"
+HOOKS = "ema/weights.pt", "extra.pt"
 
-class Killed(BaseException):
-    pass
+
+@pytest.fixture(autouse=True)
+def _own_journal(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
-def write(folder, value, *names):
-    for name in ("optimizer.bin", "ema/weights.pt", *names):
+def write(folder, value, names):
+    for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         torch.save(torch.full((3,), value), folder / name)
 
 
-def save(folder, value, *names):
-    draft = Draft(_folders.draft_parent(folder, folder.parent), folder.name, f"run{value}")
-    write(draft.path, value, *names)
-    _folders.commit(draft.path, folder, str(value))
-    draft.close()
+def save(folder, value, **how):
+    with saving.saving_weights(folder, saving.Saver(0, "run", value), "hooks", **how) as it:
+        write(folder, value, HOOKS)
+        write(it.draft, value, OWN)
 
 
-def values_in(folder):
-    names = (name for name in _folders.files_in(folder) if name.endswith((".bin", ".pt", ".pkl")))
-    return {name: int(torch.load(folder / name)[0]) for name in names if name[0] != "."}
+def values_in(folder, names=OWN + HOOKS):
+    return [int(torch.load(folder / name)[0]) for name in names if (folder / name).exists()]
 
 
-def test_a_kill_at_any_rename_leaves_one_whole_save_and_the_users_own_files(tmp_path):
-    old = dict.fromkeys(["optimizer.bin", "ema/weights.pt", "random_states_1.pkl", "extra.pt"], 1)
-    new, outcomes = dict.fromkeys(["optimizer.bin", "ema/weights.pt"], 2), []
-    for renames in itertools.count():
-        (folder := tmp_path / str(renames) / "run").mkdir(parents=True)
+def is_killed_at(count, work):
+    """Run `work` in a fork that ends at once, just before its `count`th change to a folder."""
+    if not (pid := os.fork()):
+        calls = itertools.count()
+
+        def fatal(call, *args, **kwargs):
+            return os._exit(9) if next(calls) == count else call(*args, **kwargs)
+
+        for name in ("rename", "replace", "unlink", "mkdir", "rmdir"):
+            setattr(os, name, partial(fatal, getattr(os, name)))
+        try:
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    assert code in (0, 9)
+    return code == 9
+
+
+@pytest.mark.parametrize("before", ["ours", "stock's", "to be replaced"])
+def test_a_kill_at_any_moment_leaves_one_whole_save_and_the_users_own_files(tmp_path, before):
+    outcomes, replaces_all = [], before == "to be replaced"
+    for count in itertools.count():
+        folder = tmp_path / str(count)
+        write(folder, 1, OWN + HOOKS) if before == "stock's" else save(folder, 1)
         (folder / "notes.txt").write_text("mine")
-        save(folder, 1, "random_states_1.pkl", "extra.pt")
-        calls, rename = itertools.count(), os.rename
-
-        def fatal(*paths, calls=calls, renames=renames, rename=rename):
-            if next(calls) == renames:
-                raise Killed
-            rename(*paths)
-
-        with (
-            mock.patch.multiple(type(folder), rename=fatal, replace=fatal),
-            contextlib.suppress(Killed),
-        ):
-            save(folder, 2)
+        if not is_killed_at(count, lambda it=folder: save(it, 2, replaces_all=replaces_all)):
             break
-        assert len(set(values_in(folder).values())) <= 1  # as a stock framework would find it
-        _folders.finish(folder)
-        assert _folders.check(folder)
+        assert len(set(values_in(folder, OWN))) <= 1  # as a stock framework would find it
+        recovery.recover_journalled()
+        assert not manifest.is_saved_over(folder)
         outcomes.append(values_in(folder))
+        assert (folder / "notes.txt").exists() == (not replaces_all or 1 in outcomes[-1])
         save(folder, 3)
-        assert {*os.listdir(folder)} == {"notes.txt", "ema", "optimizer.bin", _folders.MANIFEST}
-    assert outcomes == [old] + [new] * (len(outcomes) - 1)
-    assert len(outcomes) > 5
+        left = {*os.listdir(folder)} - {"notes.txt", ".rtx-unfinished"}
+        assert left == {*OWN, "ema", "extra.pt", manifest.MANIFEST}
+    assert {*map(tuple, outcomes)} == {(1,) * 4, (2,) * 4}
+    assert outcomes == sorted(outcomes)
 
 
-def test_an_empty_folder_stays_empty_until_the_commit(tmp_path):
-    (folder := tmp_path / "run").mkdir()
-    assert _folders.draft_parent(folder, tmp_path) == tmp_path
-    with mock.patch.object(type(folder), "rename", side_effect=OSError(18, "another mount")):
-        assert _folders.draft_parent(folder, tmp_path) == folder
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_kill_in_a_first_save_leaves_the_folder_as_it_was_or_whole(tmp_path, exists):
+    def work():
+        with saving.saving_weights(folder, saving.Saver(0, "", 1), "nothing") as it:
+            write(it.draft, 1, OWN)
+
+    outcomes = set()
+    for count in itertools.count():
+        folder = tmp_path / str(count)
+        if exists:
+            write(folder, 7, ["model.safetensors"])
+        if not is_killed_at(count, work):
+            break
+        recovery.recover_journalled()
+        outcomes.add(folder.exists() and tuple(manifest.files_in(folder)))
+    own = ("model.safetensors",) * exists
+    assert outcomes == {exists and own, tuple(sorted([manifest.MANIFEST, *OWN, *own]))}
 
 
-def test_a_file_of_another_save_is_refused_and_the_same_weights_written_again_are_not(tmp_path):
-    for value, name in enumerate("ab"):
-        (draft := tmp_path / "draft").mkdir()
-        write(draft, value)
-        save_file({"x": torch.ones(9) * value, "y": torch.ones(2)}, draft / "model.safetensors")
-        _folders.commit(draft, tmp_path / name, name)
-    again = {"y": torch.ones(2), "z": torch.ones(9)}
-    save_file(again, tmp_path / "b/model.safetensors", {"format": "pt"})
-    write(tmp_path / "b", 1)
-    assert _folders.check(tmp_path / "b")
-    for name in ("model.safetensors", "optimizer.bin"):
-        mixed = shutil.copytree(tmp_path / "b", tmp_path / f"with {name}")
-        shutil.copy(tmp_path / "a" / name, mixed)
-        with pytest.raises(rtx.RTXError, match=f"{name} is damaged, or is from another save"):
-            _folders.check(mixed)
+@pytest.mark.parametrize(("name", "stays"), [("step-3", False), ("out", True)])
+def test_a_numbered_folder_that_the_script_has_made_is_set_aside_by_a_load(tmp_path, name, stays):
+    write(folder := tmp_path / name, 1, ["extra.pt"])
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        saving.saving_weights(folder, saving.Saver(0, "", 1), "nothing"),
+    ):
+        raise KeyboardInterrupt
+    recovery.recover_journalled()
+    assert folder.exists()
+    recovery.recover(folder, is_wanted=True)
+    assert (folder.exists(), len(list(tmp_path.glob("*/extra.pt")))) == (stays, 1)
+
+
+@pytest.mark.parametrize("in_place", ["nothing", "all"])
+def test_weights_that_the_script_writes_after_a_failed_save_stay(tmp_path, in_place):
+    with (
+        contextlib.suppress(KeyError),
+        saving.saving_weights(tmp_path / "out", saving.Saver(0, "", 1), in_place) as it,
+    ):
+        write(tmp_path / "out" if in_place == "all" else it.draft, 1, ["optimizer.pt"])
+        raise KeyError
+    write(tmp_path / "out", 2, ["model.safetensors"])
+    recovery.recover_journalled()
+    assert manifest.files_in(tmp_path / "out") == ["model.safetensors"]
+
+
+def test_a_save_that_is_under_way_is_not_recovered(tmp_path):
+    with saving.saving_weights(tmp_path / "a", saving.Saver(0, "", 1), "nothing") as it:
+        write(it.draft, 1, OWN)
+        recovery.recover_journalled()
+        assert recovery.recover(tmp_path / "a") is None
+    assert values_in(tmp_path / "a") == [1, 1]
+
+
+def test_a_log_that_has_grown_is_not_cut_back(tmp_path):
+    def append(value):
+        with saving.saving_weights(tmp_path, saving.Saver(0, "", value), "hooks"):
+            with (tmp_path / "log").open("a") as file:
+                file.write(str(value))
+            assert value == 1
+
+    append(1)
+    with pytest.raises(AssertionError):
+        append(2)
+    assert (tmp_path / "log").read_text() == "12"
+
+
+def test_a_users_edit_keeps_our_state_and_a_stock_save_does_not(tmp_path):
+    with saving.saving_weights(tmp_path / "a", saving.Saver(0, "", 1), "nothing") as it:
+        write(it.draft, 1, OWN)
+        save_file({"x": torch.ones(9)}, it.draft / "model.safetensors")
+    for name, edits_weights, others in [("b", True, ()), ("c", False, OWN[:1]), ("d", True, OWN)]:
+        write(folder := Path(shutil.copytree(tmp_path / "a", tmp_path / name)), 2, others)
+        save_file({"x": torch.ones(9) + edits_weights}, folder / "model.safetensors")
+        assert manifest.is_saved_over(folder) == (name == "d")
 
 
 def test_the_draft_of_a_living_job_stays_and_an_abandoned_one_goes(tmp_path):
-    living, dead = Draft(tmp_path, "a", "first"), Draft(tmp_path, "b", "second")
-    dead.close(removes=False)
-    os.utime(dead.path.parent, (0, 0))
+    living = Draft(tmp_path, "c")
+    living.path.touch()
+    (dead := tmp_path / ".dead.rtx-draft").mkdir()
+    (dead / "c").touch()
     with replacing(tmp_path / "c") as file:
         file.write(b"new")
     assert {*tmp_path.iterdir()} == {living.path.parent, tmp_path / "c"}
@@ -105,7 +174,8 @@ def test_what_is_renamed_into_place_is_on_the_disk_first_and_its_name_after(tmp_
     synced, renamed, rename = [], [], os.rename
 
     def checked(source, target):
-        held = [source, *source.rglob("*")] if source.is_dir() else [source]
+        in_place = [target.parent / name for name in HOOKS] if source.is_dir() else []
+        held = [source, *source.rglob("*"), *in_place]
         assert {each.stat().st_ino for each in held} <= set(synced)
         rename(source, target)
         renamed.append(target.name)
@@ -118,10 +188,9 @@ def test_what_is_renamed_into_place_is_on_the_disk_first_and_its_name_after(tmp_
         with replacing(tmp_path / "file") as file:
             file.write(b"new")
         assert synced == [tmp_path.stat().st_ino]
-        write(tmp_path / "draft", 1)
-        _folders.commit(tmp_path / "draft", tmp_path / "folder", "1")
-        assert synced == [tmp_path.stat().st_ino]
-    assert renamed == ["file", "folder"]
+        save(tmp_path / "folder", 1)
+        assert {*synced} == {tmp_path.stat().st_ino, (tmp_path / "folder").stat().st_ino}
+    assert renamed == ["file", recovery.COMMIT]
 
 
 def test_a_draft_that_was_killed_before_it_was_locked_goes_at_the_next_save(tmp_path):

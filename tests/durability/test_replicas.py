@@ -1,16 +1,21 @@
 import os
+import re
 import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from accelerate.local_sgd import LocalSGD
 from torch import nn
 
 import lightning_rtx as rtx
 from lightning_rtx._session import replicas
+from tests.compare import noise
 from tests.durability import scripts
-from tests.durability.launcher import launch
-from tests.harness.frameworks import accelerator_for
+from tests.durability.launcher import launch, weights_of
+from tests.harness import EXACT, accelerator_for, assert_close
 
 
 def flip(tensor):
@@ -28,10 +33,11 @@ class Flip(scripts.Events):
 
 
 @pytest.mark.parametrize("script", scripts.SCRIPTS)
-def test_one_flipped_bit_ends_the_run_on_all_ranks(script, device, tmp_path):
-    for ending in launch(2, script, scripts.Run(tmp_path, device=device, events=Flip())):
-        assert "Ranks 0 and 1 differ in the weights of parameter" in ending.error, ending
-        assert "layers.2.bias'" in ending.error
+def test_one_flipped_bit_is_reported_once_and_the_run_goes_on(script, device, tmp_path):
+    weights_of(endings := launch(2, script, scripts.Run(tmp_path, device=device, events=Flip())))
+    for ending in endings:
+        (said,) = re.findall("Ranks 0 and 1 differ in .*", ending.log)
+        assert re.search("the weights of parameter .*layers.2.bias'", said)
 
 
 def train(edit, config=None, at=1):
@@ -57,7 +63,6 @@ def count_more(_net, _optimizer, accelerator):
 @pytest.mark.ranks(2)
 def test_each_kind_of_difference_is_named(rank):
     for name, at, edit in [
-        ("the number of steps: 0 and 20", 0, count_more),
         ("learning rate of group 0", 0, lambda _, o, __: o.param_groups[0].update(lr=0.5)),
         (
             "'exp_avg_sq' for parameter '0.bias'",
@@ -66,8 +71,18 @@ def test_each_kind_of_difference_is_named(rank):
         ),
         ("frozen weights of parameter '1.weight'", 2, lambda net, *_: flip(net[1].weight)),
     ]:
-        with pytest.raises(rtx.RingError, match=f"Ranks 0 and 1 differ in .*{name}"):
+        with pytest.warns(UserWarning, match=f"Ranks 0 and 1 differ in .*{name}"):
             train(edit if rank else lambda *_: None, at=at)
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_start_with_other_steps_or_weights_raise(rank):
+    for name, edit in [
+        ("the number of steps: 0 and 20", count_more),
+        ("the weights of parameter '0.bias'", lambda net, *_: flip(net[0].bias)),
+    ]:
+        with pytest.raises(rtx.RingError, match=f"Ranks 0 and 1 differ in {name}"):
+            train(edit if rank else lambda *_: None, at=0)
 
 
 @pytest.mark.ranks(2)
@@ -81,15 +96,45 @@ def test_an_average_that_only_rank_zero_keeps_is_no_fault(rank):
     assert updated == [None, True]
 
 
+class Dealt(torch.optim.Optimizer):
+    """As distributed Muon, it keeps each momentum on one rank, which broadcasts the weights."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for index, parameter in enumerate(self.param_groups[0]["params"]):
+            momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
+            if (owner := index % dist.get_world_size()) == dist.get_rank():
+                parameter -= 0.01 * momentum.lerp_(parameter.grad, 0.5)
+            dist.broadcast(parameter, owner)
+
+
 @pytest.mark.ranks(2)
-def test_between_unlike_cards_rounding_only_warns(rank):
-    with mock.patch.object(replicas, "_card", return_value=f"card {rank}"):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            train(lambda net, *_: rank and flip(net[0].bias))
-        assert any("come apart by rounding" in str(each.message) for each in caught)
-        with pytest.raises(rtx.RingError, match="differ in the weights"):
-            train(lambda net, *_: net[0].bias.data.add_(rank))
+@pytest.mark.parametrize("kind", ["dealt", "LocalSGD", "LocalSGD that can stop"])
+def test_state_that_is_meant_to_differ_gives_stocks_weights_and_no_warning(rank, kind):
+    def run(config):
+        with accelerator_for(config) as accelerator:
+            torch.manual_seed(0)
+            make = partial(Dealt, defaults={}) if kind == "dealt" else torch.optim.Adam
+            model, optimizer = accelerator.prepare(net := nn.Linear(8, 8), make(net.parameters()))
+            for is_local in (kind != "dealt", False):
+                with LocalSGD(accelerator, model, 2, is_local) as local:
+                    for step in range(5):
+                        assert not (config and "stop" in kind and accelerator.should_stop)
+                        accelerator.backward(model(noise(2 * step + rank, 8)).square().mean())
+                        optimizer.step()
+                        optimizer.zero_grad()
+                        local.step()
+            if config:
+                accelerator._loop.release_signals()
+        return net
+
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        mock.patch.object(replicas, "EVERY_STEPS", 2),
+    ):
+        warnings.simplefilter("always")
+        assert_close(run(EXACT), run(None), 1e-6)
+    assert not [each for each in caught if "differ" in str(each.message)]
 
 
 @pytest.mark.ranks(2)

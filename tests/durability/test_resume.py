@@ -1,8 +1,10 @@
 """A resumed run misses nothing: no hook that was due, and no sample."""
 
+import contextlib
 import os
 import signal
 import warnings
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -35,7 +37,11 @@ class Reporting(Stateful):
 
     def __init__(self):
         super().__init__()
-        self.ended = []
+        self.started, self.ended = [], []
+
+    def on_train_epoch_start(self):
+        super().on_train_epoch_start()
+        self.started.append(self.current_epoch)
 
     def on_train_epoch_end(self):
         self.ended.append(self.current_epoch)
@@ -47,6 +53,7 @@ class SignalAt(L.Callback):
 
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == self.step - 1:
+            self.step = 0  # a second signal would end the process
             os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -58,8 +65,6 @@ class SignalAt(L.Callback):
         (ELASTIC, 12, {}),
         (ELASTIC, 6, {"val_check_interval": 2}),
         (ELASTIC, 8, {"val_check_interval": 2}),
-        ({}, 4, {}),
-        ({}, 12, {}),
     ],
 )
 def test_the_trainer_runs_what_was_due_once(device, tmp_path, config, step, settings):
@@ -83,21 +88,31 @@ def test_the_trainer_runs_what_was_due_once(device, tmp_path, config, step, sett
     (unbroken, plateau), (first, _), (second, resumed) = run(), run(SignalAt(step)), run()
     assert step not in first.validated
     assert first.validated + second.validated == unbroken.validated
+    assert first.started + second.started == [0, 1, 2]
     assert first.ended + second.ended == unbroken.ended == [0, 1, 2]
     assert (resumed, bits(second.parameters())) == (plateau, bits(unbroken.parameters()))
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("hook", ["on_validation_end", "on_train_epoch_end"])
-def test_without_elasticity_a_plateau_misses_no_value(tmp_path, hook):
-    def run(*callbacks, path=None):
-        trainer = make_trainer(callbacks=list(callbacks), max_epochs=3)
-        trainer.fit(Reporting(), DataLoader(DATA, 9), VALIDATION, ckpt_path=path, **WEIGHTS_ONLY)
+@pytest.mark.parametrize("saved_by", ["a callback", "ModelCheckpoint"])
+def test_a_resume_from_an_epochs_end_runs_each_hook_once(tmp_path, saved_by):
+    def run(module, *callbacks, path=None, epochs=3):
+        settings = {"callbacks": list(callbacks), "enable_checkpointing": bool(callbacks)}
+        strategy = rtx.RTXStrategy(ELASTIC)
+        trainer = make_trainer(
+            "cpu", strategy, max_epochs=epochs, default_root_dir=tmp_path, **settings
+        )
+        with contextlib.suppress(Crash):
+            trainer.fit(module, DataLoader(DATA, 6), VALIDATION, ckpt_path=path, **WEIGHTS_ONLY)
         return trainer.lr_scheduler_configs[2].scheduler.state_dict()
 
-    with pytest.raises(Crash):
-        run(CrashAt(hook, 1, tmp_path / "run.ckpt"))
-    assert run(path=tmp_path / "run.ckpt") == run()
+    first, second, path = Reporting(), Reporting(), tmp_path / "run.ckpt"
+    if saved_by == "a callback":  # which comes before the module's hook
+        run(first, CrashAt("on_train_epoch_end", 1, path))
+    else:
+        run(first, ModelCheckpoint(tmp_path, "run"), epochs=2)
+    assert run(second, path=path) == run(Reporting())
+    assert first.started + second.started == first.ended + second.ended == [0, 1, 2]
 
 
 @pytest.mark.ranks(1)
@@ -113,8 +128,9 @@ def test_an_epochs_end_that_needs_its_batches_warns_and_the_means_are_kept(tmp_p
 
     def run(*callbacks, path=None):
         saver = ModelCheckpoint(tmp_path, monitor="mean", enable_version_counter=False)
-        trainer = make_trainer(callbacks=[saver, *callbacks], enable_checkpointing=True)
-        trainer.fit(Keeping(), DataLoader(DATA, 10), VALIDATION, ckpt_path=path, **WEIGHTS_ONLY)
+        settings = {"callbacks": [saver, *callbacks], "enable_checkpointing": True}
+        trainer = make_trainer(strategy=rtx.RTXStrategy(ELASTIC), **settings)
+        trainer.fit(Keeping(), DataLoader(DATA, 12), VALIDATION, ckpt_path=path, **WEIGHTS_ONLY)
         return float(saver.best_model_score)
 
     with pytest.raises(Crash):
@@ -148,6 +164,10 @@ def test_transformers_runs_what_was_due_once(tmp_path, strategy, step):
         def on_epoch_end(self, args, state, control, **_):
             events.append(("end", state.global_step))
 
+        def on_epoch_begin(self, args, state, control, **_):
+            if state.global_step % 4 == 0:  # stock calls it again in the middle of an epoch
+                events.append(("begin", state.global_step))
+
     class Mine(rtx.transformers.RTXTrainer):
         def evaluate(self, *_, **__):
             self.control.should_evaluate = False
@@ -171,7 +191,7 @@ def test_transformers_runs_what_was_due_once(tmp_path, strategy, step):
     events, stop = [], None
     plateau, expected = run(False), events
     events, stop = [], step
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit), mock.patch("signal.raise_signal"):
         run(False)
     assert ("evaluation", step) not in events
     assert (run(True), events) == (plateau, expected)

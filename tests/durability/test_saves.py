@@ -2,27 +2,26 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import time
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from accelerate.utils import ProjectConfiguration
-from safetensors.torch import load_file
 from torch import nn
 
 import lightning_rtx as rtx
+from lightning_rtx._checkpoint import receiving
 from lightning_rtx._comm import Communicator
 from lightning_rtx._comm.barrier import StoreBarrier
-from lightning_rtx._durable import Draft
-from lightning_rtx._session import receiving
 from lightning_rtx.testing import spawn
 from tests.compare import bits
 from tests.durability import scripts
@@ -35,16 +34,13 @@ FEEDBACK = {"ring": {"compression": "int4", "error_feedback": True}}
 
 
 @each_script
-def test_a_failed_write_names_its_path_and_cause_on_all_ranks_and_harms_nothing(
-    script, device, tmp_path
-):
+def test_a_failed_write_names_its_path_and_cause_and_harms_nothing(script, device, tmp_path):
     run = scripts.Run(tmp_path / "broken", FEEDBACK, device)
-    for ending in launch(2, script, replace(run, events=Fault("failed write", 0, 4, 3000))):
-        assert "SaveError: The checkpoint " in ending.error
-        assert "out" in ending.error
-        assert "on rank 0, [Errno 27] File too large" in ending.error
-    assert not partial_files(tmp_path)
+    first, second = launch(2, script, replace(run, events=Fault("failed write", 0, 4, 3000)))
+    assert re.match(r"SaveError: The checkpoint .*out.*\[Errno 27\] File too large", first.error)
+    assert "File too large" in second.error + second.log
     resumed = weights_of(launch(2, script, replace(run, events=StartsAt(3))))
+    assert not partial_files(tmp_path)
     assert bits(resumed) == bits(weights_of(launch(2, script, replace(run, folder=tmp_path))))
 
 
@@ -71,7 +67,8 @@ def test_a_box_without_the_checkpoint_gets_it_from_rank_zero(script, other_box, 
         shutil.rmtree(run.folder / "box1")
     resumed = weights_of(launch(2, script, replace(run, events=StartsAt(5)), **boxes))
     assert bits(resumed) == bits(weights_of(launch(2, script, replace(run, folder=tmp_path / "b"))))
-    assert not partial_files(tmp_path)
+    assert not partial_files(run.folder / "box0")
+    assert not list(tmp_path.glob(".*"))  # the copy that the other box has received
 
 
 def always_loading(run):
@@ -129,58 +126,156 @@ def with_rank_files(accelerator, net, before=lambda: None):
     accelerator.register_save_state_pre_hook(save)
 
 
-def kill_rank_1_in_its_second_save(folder, is_before):
-    accelerator = rtx.accelerate.RTXAccelerator({"ring": {"timeout": 2}}, cpu=True)
-    net = prepared(accelerator, 1)
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.01)
 
-    def before():
-        if accelerator.process_index and net.weight[0, 0] == 2:
-            time.sleep(0.5)  # by which time rank 0 has written all of its files
+
+def save_twice_with_hooks(folder, has_second_save):
+    """Rank 0 is killed in its second save, after both ranks' hooks have overwritten their files."""
+    accelerator = rtx.accelerate.RTXAccelerator(cpu=True)
+    net, rank = nn.Linear(4, 4), accelerator.process_index
+    model, optimizer = accelerator.prepare(net, torch.optim.Adam(net.parameters()))
+    with_rank_files(accelerator, net)
+
+    def kill(*_):
+        if has_second_save and optimizer.state[net.weight]["step"] == 2 and rank == 0:
+            wait_until((folder.parent / "rank 1 has saved").exists)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    with_rank_files(accelerator, net, before)
-    accelerator.save_state(folder)
-    nn.init.constant_(net.weight, 2)
-    if is_before:
-        before()
-    accelerator.save_state(folder)
+    accelerator.register_save_state_pre_hook(kill)
+    if not has_second_save:
+        accelerator.load_state(folder)
+        return net.weight, torch.load(folder / f"mine{rank}.pt"), torch.rand(1)
+    for _ in range(2):
+        accelerator.backward(model(torch.randn(4)).sum())
+        optimizer.step()
+        accelerator.save_state(folder)
+        if not (first := folder.parent / f"first{rank}").exists():
+            torch.save((net.weight, net.weight, torch.rand(1)), first)
+    (folder.parent / f"rank {rank} has saved").touch()
+    return None
 
 
-@pytest.mark.parametrize("is_before", [False, True])
-def test_a_save_waits_for_each_ranks_own_files(tmp_path, is_before):
-    first, _ = launch(2, kill_rank_1_in_its_second_save, tmp_path / "run", is_before)
-    assert "lost contact with rank 1 " in first.error
-    assert [torch.load(tmp_path / f"run/mine{rank}.pt")[0, 0] for rank in (0, 1)] == [1, 1]
-    assert not partial_files(tmp_path)
+def test_after_a_kill_the_hooks_files_and_the_random_states_are_those_of_the_weights(tmp_path):
+    killed, other = launch(2, save_twice_with_hooks, tmp_path / "run", True)
+    assert (killed.code, other.code) == (-signal.SIGKILL, 0)
+    for rank, ending in enumerate(launch(2, save_twice_with_hooks, tmp_path / "run", False)):
+        assert bits(ending.result) == bits(torch.load(tmp_path / f"first{rank}")), ending
+
+
+def save_by_step(folder, hook_writes, is_killed):
+    accelerator = rtx.accelerate.RTXAccelerator(cpu=True)
+    net = prepared(accelerator, 1)
+    found = sorted(folder.glob("step-*"))
+    accelerator.wait_for_everyone()
+    if found:
+        accelerator.load_state(found[-1])
+        return found[-1].name
+
+    def hook(_models, _weights, path):
+        if hook_writes:
+            Path(path, "notes.txt").write_text("mine")
+        if is_killed and path.name == "step-2" and accelerator.is_main_process:
+            wait_until((path / "random_states_1.pkl").exists)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    accelerator.register_save_state_pre_hook(hook)
+    for step in (1, 2):
+        accelerator.save_state(folder / f"step-{step}")
+    return net
+
+
+@pytest.mark.parametrize("hook_writes", [False, True])
+@pytest.mark.parametrize("has_journal", [True, False])
+def test_a_new_folder_whose_save_was_killed_is_cleared_away(tmp_path, hook_writes, has_journal):
+    folder, caches = tmp_path / "out", [str(tmp_path / name) for name in ("cache", "other")]
+    launch(2, save_by_step, folder, hook_writes, True, XDG_CACHE_HOME=caches[0])
+    cache = caches[not has_journal]  # which is lost if the run starts again in a new container
+    start = partial(launch, 2, save_by_step, folder, hook_writes, False, XDG_CACHE_HOME=cache)
+    if hook_writes or not has_journal:
+        assert all(
+            "was cut short" in e.error and "Start the script again" in e.error for e in start()
+        )
+    assert [each.result for each in start()] == ["step-1"] * 2
+    assert [path.read_text() for path in folder.glob(".*step-2/notes.txt")] == [
+        "mine"
+    ] * hook_writes
 
 
 @pytest.mark.ranks(2)
-def test_a_hook_that_fails_on_one_rank_fails_all_and_the_next_save_works(rank, tmp_path):
+@pytest.mark.parametrize("first", [0, 1])
+def test_no_rank_waits_for_another_in_a_save(rank, tmp_path, first):
     with accelerator_for({}) as accelerator:
-        net, failures = prepared(accelerator, 1), [KeyError("mine")] * rank
-        with_rank_files(accelerator, net, mock.Mock(side_effect=[*failures, None, None]))
-        with pytest.raises(KeyError if rank else OSError, match="mine"):
+        with_rank_files(accelerator, prepared(accelerator, 1))
+        wait_until(lambda: rank == first or (tmp_path / "done").exists())
+        accelerator.save_state(tmp_path / "run")
+        assert (tmp_path / f"run/random_states_{rank}.pkl").exists()
+        (tmp_path / "done").touch()
+        accelerator.wait_for_everyone()
+    assert len(list(tmp_path.glob("run/mine*"))) == 2
+    assert not partial_files(tmp_path)
+
+
+@pytest.mark.ranks(1)
+def test_a_save_leaves_the_users_files_and_a_hook_finds_the_folder_as_it_was(tmp_path):
+    own = {"scaler.pt": "means", "lightning_rtx.json": "{}", "custom_checkpoint_x.pkl": "mine"}
+    (folder := tmp_path / ("long" * 60)).mkdir()
+    for name, text in own.items():
+        (folder / name).write_text(text)
+    with accelerator_for({}) as accelerator:
+        net, seen = prepared(accelerator, 1), []
+
+        def hook(_models, _weights, path):
+            seen.append((path, (path / "optimizer.bin").exists()))
+            with (path / "log").open("a") as file:
+                file.write("saved\n")
+            (path / f"extra{len(seen)}").touch()
+
+        accelerator.register_save_state_pre_hook(hook)
+        for _ in range(2):
+            accelerator.save_state(folder)
+        nn.init.constant_(net.weight, 2)
+        accelerator.save_model(net, folder)
+        nn.init.zeros_(net.weight)
+        accelerator.load_state(folder)
+    assert seen == [(folder, False), (folder, True)]
+    assert (net.weight == 2).all()
+    own |= {"log": "saved\n" * 2, "extra1": "", "extra2": ""}
+    assert {name: (folder / name).read_text() for name in own} == own
+
+
+@pytest.mark.ranks(2)
+def test_a_hooks_own_error_stays_as_it_is_and_the_next_save_works(rank, tmp_path):
+    with accelerator_for({}) as accelerator:
+        net, failure = prepared(accelerator, 1), FileNotFoundError("mine")
+        with_rank_files(accelerator, net, mock.Mock(side_effect=[failure, None]))
+        with pytest.raises(FileNotFoundError, match="mine"):
             accelerator.save_state(tmp_path / "run")
-        accelerator.wait_for_everyone()
-        assert os.listdir(tmp_path) == []
-        accelerator.wait_for_everyone()
         assert accelerator.save_state(tmp_path / "run") == tmp_path / "run"
+        accelerator.load_state(tmp_path / "run")
         assert {"mine0.pt", "mine1.pt"} < {*os.listdir(tmp_path / "run")}
 
 
 @pytest.mark.ranks(2)
-def test_an_interrupt_on_one_rank_is_the_cause_that_the_others_give(rank, tmp_path):
-    def before():
-        if rank:
-            raise KeyboardInterrupt
-        time.sleep(0.3)
-
+def test_a_stock_folder_on_a_shared_disk_is_loaded_in_place_while_it_changes(rank, tmp_path):
+    with accelerator_for(None) as accelerator:
+        prepared(accelerator, 1)
+        accelerator.save_state(tmp_path)
     with accelerator_for({}) as accelerator:
-        with_rank_files(accelerator, prepared(accelerator, 1), before)
-        with pytest.raises(KeyboardInterrupt if rank else OSError) as caught:
-            accelerator.save_state(tmp_path / "run")
-        assert rank or "on rank 1, KeyboardInterrupt()" in str(caught.value)
+        prepared(accelerator, 0)
+        accelerator.register_load_state_pre_hook(hook := mock.Mock())
         accelerator.wait_for_everyone()
+        stock = receiving._Copy.at
+
+        def look_in_turn(path):
+            time.sleep(0.2 * rank)
+            torch.save(torch.full((9 + rank,), rank), tmp_path / "samples.pt")
+            return stock(path)
+
+        with mock.patch.object(receiving._Copy, "at", look_in_turn):
+            accelerator.load_state(tmp_path)
+        assert hook.call_args.args[1] == str(tmp_path)
 
 
 @pytest.mark.ranks(3)
@@ -191,6 +286,7 @@ def test_lone_and_joint_saves_and_loads_follow_each_other(rank, tmp_path):
         if rank == 0:
             accelerator.save_state(tmp_path / "best")
         accelerator.save_state(tmp_path / "last")
+        accelerator.wait_for_everyone()
         assert len(list(tmp_path.glob("best/mine*"))) == 1
         assert len(list(tmp_path.glob("last/mine*"))) == 3
         accelerator.wait_for_everyone()
@@ -198,7 +294,7 @@ def test_lone_and_joint_saves_and_loads_follow_each_other(rank, tmp_path):
             accelerator.save_state(tmp_path / "last")
             accelerator.load_state(tmp_path / "best")
         accelerator.wait_for_everyone()
-        assert [path.name for path in tmp_path.glob("last/*[0-9].p*")].count("mine1.pt") == 0
+        assert [path.name for path in tmp_path.glob("last/*[0-9].p*")].count("mine1.pt") == 1
         with accelerator.main_process_first():
             accelerator.load_state(tmp_path / "last")
         accelerator.wait_for_everyone()
@@ -217,33 +313,43 @@ def test_ranks_that_have_prepared_no_model_do_not_remove_each_others_files(rank,
 
 
 @pytest.mark.ranks(2)
-def test_a_rank_that_comes_very_late_still_adds_its_files(rank, tmp_path):
-    with (
-        accelerator_for({}) as accelerator,
-        mock.patch("lightning_rtx._comm.barrier.PATIENCE_SECONDS", 0.1),
-    ):
-        with_rank_files(accelerator, prepared(accelerator, 1))
-        time.sleep(rank)
-        accelerator.save_state(tmp_path / "run")
-        accelerator.wait_for_everyone()
-        assert len(list(tmp_path.glob("run/mine*"))) == 2
-        accelerator.load_state(tmp_path / "run")
-
-
-@pytest.mark.ranks(2)
 def test_automatic_names_keep_the_last_checkpoint_until_the_next_is_whole(rank, tmp_path):
     project = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True, total_limit=1)
     with accelerator_for({}, project_config=project) as accelerator:
         seen, net = [], prepared(accelerator, 1)
-        with_rank_files(accelerator, net, lambda: seen.append(sorted(tmp_path.glob("ch*/*"))))
+        old = tmp_path / "checkpoints/checkpoint_0/model.safetensors"
+        with_rank_files(accelerator, net, lambda: seen.append(old.exists()))
         for _ in range(2):
             accelerator.save_state()
         dist.barrier()
-        assert seen == [[], [tmp_path / "checkpoints/checkpoint_0"]]
+        assert rank or seen == [False, True]
         assert os.listdir(tmp_path / "checkpoints") == ["checkpoint_1"]
         nn.init.zeros_(net.weight)
         accelerator.load_state()
         assert (net.weight == 1).all()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("limit", [1, 2])
+def test_rotation_is_stocks_when_each_start_counts_from_zero(tmp_path, limit):
+    def starts(config, folder):
+        found = []
+        for saves in (4, 2, 1)[: 4 - limit]:
+            project = ProjectConfiguration(str(folder), None, True, limit)
+            with accelerator_for(config, project_config=project) as accelerator:
+                net = prepared(accelerator, 0)
+                if found:
+                    accelerator.load_state()
+                for _ in range(saves):
+                    accelerator.wait_for_everyone()
+                    net.weight.data += 1
+                    accelerator.save_state()
+                accelerator.wait_for_everyone()
+                found.append((sorted(os.listdir(folder / "checkpoints")), int(net.weight[0, 0])))
+                accelerator.wait_for_everyone()
+        return found
+
+    assert starts({}, tmp_path / "ours") == starts(None, tmp_path / "stock")
 
 
 @pytest.mark.ranks(2)
@@ -323,74 +429,19 @@ def test_a_starts_first_save_is_not_made_without_a_lost_rank(script, earlier_epo
     assert bits(weights_of(launch(2, script, run))) == bits(expected)
 
 
-def wait_until(condition):
-    while not condition():
-        time.sleep(0.01)
-
-
-def write_after_the_draft_is_gone(fault, folder, outlives_rank_zero):
-    accelerator = rtx.accelerate.RTXAccelerator({"ring": {"timeout": 3}}, cpu=True)
-    accelerator.prepare(nn.Linear(2, 2))
-    rank, pids = accelerator.process_index, Communicator.of().all_gather_object(os.getpid())
-
-    def hook(models, weights, path):
-        # A rank that came after the removal would make the draft anew, and wait below for ever.
-        (folder / f"has draft {rank}").touch()
-        wait_until(lambda: len(list(folder.glob("has draft *"))) == 3)
-        if rank == 2 and fault == "SIGKILL":
+class KilledInItsRandomState(scripts.Events):
+    def saving(self, step):
+        def save(_, path):
+            Path(path).write_bytes(b"PK")
+            wait_until(Path(f"out/checkpoint-{step}/lightning_rtx.manifest.json").exists)
             os.kill(os.getpid(), signal.SIGKILL)
-        if rank == 2:
-            raise ValueError("a fault in the hook")
-        # After a kill, rank 0 is the one that gives up and removes the draft.
-        if rank == 1 or fault != "SIGKILL":
-            wait_until(lambda: not Path(path).exists())
-        if rank == 1 and outlives_rank_zero:
-            wait_until(lambda: not psutil.pid_exists(pids[0]))
-        time.sleep(0.5 * rank)
 
-    accelerator.register_save_state_pre_hook(hook)
-    accelerator.save_state(folder / "out")
+        is_victim = os.environ["RANK"] == "1"
+        return mock.patch("torch.save", save) if is_victim else contextlib.nullcontext()
 
 
-@pytest.mark.parametrize("outlives_rank_zero", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [("exception", "on rank 2, ValueError"), ("SIGKILL", "lost contact with rank 2 ")],
-)
-def test_a_rank_that_finds_the_draft_gone_names_the_first_cause(
-    fault, cause, outlives_rank_zero, tmp_path
-):
-    arguments = fault, tmp_path, outlives_rank_zero
-    for ending in launch(3, write_after_the_draft_is_gone, *arguments, limit=30)[:2]:
-        assert (ending.code, cause in ending.error) == (1, True), ending
-    assert not (tmp_path / "out").exists()
-    assert not partial_files(tmp_path)
-
-
-def begin_after_the_draft_is_gone(folder):
-    accelerator = rtx.accelerate.RTXAccelerator(cpu=True)
-    net, has_failed = prepared(accelerator, 1), folder / "has failed"
-    accelerator.save_state(folder / "out")
-    accelerator.wait_for_everyone()
-    nn.init.constant_(net.weight, 2)
-
-    def late_draft(*args):
-        wait_until(has_failed.exists)
-        return Draft(*args)
-
-    if accelerator.process_index < 2:
-        with mock.patch("lightning_rtx._session.saving.Draft", late_draft):
-            accelerator.save_state(folder / "out")
-    else:
-        accelerator.register_save_state_pre_hook(mock.Mock(side_effect=ValueError("in the hook")))
-        try:
-            accelerator.save_state(folder / "out")
-        finally:
-            has_failed.touch()
-
-
-def test_a_draft_that_slower_ranks_make_anew_does_not_replace_the_checkpoint(tmp_path):
-    for ending in launch(3, begin_after_the_draft_is_gone, tmp_path)[:2]:
-        assert (ending.code, "on rank 2, ValueError" in ending.error) == (1, True), ending
-    assert (load_file(tmp_path / "out/model.safetensors")["weight"] == 1).all()
-    assert not partial_files(tmp_path)
+def test_a_rank_that_is_killed_as_it_writes_its_random_state_does_not_block_the_resume(tmp_path):
+    run = scripts.Run(tmp_path, epochs=1)
+    _, killed = launch(2, scripts.transformers, replace(run, events=KilledInItsRandomState()))
+    assert killed.code == -signal.SIGKILL
+    assert weights_of(launch(2, scripts.transformers, replace(run, events=StartsAt(3))))

@@ -1,16 +1,22 @@
+import itertools
 import os
 import signal
+import subprocess
 import time
 from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 import lightning_rtx as rtx
 from tests.compare import bits
 from tests.durability import scripts
 from tests.durability.launcher import launch, weights_of
+from tests.durability.test_resume import SignalAt
 from tests.durability.test_saves import StartsAt
+from tests.trainer.kit import Regressor, batches, fit
 
 
 @dataclass
@@ -36,7 +42,8 @@ class Signal(scripts.Events):
 def test_a_signal_to_the_process_group_ends_the_step_and_saves(script, device, tmp_path):
     run = scripts.Run(tmp_path / "broken", device=device, workers=1)
     endings = launch(2, script, replace(run, events=Signal()))
-    assert [(each.code, each.result) for each in endings] == [(0, None)] * 2, endings
+    code = -signal.SIGTERM if script is scripts.transformers else 0  # as in stock
+    assert [(each.code, each.result) for each in endings] == [(code, None)] * 2, endings
     resumed = weights_of(launch(2, script, replace(run, events=StartsAt(5))))
     assert bits(resumed) == bits(weights_of(launch(2, script, replace(run, folder=tmp_path))))
 
@@ -55,10 +62,47 @@ def test_a_loop_that_never_reads_the_flag_ends_as_in_stock(script, tmp_path):
     assert [each.code for each in launch(2, script, run)] == [-signal.SIGTERM] * 2
 
 
-def test_under_a_torchrun_that_restarts_the_status_is_not_success(tmp_path):
-    run = scripts.Run(tmp_path, events=Signal(ranks="1"))
-    endings = launch(2, scripts.transformers, run, TORCHELASTIC_MAX_RESTARTS="1")
-    assert [each.code for each in endings] == [143, 143]
+def test_a_signal_to_one_rank_ends_all_as_it_would_have_ended_that_one(tmp_path):
+    endings = launch(2, scripts.transformers, scripts.Run(tmp_path, events=Signal(ranks="1")))
+    assert [each.code for each in endings] == [-signal.SIGTERM] * 2
+    assert (tmp_path / "out/checkpoint-5/trainer_state.json").exists()
+
+
+def with_own_handler(run):
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    return scripts.transformers(run)
+
+
+def test_a_transformers_script_that_handles_the_signal_itself_goes_on(tmp_path):
+    assert weights_of(launch(2, with_own_handler, scripts.Run(tmp_path, events=Signal())))
+
+
+class StuckAndSignalledTwice(scripts.Events):
+    def step(self, step, net):
+        if step == 2:
+            kill = f"sleep 0.3; kill -TERM {os.getpid()}"
+            subprocess.Popen(["sh", "-c", f"{kill}; {kill}"])
+            sum(itertools.repeat(0))  # a loop in C, in which no handler of Python's runs
+
+
+@pytest.mark.parametrize("script", [scripts.trainer, scripts.accelerate, scripts.transformers])
+def test_a_second_sigterm_ends_a_stuck_process(script, tmp_path):
+    (ending,) = launch(1, script, scripts.Run(tmp_path, events=StuckAndSignalledTwice()), limit=20)
+    assert ending.code == -signal.SIGTERM
+
+
+@pytest.mark.ranks(1)
+def test_the_save_on_a_signal_does_not_write_through_a_link(tmp_path):
+    class Plain(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            torch.save(checkpoint, path)
+
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_last="link")
+    settings = {"callbacks": [saver, SignalAt(3)], "enable_checkpointing": True}
+    with pytest.raises(SystemExit):
+        fit(Regressor(), batches(0), plugins=[Plain()], **settings)
+    steps = [torch.load(tmp_path / name)["global_step"] for name in ("step=2.ckpt", "last.ckpt")]
+    assert steps == [2, 3]
 
 
 def under_slurm(run):

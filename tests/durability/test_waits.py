@@ -12,15 +12,18 @@ from unittest import mock
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
+from accelerate.utils import DistributedDataParallelKwargs
 from torch import nn
 
 import lightning_rtx as rtx
 from lightning_rtx._comm import monitor
-from lightning_rtx._comm.diagnosis import Status, deadlock
+from lightning_rtx._comm.diagnosis import Status, suspected_deadlock
 from lightning_rtx._comm.waits import BARRIER, COLLECTIVE, FORWARD
 from tests.durability import scripts
 from tests.durability.faults import Fault
 from tests.durability.launcher import launch, weights_of
+from tests.durability.test_saves import FEEDBACK
 
 RING = {"ring": {"algorithm": "ring", "timeout": 30}}
 
@@ -76,6 +79,7 @@ def test_a_long_wait_is_reported_once_with_its_rank_and_the_run_goes_on(tmp_path
 def unequal(front_end, has_buffers, config, ends_with):
     net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2) if has_buffers else nn.Tanh())
     optimizer = torch.optim.SGD(net.parameters())
+    config = config | {"ring": config.get("ring", {}) | {"timeout": 6}}
     if front_end == "fabric":
         front = L.Fabric(strategy=rtx.fabric.RTXStrategy(config), **scripts.shape())
         front.launch()
@@ -101,16 +105,17 @@ def unequal(front_end, has_buffers, config, ends_with):
     ],
     ids=str,
 )
-def test_unequal_batch_counts_are_named_long_before_the_timeout(case):
+def test_unequal_batch_counts_are_named_in_the_notice_and_in_the_timeouts_error(case):
     short, long = launch(2, unequal, *case, limit=30)
+    assert case[-1] == "its exit" or re.search("has waited .* unequal numbers", short.log), short
     assert "unequal numbers of training batches" in long.error + long.log, long
     assert case[-1] == "its exit" or "unequal numbers of training batches" in short.error, short
 
 
-def test_only_ranks_that_can_never_go_on_get_a_verdict():
+def test_only_ranks_that_can_never_go_on_are_suspected():
     ahead = Status(exchanges=5, collectives=8, collectives_before=8, is_in_step=True, seconds=9)
     behind = Status(exchanges=4, collectives=9, wait=BARRIER, seconds=9)
-    assert deadlock({0: ahead, 1: behind}).ranks == [1]
+    assert suspected_deadlock({0: ahead, 1: behind}).ranks == [1]
     for mine, theirs in [
         ({}, {"wait": None}),  # it works alone
         ({}, {"collectives": 8, "wait": COLLECTIVE}),  # it still receives an earlier broadcast
@@ -119,7 +124,27 @@ def test_only_ranks_that_can_never_go_on_get_a_verdict():
         ({"is_in_step": False}, {}),  # the other has run a backward by itself
         ({"exchanges": 4, "wait": FORWARD}, {}),  # it has had the buffers sooner
     ]:
-        assert deadlock({0: ahead._replace(**mine), 1: behind._replace(**theirs)}) is None
+        assert suspected_deadlock({0: ahead._replace(**mine), 1: behind._replace(**theirs)}) is None
+
+
+def late_after_sends_of_its_own():
+    accelerator = rtx.accelerate.RTXAccelerator(cpu=True)
+    model, optimizer = accelerator.prepare(
+        net := nn.Linear(2, 2), torch.optim.SGD(net.parameters())
+    )
+    rank, value = accelerator.process_index, torch.zeros(1)
+    for peer in (0,) if rank else (1, 2):
+        (dist.send if rank else dist.recv)(value, peer)
+    for step in range(3):
+        accelerator.backward(model(torch.ones(2)).sum())
+        optimizer.step()
+        time.sleep(5 * ((rank, step) == (2, 1)))
+        dist.gather(value, None if rank else [value.clone() for _ in range(3)])
+    accelerator.end_training()
+
+
+def test_a_wait_that_looks_like_a_deadlock_is_not_ended():
+    assert [each.code for each in launch(3, late_after_sends_of_its_own)] == [0] * 3
 
 
 class FreezesInAGather(scripts.Events):
@@ -151,7 +176,7 @@ class RankZeroFailsBeforeItsSecondSave(scripts.Events):
 
 @pytest.mark.slow
 def test_ranks_that_wait_to_save_name_rank_zero_after_it_has_cleared_the_store(tmp_path):
-    run = scripts.Run(tmp_path, {}, events=RankZeroFailsBeforeItsSecondSave())
+    run = scripts.Run(tmp_path, FEEDBACK, events=RankZeroFailsBeforeItsSecondSave())
     _, *survivors = launch(3, scripts.accelerate, run)
     for each in survivors:
         assert re.search("lost contact with rank 0 .*on the way to a save", each.error), survivors
@@ -181,3 +206,23 @@ def test_ranks_that_wait_to_gather_shards_name_a_lost_rank_0(kind, call, tmp_pat
     for ending in launch(3, script, kind, call, tmp_path / "last.ckpt", limit=30)[1:]:
         assert ending.code == 1, ending
         assert re.match("RingError: .*lost contact with rank 0 ", ending.error), ending
+
+
+def freeze_while_ddp_looks_for_unused_parameters():
+    dist.init_process_group("gloo")  # with its own timeout of half an hour
+    config = {"ring": {"timeout": 2}, "local_steps": {"enable": True}}
+    handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
+    os.environ["LOCAL_WORLD_SIZE"] = "1"
+    accelerator = rtx.accelerate.RTXAccelerator(config, cpu=True, kwargs_handlers=handlers)
+    net = nn.Linear(2, 2)
+    net.unused = nn.Parameter(torch.ones(1))
+    model = accelerator.prepare(net)
+    if accelerator.process_index:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    accelerator.backward(model(torch.ones(2)).sum())
+
+
+def test_a_wait_inside_backward_for_a_frozen_rank_ends_at_the_rings_timeout():
+    survivor, _ = launch(2, freeze_while_ddp_looks_for_unused_parameters, limit=30)
+    assert survivor.code == 1, survivor
+    assert "lost contact with rank 1 " in survivor.error + survivor.log

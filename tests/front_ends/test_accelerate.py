@@ -4,6 +4,7 @@ import math
 import os
 import pickle
 import warnings
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -13,13 +14,14 @@ import torch
 from accelerate.tracking import GeneralTracker
 from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.utils.data import DataLoader
 
 import lightning_rtx as rtx
 from lightning_rtx.testing import spawn
 from tests.compare import assert_same_on_all_ranks, noise
 from tests.front_ends.tagging import ELASTIC, tagging
-from tests.harness import EXACT, accelerator_for, assert_close, fresh_accelerate, loops, one_process
+from tests.harness import EXACT, accelerator_for, assert_close, fresh_accelerate, loops
 
 
 class Memory(GeneralTracker):
@@ -76,10 +78,11 @@ def test_flags_handlers_and_trackers_act_with_several_models():
 
 
 @pytest.mark.ranks(2)
-def test_a_short_window_gives_the_mean_and_gradient_merge_acts():
+def test_gradient_merge_acts_as_the_flag_does_also_on_a_short_window():
     config = {**EXACT, "gradient_merge": {"enable": True, "k_steps": 3}}
     job = tagging(16, batch_size=2)
-    assert_close(loops.accelerate(job, config).net, one_process(job, global_batch=12))
+    stock = loops.accelerate(replace(job, accumulation=3), None)
+    assert_close(loops.accelerate(job, config).net, stock.net)
 
 
 @pytest.mark.ranks(2)
@@ -129,8 +132,10 @@ def test_with_elasticity_a_full_steps_gradient_is_true_right_after_backward():
                 assert len(batch) < 6 or inner.weight.grad.item() == pytest.approx(1)
                 optimizer.step()
                 optimizer.zero_grad()
-        with pytest.raises(rtx.ConfigError, match="join_uneven_inputs"):
-            accelerator.join_uneven_inputs([model])
+        Join([model])
+        loss = model(next(_held := iter(loader))).mean()
+        with pytest.raises(rtx.ConfigError, match="join cannot be used with elasticity"):
+            accelerator.backward(loss)
 
 
 @pytest.mark.ranks(2)

@@ -8,6 +8,7 @@ path, let tuning write beside the checkpoint, and give the tuned config in its r
 """
 
 import contextlib
+import math
 
 import lightning as L
 import pytorch_lightning as older
@@ -196,7 +197,8 @@ def accelerate(job, config, device="cpu", *, resumed=None, is_careless=False):
             with accelerator.accumulate(model):
                 train(batch) if config is None else accelerator.retry_on_oom(train, batch)
                 if job.clip and is_careless:
-                    accelerator.clip_grad_norm_(parameters, job.clip)
+                    limit = job.clip if accelerator.sync_gradients else math.inf
+                    accelerator.clip_grad_norm_(parameters, limit)
                 elif job.clip and accelerator.sync_gradients:
                     accelerator.clip_grad_norm_(model.parameters(), job.clip)
                 optimizer.step()
@@ -222,7 +224,7 @@ def accelerate(job, config, device="cpu", *, resumed=None, is_careless=False):
 
 
 def careless_accelerate(job, config, device="cpu"):
-    """Prepares the optimizer first, clips at every micro-batch and zeroes through the model."""
+    """Prepares the optimizer first, measures at every micro-batch and zeroes through the model."""
     return accelerate(job, config, device, is_careless=True)
 
 

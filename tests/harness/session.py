@@ -64,7 +64,7 @@ def _train(run, job, model, folder):
         optimizer.load_state_dict(saved["optimizer"])
         if scheduler:
             scheduler.load_state_dict(saved["scheduler"])
-        run.checkpoint.load_state_dict(saved["ours"])
+        run.checkpoint.load_run_state(saved["ours"])
     batches, size, half = list(own_loader(job)) * job.epochs, job.accumulation, run.amp.dtype
     subject = Subject(model, lambda twin, batch: twin(batch)[0], (batches[:1], {}), size)
     tuning.tune(run, subject, folder)
@@ -86,8 +86,8 @@ def _train(run, job, model, folder):
         if scheduler and decision.is_clean:
             scheduler.step()
     return {
-        "weights": run.checkpoint.model_state_dict(model.net),
-        "optimizer": run.checkpoint.optimizer_state_dict(optimizer),
+        "weights": run.checkpoint.model_state(model.net),
+        "optimizer": run.checkpoint.optimizer_state(optimizer),
         "scheduler": scheduler and scheduler.state_dict(),
-        "ours": run.checkpoint.state_dict(),
+        "ours": run.checkpoint.run_state(),
     }

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from lightning_rtx._comm import Communicator, Monitor, StoreBarrier
 from lightning_rtx._comm import barrier as module
-from lightning_rtx._errors import RingError
 
 
 @pytest.fixture
@@ -27,6 +26,7 @@ def opened(timeout=60, **seconds):
     before, monitor = watchers(), Monitor(Communicator.of(timeout=timeout), torch.device("cpu"))
     barrier = StoreBarrier(monitor)
     barrier.advance, barrier.close = monitor.advance, monitor.close
+    barrier.missing_ranks = lambda patience=None: barrier.meet("", patience).missing
     with mock.patch.multiple(module, **{"POLL_SECONDS": 0.005} | seconds):
         try:
             yield barrier
@@ -38,7 +38,7 @@ def opened(timeout=60, **seconds):
 
 def test_a_single_rank_waits_for_nobody():
     barrier = StoreBarrier()
-    assert (barrier.missing_ranks(), barrier.meet("save").present) == ([], [0])
+    assert (barrier.meet("").missing, barrier.meet("save").present) == ([], [0])
 
 
 @pytest.mark.ranks(3)
@@ -97,7 +97,7 @@ def test_a_rank_that_has_closed_or_is_silent_is_missing(rank, quick, how):
     group = dist.new_group()
     silence = 0.5 if how == "silent" else 100
     mute = mock.patch.object(Monitor, "_publish") if how == "silent" else contextlib.nullcontext()
-    with mute, opened(_SILENT_SECONDS=silence, **quick) as barrier:
+    with mute, opened(timeout=silence, **quick) as barrier:
         if rank and how == "closed":
             barrier.close()
         elif not rank:
@@ -128,22 +128,6 @@ def test_a_call_of_rank_zero_alone_does_not_pair_up_with_the_others_next(rank, q
 
 
 @pytest.mark.ranks(2)
-def test_a_rank_raises_if_a_value_that_it_waits_for_never_comes(rank):
-    group = dist.new_group()
-    with opened(timeout=0.5) as barrier:
-        barrier.post("first", rank)
-        assert list(barrier.collect("first", [1 - rank])) == [1 - rank]
-        if rank:
-            with pytest.raises(RingError, match=r"waited for rank 0 to save.*has ended its run"):
-                list(barrier.collect("second", [0]))
-        else:
-            time.sleep(1)  # which is longer than the timeout, and no fault while it answers
-            barrier.close()
-        dist.barrier(group)
-    dist.destroy_process_group(group)
-
-
-@pytest.mark.ranks(2)
 def test_barriers_do_not_mix_and_keys_do_not_pile_up(rank):
     def keys():
         dist.barrier()
@@ -161,7 +145,6 @@ def test_barriers_do_not_mix_and_keys_do_not_pile_up(rank):
         for _ in range(4):
             barrier.advance()
             assert barrier.missing_ranks() == []
-            barrier.post(str(len(counts)), None)
             time.sleep(0.3)  # in which each rank gives its first answer
             counts.append(keys())
     assert counts == counts[:1] * 4

@@ -29,6 +29,7 @@ from lightning_rtx._comm.at_exit import _open_rings
 from lightning_rtx._run import bare_ddp, obstacles, patches
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered
 from tests.harness import EXACT, fresh_accelerate, sharded, shared_folder
+from tests.harness.frameworks import training_arguments
 from tests.run import stock
 
 
@@ -193,6 +194,20 @@ def test_a_program_that_is_left_alone_gets_stocks_bits_and_one_line(name):
     (line,) = lines
     assert "left alone" in line
     assert (obstacles.OWN_HOOK if "hook" in name else name) in line
+
+
+@pytest.mark.ranks(2)
+def test_a_subclass_of_the_transformers_trainer_keeps_its_methods(tmp_path):
+    import transformers
+
+    class Mine(transformers.Trainer):
+        def train(self):
+            return "mine"
+
+    with under_run(), fresh_accelerate():
+        fitter = Mine(torch.nn.Linear(2, 2), training_arguments(tmp_path))
+        assert isinstance(fitter, rtx.transformers.RTXTrainer)
+        assert (type(fitter).train, fitter.train()) == (Mine.train, "mine")
 
 
 @pytest.mark.ranks(2)

@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 import sys
 import textwrap
+import warnings
 from typing import NamedTuple
 from unittest import mock
 
@@ -69,7 +70,7 @@ FAULTS = {
         ".copy_(rows.detach())",
         ".copy_(rows.detach(), True)",
         {"offload": {"enable": True}},
-        "differ in the",
+        "differ in|not equal",
     ),
 }
 
@@ -85,6 +86,7 @@ def compare_with_a_sound_run(rank, fault):
     assert fault.old in source, "the fault's line has changed"
     exec(source.replace(fault.old, fault.new), vars(sys.modules[owner.__module__]), made)
     replicas.EVERY_STEPS = 1
+    warnings.filterwarnings("error", ".* differ in ")
     expected = train(fault.config)
     with mock.patch.object(owner, name, made[name]):
         found = train(fault.config)

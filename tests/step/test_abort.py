@@ -54,7 +54,7 @@ def train(config, rank, world_size, device, *, aborts):
         run.step(optimizer)
         run.end_batch()
         optimizer.zero_grad()
-    tensors = [*run.checkpoint.model_state_dict(net).values(), *state.residuals.kept.values()]
+    tensors = [*run.checkpoint.model_state(net).values(), *state.residuals.kept.values()]
     run.models.release(orderly=True)
     run.close()
     return bits(tensors), state.scale, state.steps, state.skips.total

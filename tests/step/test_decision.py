@@ -29,7 +29,7 @@ def decided(*reports, shards=1):
     ("fields", "outcome"),
     [
         ({"loss": math.nan, "squares": math.nan}, Outcome.BAD_LOSS),
-        ({"loss": -math.inf}, Outcome.BAD_LOSS),
+        ({"loss": -math.inf, "squares": math.inf}, Outcome.BAD_LOSS),
         ({"squares": math.inf}, Outcome.OVERFLOW),
         ({"squares": math.nan}, Outcome.OVERFLOW),
         ({"squares": 1e30, "multiplier": 1e5}, Outcome.OVERFLOW),
@@ -39,6 +39,10 @@ def decided(*reports, shards=1):
 def test_one_bad_rank_decides_for_all_and_is_named(fields, outcome):
     decision = decided(report(), report(**fields), report())
     assert (decision.outcome, decision.non_finite_ranks) == (outcome, (11,))
+
+
+def test_a_loss_that_is_not_finite_is_a_step_if_the_gradient_is_finite():
+    assert decided(report(), report(loss=math.nan)).is_clean
 
 
 def test_a_step_is_empty_only_if_no_rank_has_weight():

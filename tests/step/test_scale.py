@@ -19,7 +19,7 @@ class Run:
 
     def step(self, *, overflow=False, loss=0.0, num_items=None):
         self.optimizer.zero_grad()
-        self.scaler.scale(self.weight.sum() + loss, num_items).backward()
+        self.scaler.scale(self.weight.sum() * (1 + loss), num_items).backward()
         if overflow:
             self.weight.grad[1] = math.inf
         self.scaler.step(self.optimizer)
@@ -140,6 +140,21 @@ def test_skips_are_logged_ever_more_rarely(caplog):
     for _ in range(20):
         run.step(loss=math.nan)
     assert [record.args[-1] for record in caplog.records] == [1, 2, 4, 8, 16]
+
+
+def test_steps_that_weigh_nothing_are_no_divergence():
+    run = Run(max_consecutive_skips=2)
+    assert [run.step(num_items=0) for _ in range(5)] == [32768] * 5
+
+
+def test_a_loss_that_is_always_nan_does_not_hide_an_overflow_for_ever():
+    run = Run(decr_ratio=0.5)
+    for _ in range(20):
+        run.optimizer.zero_grad()
+        run.scaler.scale(run.weight.half().float().sum() * 4 + math.nan).backward()
+        run.scaler.step(run.optimizer)
+        run.scaler.update()
+    assert (run.scaler.get_scale(), run.scaler.last_step_skipped) == (8192, False)
 
 
 def test_a_stored_state_goes_on_where_it_stopped():

@@ -3,10 +3,13 @@
 import warnings
 
 import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_rtx as rtx
 from tests.compare import bits
+from tests.harness import assert_close
 from tests.trainer.kit import Regressor, as_loader, batches, fit, make_trainer
 
 
@@ -44,3 +47,21 @@ def test_unequal_or_untrue_lengths_are_an_error_on_every_rank(rank, device):
     for stream in [Boasting(batches(rank, 5 - 2 * rank)), Stream(batches(rank, 2 - 2 * rank))]:
         with pytest.raises(rtx.RingError, match="the epoch of rank 1 has ended"):
             make_trainer(device).fit(Regressor(), DataLoader(stream, batch_size=None))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("has_length", [True, False])
+def test_a_run_that_counts_only_steps_sees_every_batch_as_in_stock(rank, has_length):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(items)
+
+    def run(strategy):
+        loader = torch.utils.data.DataLoader(items if has_length else Stream(), batch_size=None)
+        make_trainer("cpu", strategy, max_epochs=None, max_steps=7).fit(
+            module := Regressor(), loader
+        )
+        return module
+
+    items = batches(rank, 2 + rank)
+    assert_close(run(None), run(DDPStrategy()), 1e-6)

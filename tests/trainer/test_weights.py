@@ -145,7 +145,7 @@ def test_a_loader_may_yield_none_and_a_sparse_model_may_return_it(rank, strategy
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("avg", [True, False])
-def test_gradient_merge_averages_or_sums_also_a_short_window(rank, device, avg):
+def test_gradient_merge_averages_or_sums_and_weighs_no_short_window(rank, device, avg):
     module, expected = Regressor(), Regressor()
     config = {**EXACT, "gradient_merge": {"enable": True, "k_steps": 3, "avg": avg}}
     assert fit(module, batches(rank, 5), device, rtx.RTXStrategy(config)).global_step == 2
@@ -153,7 +153,7 @@ def test_gradient_merge_averages_or_sums_also_a_short_window(rank, device, avg):
     for window in (slice(0, 3), slice(3, 5)):
         pairs = list(zip(batches(0, 5), batches(1, 5), strict=True))[window]
         optimizer.zero_grad()
-        sum(expected.loss(torch.cat(p)) / (len(pairs) if avg else 1) for p in pairs).backward()
+        sum(expected.loss(torch.cat(p)) / (3 if avg else 1) for p in pairs).backward()
         optimizer.step()
     assert_close(module, expected, 1e-6)
     with pytest.raises(rtx.ConfigError, match="k_steps=3 conflicts with accumulate_grad_batches=2"):

@@ -89,7 +89,7 @@ def test_the_weights_are_those_of_a_run_that_began_with_the_winner(device, run, 
 def test_all_ranks_adopt_the_fastest_and_one_shows_the_table(device, rank):
     job = Job(optimizer=torch.optim.Adafactor, steps=range(1))
     config = tuning(debug=True, profile_start_step=2, profile_end_step=2)
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+    with contextlib.redirect_stderr(io.StringIO()) as output:
         found = core(job, config, device)
     assert (
         gathered(found.config)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import warnings
 import weakref
@@ -23,6 +24,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_rtx import _workers
+from lightning_rtx._checkpoint.recovery import recover_journalled
 from lightning_rtx._comm import (
     Communicator,
     check_link,
@@ -39,6 +41,7 @@ from lightning_rtx._frontends.accelerate import loader
 from lightning_rtx._frontends.accelerate.checkpoints import Checkpoints
 from lightning_rtx._frontends.accelerate.optimizer import GuardedOptimizer, SchedulerStart
 from lightning_rtx._frontends.ddp import Faces, Ring
+from lightning_rtx._frontends.grad_scaler import follows_assigned_scaler
 from lightning_rtx._frontends.loop import Loop
 from lightning_rtx._frontends.precision import Given, check_precision, configure, like_stock
 from lightning_rtx._session import RunState, Session, World
@@ -105,6 +108,8 @@ class RTXAccelerator(Checkpoints):
         """Add ours to an accelerator that the stock class has just initialised."""
         self.config = config
         """After tuning, it holds the winner."""
+        if self._writes:
+            recover_journalled()
         warn_of_shared_store()
         order_nccl_launches()
         if not had_group:  # otherwise, not all ranks need be here
@@ -152,6 +157,10 @@ class RTXAccelerator(Checkpoints):
     def _accumulate(self, steps: int) -> None:
         check_static_graph(self.ddp_handler and self.ddp_handler.static_graph, steps)
         setattr(self, FLAG, steps)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not follows_assigned_scaler(self, name, value):
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         # A `WeakSet` cannot be pickled, and the copy of a session has no data.
@@ -246,9 +255,9 @@ class RTXAccelerator(Checkpoints):
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
-        if prepared is not scheduler:
+        if prepared is not scheduler and self._session.data:
             self._scheduler_starts.append(start := SchedulerStart(prepared))
-            if self._session.data and self.num_processes > 1:
+            if self.num_processes > 1:
                 start.warn_of_pace(self.num_processes)
         return prepared
 
@@ -310,10 +319,11 @@ class RTXAccelerator(Checkpoints):
         is_elastic = self._window.enter_backward(self._cursor)
         steps, merge = getattr(self, FLAG), self.config.gradient_merge
         counted = self._window.micro_batches if is_elastic or steps > 1 else 1
+        window = counted if self._session.data else steps  # in stock, a short one weighs less
         return self._loop.micro_batch(
             num_items,
             accumulation=steps,
-            window=counted or steps,
+            window=window or steps,
             reduction="sum" if merge.enable and not merge.avg else "mean",
             closes_step=self.sync_gradients,
         )
@@ -341,28 +351,29 @@ class RTXAccelerator(Checkpoints):
     def clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Tensor:
-        """Clip a step's true gradients. While they are being accumulated, it only measures."""
-        parameters = [parameters] if isinstance(parameters, Tensor) else parameters
-        if self.sync_gradients:
-            return self._loop.clip(self._inner(), max_norm, norm_type, parameters)
-        return self._measure(parameters, max_norm, norm_type)
+        """With weights, fp16 or stages 2 and 3, a partial sum of gradients is only measured."""
+        return self._clip(parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
-        parameters = [parameters] if isinstance(parameters, Tensor) else parameters
-        if self.sync_gradients:
-            self._loop.clip(self._inner(), clip_value, "value", parameters)
-        else:
-            self._measure(parameters, clip_value, float("inf"))
+        self._clip(parameters, clip_value, "value")
 
-    def _measure(self, parameters: Iterable[Tensor], limit: float, order: float) -> Tensor:
+    def _clip(self, parameters: Tensor | Iterable[Tensor], limit: float, norm_type: Any) -> Any:
         session = self._session
-        norm = session.norm(session.trained(parameters), order) / self.scaler.get_scale()
-        if not self._has_warned_of_clipping and limit < norm < float("inf"):
+        trained = session.trained([parameters] if isinstance(parameters, Tensor) else parameters)
+        if self.sync_gradients:
+            return self._loop.clip(self._inner(), limit, norm_type, trained)
+        if session.may_clip_partial_sums:
+            return self._loop.clip_partial_sums(trained, limit, norm_type)
+        order = math.inf if norm_type == "value" else norm_type
+        norm = session.norm(trained, order) / self.scaler.get_scale()
+        # In fp16 the stock Accelerator raises, since it would unscale twice.
+        is_silent = self.scaler.is_enabled() or self._has_warned_of_clipping
+        if not is_silent and limit < norm < math.inf:
             self._has_warned_of_clipping = True
             warnings.warn(
-                "Gradients are clipped only on a step's last micro-batch, when they are complete. "
-                "The stock Accelerator would also have clipped this partial sum. To get the same "
-                "result from both, clip under `if accelerator.sync_gradients:`.",
+                "With num_items, elasticity or sharded gradients, only a step's complete gradients "
+                "are clipped. The stock Accelerator would also have clipped this partial sum. Clip "
+                "under `if accelerator.sync_gradients:`.",
                 stacklevel=3,
             )
         return norm
@@ -404,14 +415,6 @@ class RTXAccelerator(Checkpoints):
     def reduce(self, *args: Any, **kwargs: Any) -> Any:
         with self._session.models.collective():
             return super().reduce(*args, **kwargs)
-
-    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
-        if self.num_processes > 1:
-            raise ConfigError(
-                "join_uneven_inputs cannot be used with lightning-rtx, since every rank must take "
-                "part in every step. Leave even_batches on, or use elasticity."
-            )
-        return super().join_uneven_inputs(*args, **kwargs)
 
     def free_memory(self, *objects: Any) -> Any:
         self._session.models.synchronize()

@@ -36,7 +36,7 @@ class GuardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """With sharding it gathers the shards, so all ranks call it together."""
-        return self._loop.session.checkpoint.optimizer_state_dict(self.optimizer)
+        return self._loop.session.checkpoint.optimizer_state(self.optimizer)
 
     def __getattr__(self, name: str) -> Any:
         """Pass on the optimizer's own extra methods."""
@@ -76,13 +76,12 @@ class SchedulerStart:
                 stacklevel=1,
             )
 
-    def rescale(self, old_size: int, new_size: int, *, warns: bool) -> None:
+    def rescale(self, old_size: int, new_size: int) -> None:
         """After a load, replay the new schedule, since many compute a rate from the one before."""
         scheduler = self._prepared.scheduler
         if old_size == new_size or not self._is_stretched:
             return
-        if warns:
-            self.warn_of_pace(new_size)
+        self.warn_of_pace(new_size)
         if isinstance(scheduler, ReduceLROnPlateau):
             return
         position = round(scheduler.last_epoch * new_size / old_size)

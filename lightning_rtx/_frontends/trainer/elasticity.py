@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -53,6 +54,8 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         self._replaced: dict[str, tuple[Any, Any]] = {}
         """The Trainer's settings that we changed: the user's value, and ours."""
         self._is_resuming = False
+        self._begun_epochs = 0
+        """The epochs whose start hooks had been called when the loaded checkpoint was saved."""
         self._plateaus: dict[int, float] = {}
         self._batch: tuple[int, int, int, bool] | None = None
         """The micro-batch's epoch and index, the progress before it, and whether it is the last."""
@@ -194,7 +197,13 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
                 self._is_resuming = False
                 loops.enter_step(trainer, epoch, step)
 
+        def start_epoch(original: Callable[[], None]) -> None:
+            has_begun = trainer.current_epoch < self._begun_epochs
+            with resume.without_epoch_start_hooks(trainer) if has_begun else nullcontext():
+                original()
+
         self._overrides.put(loop.epoch_loop, "reset", reset)
+        self._overrides.put(loop, "on_advance_start", start_epoch)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
@@ -250,7 +259,9 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
             self._plateaus = {} if is_strategys else state["plateaus"]
         else:
             data.seek(loops.stock_position(checkpoint))
-        loops.rewind_epochs(checkpoint, *data.position)
+        epoch, step = data.position
+        self._begun_epochs = max(loops.epoch_counts(checkpoint)["ready"], epoch + (step > 0))
+        loops.rewind_epochs(checkpoint, epoch, step)
         self._is_resuming, self._batch = True, None
 
     def on_exception(

@@ -23,7 +23,7 @@ from lightning_rtx._frontends.lightning import PrecisionBase, unwrapped
 from lightning_rtx._frontends.trainer.resume import Due
 from lightning_rtx._frontends.trainer.training_step import WeightedStep
 from lightning_rtx._session import Session, World
-from lightning_rtx._session.checkpoint import WEIGHTS_STATE
+from lightning_rtx._session.checkpointer import WEIGHTS_STATE
 from lightning_rtx._step.counts import MicroBatch, as_num_items
 from lightning_rtx._step.optimizers import check_lbfgs
 
@@ -38,7 +38,7 @@ _WRAPPERS = (
     pytorch_lightning.core.optimizer.LightningOptimizer,
 )
 _STEP_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients")
-"""These run between the agreement and the step."""
+"""These run between the last backward and the step."""
 _BACKWARD_HOOKS = (
     "backward",
     "on_after_backward",
@@ -64,11 +64,13 @@ class TrainerPrecision(PrecisionBase, _Base):
         """The module, during a fit."""
         self._step: WeightedStep | None = None
         self._due: Due | None = None
-        """Our strategy gives it one for each fit. Only this plugin sees a save on every rank."""
+        """Our strategy sets it for an elastic fit. Only this plugin sees a save on every rank."""
         self._window: set[int] = set()
         """The indices of the micro-batches of the step under way."""
         self._is_observed = False
         """Whether the user's code may touch gradients between two backward passes."""
+        self._is_observed_anywhere = False
+        """The same for any rank as the fit began, since a callback may exist on one rank only."""
         self._held_schedulers: list[tuple[Any, int]] = []
 
     def _begin_run(self, config: RTXConfig, world: World) -> None:
@@ -108,6 +110,8 @@ class TrainerPrecision(PrecisionBase, _Base):
             session.prepare_optimizer(optimizer)
         session.runs_every_backward = module.automatic_optimization
         self._fitting, self._step = module, WeightedStep(module, session)
+        rows = session.passes.all_gather([self._user_overrides(_BACKWARD_HOOKS)])
+        self._is_observed_anywhere = any(flag for (flag,) in rows)
         return model, optimizers, lr_schedulers
 
     @contextlib.contextmanager
@@ -152,13 +156,14 @@ class TrainerPrecision(PrecisionBase, _Base):
         trainer, session = self._fitting.trainer, self._session
         if session.passes.part is None:
             self._enter_batch()
+        is_observed = self._is_observed or self._is_observed_anywhere
         accumulation, merge = trainer.accumulate_grad_batches, session.config.gradient_merge
         return self._micro_batch(
             accumulation=accumulation,
             divided_by=accumulation,
-            window=len(self._window),
+            window=len(self._window) if session.data else accumulation,
             reduction="sum" if merge.enable and not merge.avg else "mean",
-            closes_step=self._is_observed and not loops.should_accumulate(trainer.fit_loop)(),
+            closes_step=is_observed and not loops.should_accumulate(trainer.fit_loop)(),
         )
 
     def pre_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:  # type: ignore[override]
@@ -288,7 +293,7 @@ class TrainerPrecision(PrecisionBase, _Base):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         session = self._session
         # Lightning files a subclass's state under that class's name.
-        checkpoint[_KEY] = self.state_dict() | (ours := session.checkpoint.state_dict())["scaler"]
+        checkpoint[_KEY] = self.state_dict() | (ours := session.checkpoint.run_state())["scaler"]
         checkpoint[_KEY] |= {name: ours[name] for name in ours.keys() & WEIGHTS_STATE}
         if self._due:
             self._due.save(checkpoint)
@@ -296,7 +301,7 @@ class TrainerPrecision(PrecisionBase, _Base):
             checkpoint[_STOCK_KEY] = self.state_dict()
         if not self._has_strategy and (session.amp.level == "o2" or session.data):
             for model in session.models:
-                checkpoint["state_dict"] = session.checkpoint.model_state_dict(model)
+                checkpoint["state_dict"] = session.checkpoint.model_state(model)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._due:

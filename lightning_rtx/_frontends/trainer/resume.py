@@ -1,10 +1,11 @@
-"""Let a resumed fit miss nothing that was due just after its checkpoint.
+"""Let a resumed elastic fit miss nothing that was due just after its checkpoint.
 
 Lightning saves inside hooks, before the validation, the epoch's end or the step of a plateau
 scheduler that follows. On resume it leaves those out.
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_rtx._frontends.due import tolerating_empty_epoch
 
 KEY = "lightning_rtx_due"
 _VALIDATION, _STEP_END, _EPOCH_END = "validation", "step_end", "epoch_end"
+_END_HOOK = "on_train_epoch_end"
 
 
 class Due:
@@ -24,6 +26,8 @@ class Due:
         self._trainer, self._epoch, self._has_trained = trainer, 0, False
         self._pending: set[str] = set()
         self._loaded: dict[str, Any] = {}
+        self._begun: list[str] = []
+        """The hooks of the epoch's end that have been called, by the profiler's names for them."""
         loop = trainer.fit_loop
         overrides.put(loop.epoch_loop, "update_lr_schedulers", self._step_schedulers)
         overrides.put(loop.epoch_loop.val_loop, loops.end_validation, self._end_validation)
@@ -49,8 +53,16 @@ class Due:
     def _end_epoch(self, original: Callable[[], None]) -> None:
         if self._has_trained:  # or it leaves out the plateaus of a resumed run's first epoch too
             loops.is_restarting.set(self._trainer.fit_loop, False)
-        original()
+        with contextlib.closing(Overrides()) as overrides:
+            overrides.put(self._trainer.profiler, "profile", self._note_hook)
+            original()
         self._pending.clear()
+        self._begun = []
+
+    def _note_hook(self, original: Callable[[str], Any], action: str) -> Any:
+        if action.endswith(f".{_END_HOOK}"):
+            self._begun.append(action)
+        return original(action)
 
     def save(self, checkpoint: dict[str, Any]) -> None:
         """All ranks call this together."""
@@ -73,15 +85,23 @@ class Due:
         }
         if any(due.values()):
             metrics = loops.scalar_metrics(trainer, with_epoch_means=ends_epoch)
-            checkpoint[KEY] = due | {"epoch": self._epoch, "metrics": metrics}
+            checkpoint[KEY] = due | {
+                "epoch": self._epoch,
+                "metrics": metrics,
+                "begun": [*self._begun],
+            }
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         """Call this before the loops are restored."""
         self._loaded = checkpoint.get(KEY, {})
         if self._loaded.get("ends_epoch"):  # or the last epoch would count as done
+            if "begun" not in self._loaded:  # which 0.3.0 did not record
+                has_ended = loops.epoch_counts(checkpoint)["processed"] > self._loaded["epoch"]
+                hooks = _end_hooks(self._trainer) if has_ended else []
+                self._loaded["begun"] = [action for _, action in hooks]
             loops.rewind_epochs(checkpoint, self._loaded["epoch"], 1)
 
-    def catch_up(self, *, is_elastic: bool) -> None:
+    def catch_up(self) -> None:
         """Call this after all `on_train_start` hooks."""
         trainer, due, self._loaded = self._trainer, self._loaded, {}
         if not due:
@@ -93,10 +113,9 @@ class Due:
         loops.restore_metrics(trainer, due["metrics"])
         if due["ends_epoch"]:
             loops.enter_epoch(trainer, self._epoch)
-            loop.on_advance_start()
+            with without_epoch_start_hooks(trainer):
+                loop.on_advance_start()
             loops.enter_last_batch(trainer)
-        elif not is_elastic and loops.validates_on_restart(trainer):
-            due, by_interval["step"] = due | {"validates": False}, []
         self._pending = {_EPOCH_END} if due["ends_epoch"] else set()
         self._pending |= {_STEP_END} if by_interval["step"] else set()
         if due["validates"]:
@@ -106,7 +125,7 @@ class Due:
         if not due["ends_epoch"]:
             self._step_plateaus(by_interval["epoch"])
             return
-        with self._tolerating_empty_epoch():
+        with self._calling_the_rest(due["begun"]):
             loop.on_advance_end()
         loops.is_resuming.set(loop, False)  # so that Lightning starts the loader anew
 
@@ -117,17 +136,41 @@ class Due:
                 trainer.lightning_module.lr_scheduler_step(config.scheduler, value)
 
     @contextlib.contextmanager
-    def _tolerating_empty_epoch(self) -> Iterator[None]:
+    def _calling_the_rest(self, begun: list[str]) -> Iterator[None]:
+        """Leave out the hooks of the epoch's end that were called before the checkpoint."""
+
         def call(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            with tolerating_empty_epoch("on_train_epoch_end"):
+            with tolerating_empty_epoch(_END_HOOK):
                 original(*args, **kwargs)
 
-        trainer, overrides = self._trainer, Overrides()
-        savers = framework_of(trainer).callbacks.Checkpoint
-        for owner in (trainer.lightning_module, *trainer.callbacks):
-            if not isinstance(owner, savers):
-                overrides.put(owner, "on_train_epoch_end", call)
-        try:
+        savers, left = framework_of(self._trainer).callbacks.Checkpoint, Counter(begun)
+        with contextlib.closing(Overrides()) as overrides:
+            for owner, action in _end_hooks(self._trainer):
+                left[action] -= 1
+                if left[action] >= 0:
+                    overrides.set(owner, _END_HOOK, _do_nothing)
+                elif not isinstance(owner, savers):
+                    overrides.put(owner, _END_HOOK, call)
             yield
-        finally:
-            overrides.close()
+
+
+def _end_hooks(trainer: Any) -> list[tuple[Any, str]]:
+    """Each owner of a hook for the epoch's end, with the profiler's name for that hook."""
+    module = trainer.lightning_module
+    found = [(each, f"[Callback]{each.state_key}.{_END_HOOK}") for each in trainer.callbacks]
+    return [*found, (module, f"[LightningModule]{type(module).__name__}.{_END_HOOK}")]
+
+
+@contextlib.contextmanager
+def without_epoch_start_hooks(trainer: Any) -> Iterator[None]:
+    """For an epoch that began before the checkpoint. Only a progress bar must start again."""
+    bars = framework_of(trainer).callbacks.ProgressBar
+    with contextlib.closing(Overrides()) as overrides:
+        for owner in (trainer.lightning_module, *trainer.callbacks):
+            if not isinstance(owner, bars):
+                overrides.set(owner, "on_train_epoch_start", _do_nothing)
+        yield
+
+
+def _do_nothing(*_: object, **__: object) -> None:
+    pass

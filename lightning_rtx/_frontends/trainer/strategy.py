@@ -28,7 +28,6 @@ from lightning_rtx._frontends.trainer.training_step import NoBatch
 from lightning_rtx._params import has_meta_tensors, make_whole
 from lightning_rtx._session import tuning
 from lightning_rtx._session.ddp import check_static_graph
-from lightning_rtx._session.receiving import checkpoint_of_rank_zero
 from lightning_rtx._session.trial import Subject
 from lightning_rtx._transforms import qat
 
@@ -121,7 +120,7 @@ class TrainerStrategy(StrategyBase, _Base):
         is_latest = path is not None and path.name.startswith(("last", "hpc_ckpt_"))
         comm = self._world().comm()
         with (
-            checkpoint_of_rank_zero(comm, path, is_latest=is_latest) as found,
+            self._session.checkpoint.loading(path, is_latest=is_latest) as found,
             self._mapping_checkpoints(),
         ):
             original(checkpoint_path if found in (None, path) else str(found), *args, **kwargs)
@@ -184,7 +183,9 @@ class TrainerStrategy(StrategyBase, _Base):
         super().setup(trainer)
         if self._is_fitting:
             stop_together_on_signals(trainer, self._session, self._overrides)
-            self._plugin._due = Due(trainer, self._overrides)
+            callbacks = self._trainer.callbacks
+            is_elastic = any(isinstance(each, ElasticityCallback) for each in callbacks)
+            self._plugin._due = Due(trainer, self._overrides) if is_elastic else None
             self._session.position = lambda: {
                 "global_step": trainer.global_step,
                 "the epoch": trainer.current_epoch,
@@ -209,7 +210,8 @@ class TrainerStrategy(StrategyBase, _Base):
         super().on_train_start()
         if self._session.models.worker_ring:
             self._session.models.sync.expect(self._trainer.estimated_stepping_batches)
-        self._plugin._due.catch_up(is_elastic=self._session.data is not None)
+        if self._plugin._due:
+            self._plugin._due.catch_up()
 
     def reduce(self, *args: Any, **kwargs: Any) -> Any:
         with self._collective():
@@ -273,7 +275,7 @@ class TrainerStrategy(StrategyBase, _Base):
         batch = super().batch_to_device(batch, *args, **kwargs)
         module = self.lightning_module
         if batch is None and module and module.trainer.training and module.automatic_optimization:
-            return NoBatch()
+            return NoBatch() if self.world_size > 1 or self._session.data else None
         return batch
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -296,17 +298,17 @@ class TrainerStrategy(StrategyBase, _Base):
         assert self.lightning_module is not None
         self._session.models.synchronize(is_joint=is_called_by(*_SAVES) and not sys.exc_info()[1])
         with self._saving():
-            return self._session.checkpoint.model_state_dict(self.lightning_module)
+            return self._session.checkpoint.model_state(self.lightning_module)
 
     def _saving(self) -> AbstractContextManager[None]:
-        return self._session.checkpoint.saving(
+        return self._session.checkpoint.gathering(
             writes=self.is_global_zero or not is_called_by(*_SAVES)
         )
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if self._session.models.layout.stage:
-            with self._session.checkpoint.saving(writes=self.is_global_zero):
-                return self._session.checkpoint.optimizer_state_dict(optimizer)
+            with self._session.checkpoint.gathering(writes=self.is_global_zero):
+                return self._session.checkpoint.optimizer_state(optimizer)
         return super().optimizer_state(optimizer)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -327,7 +329,7 @@ class TrainerStrategy(StrategyBase, _Base):
     ) -> None:
         if self.lightning_module and (ranges := qat.ranges_of(self.lightning_module)):
             checkpoint = checkpoint | {qat.CHECKPOINT_KEY: ranges}
-        self._save(checkpoint, filepath, storage_options, is_joint=is_called_by(*_SAVES))
+        self._save(checkpoint, filepath, storage_options)
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)

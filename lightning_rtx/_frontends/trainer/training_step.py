@@ -56,6 +56,8 @@ class WeightedStep:
             for layer in self._synchronised:
                 hooks.enter_context(layer.register_forward_hook(lambda *io: roots.append(io[2])))
             output = None if args and isinstance(args[0], NoBatch) else step(*args, **kwargs)
+        if output is None and self._session.world.size == 1 and not self._session.data:
+            return None  # which Lightning itself takes, on one device
         fields = dict(output) if isinstance(output, Mapping) else {"loss": output}
         if "loss" not in fields or not isinstance(loss := fields["loss"], Tensor | None):
             raise ConfigError(

@@ -10,19 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import PrinterCallback, ProgressCallback, Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from lightning_rtx import _folders
+from lightning_rtx._checkpoint.saving import appearing_whole
 from lightning_rtx._comm import check_link
-from lightning_rtx._compat import Overrides, is_called_by
+from lightning_rtx._compat import Overrides
 from lightning_rtx._compat import transformers as private
 from lightning_rtx._durable import replacing
 from lightning_rtx._frontends.accelerate import checkpoints
 from lightning_rtx._frontends.due import tolerating_empty_epoch
 from lightning_rtx._session import Session, signals
-from lightning_rtx._session.receiving import checkpoint_of_rank_zero
-from lightning_rtx._session.saving import FolderSave
 
 
 class Checkpoints(Trainer):  # type: ignore[misc]
@@ -34,49 +32,56 @@ class Checkpoints(Trainer):  # type: ignore[misc]
     """What is still to do for the latest step: its evaluation, and the end of its epoch."""
     _rtx_weights: Any = None
     """During `save_model`, the whole and exact weights, where the model's own are not."""
-    _rtx_is_ours = True
-    """False if the stock Trainer has saved over our checkpoint."""
 
     @property
     def _rtx_session(self) -> Session:
         return self.accelerator._session
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """All ranks resume from rank 0's checkpoint. A signal ends it with `SystemExit`."""
-        given, folder = resume_from_checkpoint, self.args.output_dir
-        path = os.path.isdir(folder) and get_last_checkpoint(folder) if given is True else given
-        comm, self._rtx_due = self._rtx_session.world.comm(), {}
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """All ranks resume from rank 0's checkpoint. SIGTERM ends the process after a save."""
+        name = "resume_from_checkpoint"
+        given, folder = args[0] if args else kwargs.get(name), self.args.output_dir
+        path = _latest_in(folder) if given is True else Path(given) if given else None
+        latest = partial(_latest_in, path.parent) if path else partial(_latest_in, folder)
+        self._rtx_due = {}
         check_link(self._rtx_session.world.device)
         with contextlib.ExitStack() as stack:
-            found = stack.enter_context(
-                checkpoint_of_rank_zero(comm, Path(path) if path else None, is_latest=True)
-            )
-            if found:
-                self._rtx_is_ours = _folders.check(found)
+            loading = self._rtx_session.checkpoint.loading(path, latest=latest, is_latest=True)
+            found = stack.enter_context(loading)
+            if found != path:  # otherwise the arguments stay as they are, for a subclass's defaults
+                resumed = found and str(found)
+                args, kwargs = (
+                    ((resumed, *args[1:]), kwargs) if args else ((), kwargs | {name: resumed})
+                )
             overrides = stack.enter_context(contextlib.closing(Overrides()))
             overrides.put(self.callback_handler, "on_train_begin", self._begin_training)
             overrides.put(self.callback_handler, "on_epoch_end", self._end_epoch)
             overrides.put(self.callback_handler, "on_train_end", self._end_training)
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, PrinterCallback | ProgressCallback):
+                    overrides.put(callback, "on_log", _without_our_metrics)
             stack.callback(lambda: self.accelerator._loop.release_signals())
             try:
-                return super().train(str(found) if found else given, *args, **kwargs)
+                return super().train(*args, **kwargs)
             except RuntimeError:
                 with self._rtx_session.models.explaining():  # which it has only by now
                     raise
 
     def _begin_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Do what was due when the checkpoint was saved, which the stock Trainer leaves out."""
-        self.accelerator._loop.catch_signals()
+        """With elasticity, do what was due when the checkpoint was saved."""
         self._rtx_session.position = lambda: {"global_step": self.state.global_step}
         self._rtx_session.models.sync.expect(self.state.max_steps)
-        self.control, due = original(*args, **kwargs), self._rtx_due
+        self.control = original(*args, **kwargs)
+        self.accelerator._loop.catch_signals(only_unhandled=True)
+        due = self._rtx_due if self._rtx_session.data else {}
         if due.get("evaluates"):
             self.control.should_evaluate = True
             self._run_due()
         if due.get("ends_epoch"):
-            for event in (self.callback_handler.on_epoch_begin, self.callback_handler.on_epoch_end):
-                with tolerating_empty_epoch("on_epoch_end"):
-                    self.control = event(self.args, self.state, self.control)
+            with tolerating_empty_epoch("on_epoch_end"):
+                self.control = self.callback_handler.on_epoch_end(
+                    self.args, self.state, self.control
+                )
             self._run_due()
         return self.control
 
@@ -105,7 +110,7 @@ class Checkpoints(Trainer):  # type: ignore[misc]
             self.accelerator.synchronize_workers()
         is_last = self.state.epoch is not None and float(self.state.epoch).is_integer()
         ends_epoch = is_last and not getattr(self, "_rtx_due", {}).get("has_ended_epoch")
-        # An evaluation may outlast the launcher's patience, so it waits for the resumed run.
+        # An evaluation may outlast the launcher's patience, so it is left to an elastic resume.
         evaluates = stops and control.should_evaluate and not control.should_training_stop
         self._rtx_due = {"evaluates": evaluates, "ends_epoch": ends_epoch}
         control.should_evaluate &= not evaluates
@@ -120,7 +125,10 @@ class Checkpoints(Trainer):  # type: ignore[misc]
         self.control = self.callback_handler.on_save(self.args, self.state, self.control)
         if self.is_world_process_zero():
             signals.log_stop(self.state.global_step, self._folder(trial))
-        raise SystemExit(*signals.exit_status())
+        # A launcher ends all ranks as soon as one has ended, and the first may still be writing.
+        self.accelerator.wait_for_everyone()
+        self._rtx_session.close()
+        self.accelerator._loop.end_by_signal()
 
     def _folder(self, trial: Any) -> Path:
         name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
@@ -128,17 +136,31 @@ class Checkpoints(Trainer):  # type: ignore[misc]
 
     @private.save_checkpoint.override
     def _save_whole_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.closing(_Redirected(self, self._folder(trial))) as redirected:
-            result = private.save_checkpoint(super())(model, trial, *args, **kwargs)
-            redirected.finish()
-        return result
+        """The Trainer writes its state last. The commit follows, before its upload and rotation."""
+        writes, own_file = self.args.should_save, f"rng_state_{self.args.process_index}.pth"
+        saving = self._rtx_session.checkpoint.saving(
+            self._folder(trial), [own_file], writes=writes, in_place="all"
+        )
+        with saving as save, contextlib.closing(Overrides()) as overrides:
+
+            def write_state(original: Callable[[str], None], path: str) -> None:
+                if not (save and Path(path).parent == self._folder(trial)):
+                    original(path)
+                    return
+                overrides.close()
+                save.sync()
+                original(path)
+                save.commit()
+
+            overrides.put(self.state, "save_to_json", write_state)
+            return private.save_checkpoint(super())(model, trial, *args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """With sharding, all ranks call this together. The stock method acts on the first alone."""
         session = self._rtx_session
         session.models.synchronize()
         if session.models.store.gathers_weights and (self.args.should_save or self._rtx_is_sharded):
-            with session.checkpoint.saving(writes=self.args.should_save):
+            with session.checkpoint.gathering(writes=self.args.should_save):
                 self._rtx_weights = self.accelerator.get_state_dict(self.model)
         try:
             super().save_model(*args, **kwargs)
@@ -152,9 +174,15 @@ class Checkpoints(Trainer):  # type: ignore[misc]
     @private.save_optimizer.override
     def _save_whole_optimizer(self, output_dir: str) -> None:
         if self._rtx_is_sharded and not self.args.should_save:
-            with self._rtx_session.checkpoint.saving(writes=False):
+            with self._rtx_session.checkpoint.gathering(writes=False):
                 self.optimizer.state_dict()
         private.save_optimizer(super())(output_dir)
+
+    @private.save_rng.override
+    def _save_whole_random_state(self, output_dir: str) -> None:
+        """The Trainer goes on without a rank's file, but fails on one that was cut short."""
+        with appearing_whole(Path(output_dir), self.args.process_index) as place:
+            private.save_rng(super())(str(place))
 
     @private.load_optimizer.override
     def _load_optimizer_on_the_host(self, checkpoint: str | None) -> None:
@@ -189,65 +217,17 @@ class Checkpoints(Trainer):  # type: ignore[misc]
     @private.load_scaler.override
     def _load_our_state(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
-            saved = checkpoints.load(self._rtx_session, checkpoint, is_ours=self._rtx_is_ours)
+            saved = checkpoints.load(self._rtx_session, checkpoint)
             self._rtx_due = saved.get("due", {})
 
 
-class _Redirected:
-    """Sends the files of the stock `_save_checkpoint` to a draft, until it has written the last.
+def _latest_in(folder: str | Path) -> Path | None:
+    found = os.path.isdir(folder) and get_last_checkpoint(folder)
+    return Path(found) if found else None
 
-    So its rotation, its upload and a subclass's own code all find the checkpoint in its place.
-    """
 
-    def __init__(self, trainer: Any, folder: Path) -> None:
-        self._trainer, self._folder, self._overrides = trainer, folder, Overrides()
-        self._save: FolderSave | None = None
-        self._overrides.put(trainer, "save_model", self._begin)
-
-    def _begin(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        trainer = self._trainer
-        if self._save or not is_called_by(private.save_checkpoint(Trainer), depth=1):
-            original(*args, **kwargs)
-            return
-        models, writes = trainer._rtx_session.models, trainer.args.should_save
-        models.barrier.was_joint = True  # the Trainer saves on all ranks
-        self._save = FolderSave(models, self._folder, writes=writes)
-        for writer in (private.save_optimizer, private.save_scaler, private.save_rng):
-            self._overrides.put(trainer, writer, partial(self._write, writer is private.save_rng))
-        self._overrides.put(trainer.state, "save_to_json", self._write_state)
-        self._write(False, original, *args, **kwargs)
-        if trainer.args.save_only_model and not writes:  # a barrier may lie before our next turn
-            self._save.written(may_commit=False)
-
-    def _write(
-        self, is_last: bool, original: Callable[..., Any], _: str, *args: Any, **kwargs: Any
-    ) -> None:
-        assert self._save is not None
-        with self._save.writing():
-            original(str(self._save.path), *args, **kwargs)
-        if is_last and not self._trainer.args.should_save:
-            self.finish()
-
-    def _write_state(self, _: object, path: str) -> None:
-        assert self._save is not None
-        self._overrides.close()
-        self._note_if_best()
-        with self._save.writing():
-            self._trainer.state.save_to_json(str(self._save.path / os.path.basename(path)))
-        self.finish()
-
-    def finish(self) -> None:
-        self._overrides.close()
-        if self._save:
-            self._save.finish()
-            self._note_if_best()
-
-    def _note_if_best(self) -> None:
-        """The Trainer notes a best checkpoint only if it finds the folder."""
-        if (state := self._trainer.state).best_global_step == state.global_step:
-            state.best_model_checkpoint = str(self._folder)
-
-    def close(self) -> None:
-        self._overrides.close()
-        if self._save and not self._save.is_over:
-            self._save.abandon()
+def _without_our_metrics(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For the callbacks that print the logs, since the standard output is the script's."""
+    logs = kwargs.get("logs") or {}
+    theirs = {name: value for name, value in logs.items() if not name.startswith("rtx/")}
+    return original(*args, **kwargs | {"logs": theirs} if len(theirs) < len(logs) else kwargs)

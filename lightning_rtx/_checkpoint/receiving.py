@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_rtx import _folders
+from lightning_rtx._checkpoint import manifest, recovery
 from lightning_rtx._comm import Communicator
 from lightning_rtx._durable import Draft, remove_abandoned_drafts
 from lightning_rtx._errors import AgreedRingError
@@ -26,31 +26,23 @@ class _Copy(NamedTuple):
 
     path: Path
     save: str | None
-    files: dict[str, tuple[int, int | None]]
-    """Each file's size and fingerprint."""
+    files: dict[str, int | None]
+    """The fingerprints of the files that every rank loads."""
 
     @classmethod
     def at(cls, path: Path | None) -> "_Copy | None":
         if path is None or not os.path.exists(path):
             return None
-        manifest = _folders.manifest_of(path)
-        names = [_FILE]
-        if path.is_dir():
-            names = [*manifest["files"], _folders.MANIFEST] if manifest else _folders.files_in(path)
-        found = {name: path / name for name in names if (path / name).is_file()}
-        files = {name: (f.stat().st_size, _folders.fingerprint(f)) for name, f in found.items()}
-        return cls(path, manifest.get("save"), files) if files else None
+        if not path.is_dir():
+            return cls(path, None, {_FILE: manifest.fingerprint(path)})
+        found = manifest.fingerprints(path).items()
+        files = {name: value for name, value in found if not manifest.RANDOM_STATES.fullmatch(name)}
+        if not (files or manifest.is_checkpoint(path)):
+            return None
+        return cls(path, manifest.manifest_of(path).get("save"), files)
 
     def is_same_save(self, other: "_Copy") -> bool:
-        if self.save or other.save:
-            return self.save == other.save
-        common = self.files.keys() & other.files.keys()
-        return bool(common) and all(self.files[name] == other.files[name] for name in common)
-
-    def lacks(self, other: "_Copy") -> list[str]:
-        """The other's files that a load needs, and that this one does not have."""
-        names = other.files.keys() - self.files.keys() - {_folders.MANIFEST}
-        return [name for name in names if not _folders.RANDOM_STATES.fullmatch(name)]
+        return (self.save is not None and self.save == other.save) or self.files == other.files
 
 
 @contextlib.contextmanager
@@ -62,7 +54,7 @@ def checkpoint_of_rank_zero(
     That is `path`, unless this rank lacks what rank 0 has there. A rank that names a whole
     checkpoint of its own keeps it, unless each `path` only stands for the latest on its disk.
     """
-    _finish_saves(comm, path)
+    _repair(comm, path)
     if comm.size == 1:
         yield path
         return
@@ -73,53 +65,60 @@ def checkpoint_of_rank_zero(
         yield path
         return
     mine = mine or _Copy.at(first.path)
-    is_same = bool(mine and mine.is_same_save(first))
-    wanted = mine.lacks(first) if mine and is_same else list(first.files)
-    if mine and not is_same and not mine.lacks(first):
-        if mine.path != first.path and not is_latest:
-            wanted = []
-        else:
-            warnings.warn(
-                f"{mine.path} on rank {comm.members[comm.rank]} is another save than "
-                f"{first.path} on rank 0, so it loads rank 0's.",
-                stacklevel=1,
-            )
-    wishes = comm.all_gather_object(wanted)
-    if not any(wishes):
+    is_wanted = mine is None or not mine.files.keys() >= first.files.keys()
+    is_stale = mine is not None and not is_wanted and not mine.is_same_save(first)
+    if mine and is_stale and (mine.path == first.path or is_latest):
+        is_wanted = True
+        warnings.warn(
+            f"{mine.path} on rank {comm.members[comm.rank]} is another save than {first.path} on "
+            "rank 0, so it loads rank 0's.",
+            stacklevel=1,
+        )
+    if not any(comm.all_gather_object(is_wanted)):
         yield mine and mine.path
         return
     with contextlib.ExitStack() as stack:
-        run, draft, target = comm.broadcast_object(os.urandom(8).hex(), 0), None, None
-        errors = _Errors(comm)
+        errors, draft, target = _Errors(comm), None, None
         with errors.held():
-            if wanted:  # the ranks of one machine share one copy
-                number = str(zlib.crc32(f"{path and path.absolute()}".encode()))
-                parent = Path(tempfile.gettempdir())
-                draft = Draft(parent, first.path.name, run, number)
+            sizes = _sizes(first.path) if comm.rank == 0 else {}
+        run, sizes = comm.broadcast_object((os.urandom(8).hex(), {} if errors.first else sizes), 0)
+        with errors.held():
+            if is_wanted:  # the ranks of one machine share one copy
+                key = f"{run}-{zlib.crc32(f'{path and path.absolute()}'.encode())}"
+                draft = Draft(Path(tempfile.gettempdir()), first.path.name, key)
                 stack.callback(draft.close)
                 target = draft.path if draft.claim() else None
-        for name in sorted({name for wish in wishes for name in wish}):
-            file = target / name if target and name in wanted else None
-            _broadcast_file(comm, first.path / name, first.files[name][0], file, errors)
+        for name, size in sizes.items():
+            _broadcast_file(comm, first.path / name, size, target and target / name, errors)
         with errors.held():
-            for name in mine.files if target and mine and is_same else ():
-                assert target is not None
-                assert mine is not None
-                (target / name).parent.mkdir(parents=True, exist_ok=True)
-                (target / name).symlink_to(mine.path.absolute() / name)
+            if target and not is_stale and first.path.is_dir():
+                _link_own_files(first.path, target)
         errors.raise_on_all(first.path)
         yield draft.path if draft else mine and mine.path
         comm.gather(b"0", comm.comm_device())  # nobody removes a copy that another still reads
 
 
-def _finish_saves(comm: Communicator, path: Path | None) -> None:
-    """Complete a save that a kill has cut short. Ranks may share a disk, so they take turns."""
-    for folder in (path, path.parent) if path and comm.rank == 0 else ():
-        remove_abandoned_drafts(folder)
-    for rank, is_cut in enumerate(comm.all_gather_object(bool(path and _folders.is_pending(path)))):
-        if is_cut:
+def _sizes(path: Path) -> dict[str, int]:
+    names = manifest.files_in(path) if path.is_dir() else [_FILE]
+    return {name: (path / name).stat().st_size for name in names if (path / name).is_file()}
+
+
+def _link_own_files(folder: Path, copy: Path) -> None:
+    """Add what this machine's ranks have saved on their own disk, such as their random states."""
+    for name in manifest.files_in(folder):
+        if not (copy / name).exists():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).symlink_to(folder.absolute() / name)
+
+
+def _repair(comm: Communicator, path: Path | None) -> None:
+    """Ranks may share a disk, so they take turns."""
+    if path and comm.rank == 0:
+        remove_abandoned_drafts(path.parent)
+    for rank, is_due in enumerate(comm.all_gather_object(path and recovery.needs_repair(path))):
+        if is_due:
             if path and rank == comm.rank:
-                _folders.finish(path)
+                recovery.repair(path)
             comm.gather(b"0", comm.comm_device())
 
 

@@ -1,0 +1,1 @@
+"""Checkpoints on the disk: saves that survive a kill, and machines that lack one."""
