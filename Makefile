@@ -16,7 +16,7 @@ OLDEST_TESTS := tests/local_steps tests/step tests/front_ends tests/run tests/tr
 	tests/codecs/test_cuda_build.py
 
 .PHONY: demo test test-all test-quick test-slow test-triton test-triton-quick test-gpu test-simcard \
-	test-simcard-quick test-oldest test-projects soak lint bench docs
+	test-simcard-quick test-oldest test-projects soak oracle lint bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
@@ -58,6 +58,9 @@ test-projects: $(VENV)/.dev
 
 soak: $(VENV)/.compiled
 	$(BIN)/python -m tests.durability.soak $(ARGS)
+
+oracle: $(VENV)/.compiled
+	$(BIN)/python -m tests.oracle.compare $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
