@@ -223,7 +223,7 @@ class Monitor:
         is_ahead = any(s.exchanges < statuses[self.rank].exchanges for s in statuses.values())
         is_held = is_ahead or ((silent or has_failed) and activity.is_card_waiting())
         # DDP's search for unused parameters waits inside backward, in no frame of Python's.
-        is_held = is_held or (silent and seen.is_in_step)
+        is_held = is_held or (bool(silent) and seen.is_in_step)
         wait = seen.wait or (waits.EXCHANGE if is_held else None)
         self._silent = {rank: self._silent.get(rank, now) for rank in silent if wait}
         # A framework's own group may have a far longer timeout.
