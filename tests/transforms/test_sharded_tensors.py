@@ -15,7 +15,7 @@ import lightning_rtx as rtx
 from lightning_rtx._comm import Communicator
 from lightning_rtx._params.comm_scheduler import CommScheduler
 from lightning_rtx._params.shard import ShardGroup
-from lightning_rtx._params.sharded_tensor import ShardedTensor
+from lightning_rtx._params.sharded_tensor import ShardedTensor, _offers
 from tests.compare import gathered, noise
 from tests.harness import (
     Job,
@@ -136,10 +136,12 @@ def test_a_loss_of_full_tensor_has_its_gradient_averaged(device, stage):
         whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
         return plain_loss(net, tokens, step, rank) + (rank + 1) * whole.sin().mean()
 
+    earlier = set(_offers)  # of other tests' loops, which need not say that they have ended
     assert_close(
         core(Job(loss=loss), sharded(stage), device).weights, one_process(Job(loss=loss)), 1e-4
     )
-    assert not hasattr(torch.Tensor, "full_tensor")
+    assert earlier.issuperset(_offers)
+    assert hasattr(torch.Tensor, "full_tensor") == bool(_offers)
 
 
 @pytest.mark.ranks(2)
