@@ -95,7 +95,7 @@ def recover(folder: Path, *, is_wanted: bool = False) -> str | None:
     if not is_chosen:
         for mark in (NEW, FIRST):
             (folder / mark).unlink(missing_ok=True)
-    elif is_wanted or (is_new and not files_in(folder)):
+    elif is_wanted or (is_new and _holds_only_marks(folder)):
         aside = _clear_away(folder)
         said += f", and what it had written is now in {aside}" if aside else ""
     return f"{said}."
@@ -120,15 +120,19 @@ def remove_frameworks_files(folder: Path) -> None:
         mark_as_first(folder, is_in_place=False)
 
 
+def _holds_only_marks(folder: Path) -> bool:
+    return {NEW, FIRST}.issuperset(os.listdir(folder))
+
+
 def _holds_more_than_a_save(folder: Path) -> bool:
     is_in_use = folder.is_mount() or Path.cwd().is_relative_to(folder.resolve())
     return is_in_use or any(each.is_dir() and is_checkpoint(each) for each in folder.iterdir())
 
 
 def _clear_away(folder: Path) -> Path | None:
-    """Remove the folder. If it holds any files, rename it, and give the new name."""
+    """Remove the folder. If it holds anything but our marks, rename it, and give the new name."""
     is_accelerates, aside = folder.parent.name == _NUMBERED, None
-    if files_in(folder):
+    if not _holds_only_marks(folder):
         parent = folder.parent.parent if is_accelerates else folder.parent
         aside = parent / f"{undo.UNFINISHED}-{os.urandom(4).hex()}-{folder.name[:50]}"
         shutil.move(folder, aside)

@@ -197,3 +197,15 @@ def test_a_draft_that_was_killed_before_it_was_locked_goes_at_the_next_save(tmp_
     (tmp_path / ".saved.killed-0.rtx-draft").mkdir()
     rtx.RTXConfig().save(tmp_path / "rtx.yaml")
     assert [each.name for each in tmp_path.iterdir()] == ["rtx.yaml"]
+
+
+def test_a_hooks_link_to_a_folder_outlives_an_unfinished_save(tmp_path):
+    with (
+        contextlib.suppress(KeyError),
+        saving.saving_weights(tmp_path / "out", saving.Saver(0, "", 1), "hooks"),
+    ):
+        (tmp_path / "out/data").symlink_to(tmp_path.parent)
+        raise KeyError
+    recovery.recover(tmp_path / "out", is_wanted=True)
+    (aside,) = tmp_path.iterdir()
+    assert (aside / "data").is_symlink()
