@@ -103,21 +103,25 @@ def recover(folder: Path, *, is_wanted: bool = False) -> str | None:
 
 def mark_as_first(folder: Path, *, is_in_place: bool) -> None:
     """`is_in_place` says that the framework is about to write its files into the folder itself."""
-    mark = {"earlier": os.listdir(folder)} if is_in_place else {}
+    mark = {"earlier": os.listdir(folder), "is_in_place": is_in_place}
     (folder / FIRST).write_text(json.dumps(mark))
 
 
 def remove_frameworks_files(folder: Path) -> None:
     """Delete what the framework has written in a first save that has not ended."""
-    earlier = read_json(folder / FIRST).get("earlier")
+    mark, is_new = read_json(folder / FIRST), (folder / NEW).exists()
     for name in os.listdir(folder):
-        is_frameworks = is_state(name) or name in _OTHER_NAMES
-        if RANDOM_STATES.fullmatch(name) or (
-            is_frameworks and earlier is not None and name not in earlier
-        ):
+        was_added = "earlier" in mark and name not in mark["earlier"]
+        if RANDOM_STATES.fullmatch(name):
+            # In a new folder, another rank may have written its own before the mark was made.
+            is_frameworks = was_added or is_new
+        else:
+            is_state_file = is_state(name) or name in _OTHER_NAMES
+            is_frameworks = was_added and is_state_file and mark["is_in_place"]
+        if is_frameworks:
             (folder / name).unlink(missing_ok=True)
-    if earlier is not None:  # whatever gets such a name from now on is the user's
-        mark_as_first(folder, is_in_place=False)
+    if mark:  # whatever gets such a name from now on is the user's
+        (folder / FIRST).write_text("{}")
 
 
 def _holds_only_marks(folder: Path) -> bool:

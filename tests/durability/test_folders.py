@@ -209,3 +209,21 @@ def test_a_hooks_link_to_a_folder_outlives_an_unfinished_save(tmp_path):
     recovery.recover(tmp_path / "out", is_wanted=True)
     (aside,) = tmp_path.iterdir()
     assert (aside / "data").is_symlink()
+
+
+@pytest.mark.parametrize("in_place", ["nothing", "hooks", "all"])
+def test_the_users_files_with_the_names_of_random_states_outlive_a_failed_save(tmp_path, in_place):
+    write(tmp_path, 7, ["rng_state.pth", "random_states_3.pkl"])
+    with (
+        contextlib.suppress(KeyError),
+        saving.saving_weights(tmp_path, saving.Saver(0, "", 1), in_place),
+    ):
+        write(tmp_path, 1, ["rng_state_1.pth"])
+        raise KeyError
+    write(tmp_path, 7, ["rng_state_2.pth"])
+    recovery.recover(tmp_path)
+    assert manifest.files_in(tmp_path) == [
+        "random_states_3.pkl",
+        "rng_state.pth",
+        "rng_state_2.pth",
+    ]
