@@ -93,7 +93,7 @@ class RTXConfig(Settings):
 
     def to_dict(self) -> dict[str, Any]:
         """Return every field, in plain nested dictionaries."""
-        return self.model_dump(exclude=None if self.ring.bucket_mb else {"ring": {"bucket_mb"}})
+        return self.model_dump()
 
 
 ConfigSource: TypeAlias = RTXConfig | Mapping[str, Any] | str | os.PathLike[str] | None

@@ -53,7 +53,7 @@ class RingConfig(Settings):
     timeout: Annotated[Positive, Field(le=_YEAR_SECONDS)] = 1800.0
     """Seconds to wait for a peer. If it is not set, a timeout given to the framework applies."""
     bucket_mb: Megabytes | None = None
-    """The size of a bucket of gradients, in MiB. Null chooses, and is left out of files."""
+    """The size of a bucket of gradients, in MiB. Null chooses."""
 
 
 class AmpConfig(Settings):

@@ -23,7 +23,7 @@ from lightning_rtx._params.comm_scheduler import CommScheduler
 from lightning_rtx._params.layout import ShardingLayout
 from lightning_rtx._params.shard import ShardGroup
 from lightning_rtx._params.shard_reducer import ShardReducer
-from lightning_rtx._params.sharded_tensor import ShardedTensor, offering_full_tensor
+from lightning_rtx._params.sharded_tensor import ShardedTensor
 from lightning_rtx._params.unsharding import Unsharder
 
 _HOOK_SEES_PART = (
@@ -69,7 +69,6 @@ class ShardedModels:
         self._will_end = self._is_empty = False
         self._sharing_buffers: list[nn.Module] = []
         self._hooks = ExitStack()
-        self._hooks.enter_context(offering_full_tensor())
 
     def add(
         self, model: nn.Module, number: int, buckets_mb: Sequence[float], *, shares_buffers: bool

@@ -5,8 +5,7 @@ An elementwise edit runs on this rank's rows, and a norm needs one number from e
 operation gathers the tensor first, for which all ranks must come to it.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -103,10 +102,6 @@ class ShardedTensor(Tensor):
     def _local_tensor(self) -> Tensor:
         return shard_of(self).rows
 
-    def to_local(self) -> Tensor:
-        """This rank's rows."""
-        return shard_of(self).rows
-
     def full_tensor(self) -> Tensor:
         """A copy of the whole tensor, through which gradients flow. All ranks call this."""
         return self.clone()
@@ -154,6 +149,10 @@ class _Exposing(Tensor):
     """Notes the use of `data`, since an edit through it leaves no other trace."""
 
     __torch_function__ = nn.Parameter.__torch_function__
+
+    def full_tensor(self) -> Tensor:
+        """Return a copy, so that a module's forward can treat its weights as it does outside."""
+        return self.clone()
 
     @property
     def data(self) -> Tensor:
@@ -392,22 +391,3 @@ def _shares_memory(first: Tensor, second: Tensor) -> bool:
     if first.layout != torch.strided or not first.numel():
         return False
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
-
-
-_offers: list[object] = []
-
-
-@contextlib.contextmanager
-def offering_full_tensor() -> Iterator[None]:
-    """Let ordinary tensors answer `full_tensor()` too, during a run in stage 2 or 3.
-
-    Scripts call it on weights and norms, which are whole here and `DTensor`s in version 0.2.
-    """
-    _offers.append(token := object())
-    Tensor.full_tensor = Tensor.clone  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        _offers.remove(token)
-        if not _offers:
-            del Tensor.full_tensor  # type: ignore[attr-defined]

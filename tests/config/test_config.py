@@ -17,6 +17,7 @@ def test_the_ring_defaults():
         "streams": 2,
         "error_feedback": False,
         "timeout": 1800,
+        "bucket_mb": None,
     }
 
 

@@ -4,10 +4,12 @@ import gc
 
 import torch
 
+from lightning_rtx._compat.autograd import local_shard
+
 
 def storages(tensors):
     """The size of each distinct storage. A sharded tensor counts by its rows."""
-    local = (each.to_local() if hasattr(type(each), "to_local") else each for each in tensors)
+    local = map(local_shard, tensors)
     found = (each.untyped_storage() for each in local if each.layout == torch.strided)
     return {each.data_ptr(): each.nbytes() for each in found if each.device.type != "meta"}
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lightning_rtx._compat.autograd import local_shard
 from tests.compare import assert_same_on_all_ranks, bits, gathered
 
 
@@ -95,6 +96,6 @@ def comparing_replicas(job):
         assert all(theirs == first for theirs in others), "the ranks used different weights"
         used.clear()
         held = [each for p in net.parameters() for each in (p, p.grad) if each is not None]
-        assert_same_on_all_ranks([each for each in held if not hasattr(each, "to_local")])
+        assert_same_on_all_ranks([each for each in held if local_shard(each) is each])
 
     return replace(job, loss=loss, watch=watch)

@@ -4,7 +4,6 @@ python -m tests.release.freeze
 """
 
 import copy
-import json
 import os
 import pickle
 import signal
@@ -20,7 +19,7 @@ from torch.utils.data import DataLoader
 
 import lightning_rtx as rtx
 from tests.compare import noise
-from tests.release import jobs, surface
+from tests.release import jobs
 
 SETTINGS = {
     "ring": {"compression": "int4", "error_feedback": True, "bucket_mb": 2},
@@ -84,10 +83,8 @@ def write_checkpoints(rank, folder, scratch):
     for name, job in jobs.JOBS.items():
         Path(name).mkdir(exist_ok=True)
         weights[name] = job.run(Path(name), scratch, resumes=False).weights
-    described = surface.describe(scratch)
     if rank == 0:
         torch.save({name: weights[name] for name in jobs.LOSSY_JOBS}, "final_weights.pt")
-        Path("surface.json").write_text(_json(described) + "\n")
 
 
 def write_half_committed(rank, folder, scratch):
@@ -104,15 +101,6 @@ def write_half_committed(rank, folder, scratch):
 
     with mock.patch.object(Path, "replace", replace_and_die):
         jobs.HALF_COMMITTED.run(target, scratch, resumes=False)
-
-
-def _json(value, depth=0):
-    """Indented JSON in which a signature, or anything short, takes one line."""
-    line = json.dumps(value)
-    if not isinstance(value, dict) or len(line) < 80 or "signature" in value:
-        return line
-    items = (f"{' ' * depth} {json.dumps(k)}: {_json(v, depth + 1)}" for k, v in value.items())
-    return "{\n" + ",\n".join(items) + f"\n{' ' * depth}}}"
 
 
 def write_pickles(rank, folder):

@@ -22,7 +22,7 @@ from tests.harness import (
     sharded,
 )
 from tests.harness.frameworks import as_loader
-from tests.harness.models import WIDTH, WORDS, Net, plain_loss
+from tests.harness.models import Net, plain_loss
 
 OVERLAPPED = {"enable_overlap": True, "param_comm_stream_num": 3}
 
@@ -47,18 +47,6 @@ def test_edits_within_a_step_and_to_one_ranks_rows_count(device, rank, stage, fi
     fit(device, found, sharded(stage, **fields), rank, accumulate_grad_batches=2)
     fit(device, expected, sharded(0), rank, accumulate_grad_batches=2)
     assert_close(found.state_dict(), expected.state_dict(), 1e-4)
-
-
-@pytest.mark.ranks(2)
-def test_full_tensor_works_in_every_run_of_a_process(device):
-    def watch(net, _):
-        assert net.head.weight.grad.full_tensor().shape == (WORDS, WIDTH)
-        norms.append(nn.utils.clip_grad_norm_(net.parameters(), 9).full_tensor().item())
-
-    norms = []
-    for _ in range(2):
-        core(Job(watch=watch, steps=range(1)), sharded(3), device)
-    assert norms[0] == norms[1]
 
 
 @pytest.mark.ranks(2)

@@ -13,9 +13,10 @@ from torch import nn
 
 import lightning_rtx as rtx
 from lightning_rtx._comm import Communicator
+from lightning_rtx._compat.autograd import local_shard
 from lightning_rtx._params.comm_scheduler import CommScheduler
 from lightning_rtx._params.shard import ShardGroup
-from lightning_rtx._params.sharded_tensor import ShardedTensor, _offers
+from lightning_rtx._params.sharded_tensor import ShardedTensor
 from tests.compare import gathered, noise
 from tests.harness import (
     Job,
@@ -82,7 +83,7 @@ def test_an_operation_on_a_sharded_tensor_is_that_of_the_whole(device):
         tensor = ShardedTensor.of(group.cut(whole := noise(0, 5, 4).to(device)))
         torch.testing.assert_close(operation(tensor), operation(whole), allow_subclasses=True)
         torch.testing.assert_close(tensor.full_tensor(), whole)
-        assert len(tensor.to_local()) < 3
+        assert len(local_shard(tensor)) < 3
 
 
 class Ordinary(loops.Module):
@@ -133,15 +134,13 @@ def test_hooks_clipping_edits_and_an_average_by_hand_act_as_without_sharding(
 def test_a_loss_of_full_tensor_has_its_gradient_averaged(device, stage):
     def loss(net, tokens, step, rank):
         weight = next(m for m in net.modules() if isinstance(m, nn.Linear)).weight
+        assert not hasattr(torch.Tensor, "full_tensor")
         whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
         return plain_loss(net, tokens, step, rank) + (rank + 1) * whole.sin().mean()
 
-    earlier = set(_offers)  # of other tests' loops, which need not say that they have ended
     assert_close(
         core(Job(loss=loss), sharded(stage), device).weights, one_process(Job(loss=loss)), 1e-4
     )
-    assert earlier.issuperset(_offers)
-    assert hasattr(torch.Tensor, "full_tensor") == bool(_offers)
 
 
 @pytest.mark.ranks(2)

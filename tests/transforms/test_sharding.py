@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_rtx as rtx
 from lightning_rtx._comm import RingEngine
+from lightning_rtx._compat.autograd import local_shard
 from lightning_rtx._params.partition import greedy_even, use_order
 from lightning_rtx._params.shard_reducer import ShardReducer
 from tests.compare import bits, error, gathered
@@ -44,16 +45,12 @@ TRANSFERS = {
 }
 
 
-def local(tensor):
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 @pytest.mark.ranks(2)
 @matrix("stage", [1, 2, 3], each_front_end=[0, 2])
 def test_a_stage_follows_one_process_and_holds_its_share(device, run, stage):
     def watch(net, optimizer):
         moments = sum(each["exp_avg"].numel() for each in optimizer.state.values())
-        held = [(local(p).numel(), local(p.grad).numel()) for p in net.parameters()]
+        held = [(local_shard(p).numel(), local_shard(p.grad).numel()) for p in net.parameters()]
         total = sum(p.numel() for p in net.parameters())
         shares.append([count / total for count in (moments, *map(sum, zip(*held, strict=True)))])
 
@@ -123,8 +120,8 @@ def test_the_hierarchy_sends_less_between_machines_and_keeps_replicas_identical(
 @pytest.mark.usefixtures("movable_ranks")
 def test_two_replica_groups_stay_bit_identical_under_int8(device, stage, is_tiered):
     def watch(net, optimizer):
-        moments = [local(each["momentum_buffer"]) for each in optimizer.state.values()]
-        steps.append(gathered(bits([*map(local, net.parameters()), *moments])))
+        moments = [local_shard(each["momentum_buffer"]) for each in optimizer.state.values()]
+        steps.append(gathered(bits([*map(local_shard, net.parameters()), *moments])))
 
     steps, job = [], Job(optimizer=SGD, clip=0.05, watch=watch)
     sharding = {"enable": True, "stage": stage, "degree": 2, "enable_hierarchical_comm": is_tiered}
@@ -276,7 +273,7 @@ def test_validation_edits_frozen_layers_and_a_second_fit(device, stage):
 
         def on_validation_end(self):
             for parameter in self.parameters():
-                local(parameter).data.mul_(0.9)
+                local_shard(parameter).data.mul_(0.9)
 
     def make():
         net = Net()
