@@ -10,21 +10,22 @@ from benchmarks.harness import show, take_turns
 from lightning_rtx._session.replicas import EVERY_STEPS
 
 
-def monitor_seconds():
-    threads = (each for each in threading.enumerate() if each.name in ("rtx-store", "rtx-watch"))
+def thread_seconds():
+    threads = (each for each in threading.enumerate() if each.name in ("rtx-health", "rtx-helper"))
     return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads)
 
 
 def run(options):
     training = workload.Training(partial(rtx.RTXStrategy, {}), options)
     training()
-    check = training.trainer.strategy._session._check_replicas
-    started, used = time.perf_counter(), monitor_seconds()
+    replicas = training.trainer.strategy._session._steps.extensions.by_name()["replicas"]
+    check = partial(replicas.compare, has_loaded=False)
+    started, used = time.perf_counter(), thread_seconds()
     times = take_turns({"step": training, "check": check}, options)
-    busy = (monitor_seconds() - used) / (time.perf_counter() - started)
+    busy = (thread_seconds() - used) / (time.perf_counter() - started)
     training.finish()
     rows = [
         ("Comparing the replicas", 100 * times["check"] / EVERY_STEPS / times["step"]),
-        ("The monitor's threads", 100 * busy),
+        ("The heartbeat and the helper threads", 100 * busy),
     ]
     show("Checks", ["", "% of a step's time"], rows)

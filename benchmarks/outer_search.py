@@ -17,7 +17,7 @@ from lightning_rtx._comm import tiling
 from lightning_rtx._comm.codecs import kernels_for
 from lightning_rtx._comm.codecs.formats import CODECS
 from lightning_rtx._comm.codecs.wire import Message, Mix, Op
-from lightning_rtx._params.turns import deal
+from lightning_rtx._local_steps.fragments import deal
 
 CPU, EVERY, OVERLAP = torch.device("cpu"), 30, 2
 

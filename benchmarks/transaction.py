@@ -47,7 +47,7 @@ def updates(options):
     def update(scaler, clip):
         scaler.scale(parameters[0].flatten()[0].detach())
         if clip and isinstance(scaler, rtx.LossScaler):  # as the front ends clip
-            scaler._session.clip([optimizer], clip, in_step=True)
+            scaler._session.clip([optimizer], clip, in_step=True, is_observed=False)
         elif clip:
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(parameters, clip)

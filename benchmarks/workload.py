@@ -64,8 +64,8 @@ class Training(L.Callback):
     def __call__(self):
         for _ in range(self.steps):
             self._fit.switch()
-        if session := getattr(self.trainer.strategy, "_session", None):
-            session.models.store.wait()  # or weights would travel in another contender's time
+        if session := getattr(self.trainer.strategy, "_latest_session", None):
+            session._models.store.wait()  # or weights would travel in another contender's time
 
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step >= self.warm_up and trainer.global_step != self._step:

@@ -5,7 +5,8 @@ It imports neither torch nor a training framework until a name that needs one is
 
 import typing as _typing
 
-from lightning_rtx import _lazy, _legacy, _registry
+from lightning_rtx._compat import lazy_imports as _lazy_imports
+from lightning_rtx._compat import old_pickles as _old_pickles
 from lightning_rtx._errors import (
     ConfigError,
     DivergenceError,
@@ -15,12 +16,14 @@ from lightning_rtx._errors import (
     RingError,
     RTXError,
 )
+from lightning_rtx._frontends import registry as _registry
 
 if _typing.TYPE_CHECKING:
     from lightning_rtx._config import RTXConfig
     from lightning_rtx._data.deepspeed import compute_elastic_config
     from lightning_rtx._data.planner import BatchPlan
-    from lightning_rtx._frontends.ddp import LossScaler, Ring
+    from lightning_rtx._frontends.loss_scaler import LossScaler
+    from lightning_rtx._frontends.ring import Ring
     from lightning_rtx._frontends.trainer import RTXPrecision, RTXStrategy
     from lightning_rtx._frontends.trainer.elasticity import ElasticityCallback
     from lightning_rtx._transforms.casts import amp_guard
@@ -47,16 +50,16 @@ __all__ = [
     "export_quantized",
 ]
 
-__getattr__, __dir__ = _lazy.lazy_names(
+__getattr__, __dir__ = _lazy_imports.lazy_names(
     __name__,
     {
         "BatchPlan": "_data.planner",
         "ElasticityCallback": "_frontends.trainer.elasticity",
-        "LossScaler": "_frontends.ddp",
+        "LossScaler": "_frontends.loss_scaler",
         "RTXConfig": "_config",
         "RTXPrecision": "_frontends.trainer",
         "RTXStrategy": "_frontends.trainer",
-        "Ring": "_frontends.ddp",
+        "Ring": "_frontends.ring",
         "amp_guard": "_transforms.casts",
         "compute_elastic_config": "_data.deepspeed",
         "export_quantized": "_transforms.qat",
@@ -67,5 +70,5 @@ __getattr__, __dir__ = _lazy.lazy_names(
     },
 )
 
-_legacy.install()
+_old_pickles.install()
 _registry.install()

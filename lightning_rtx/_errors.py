@@ -1,4 +1,6 @@
-"""The errors that the package raises."""
+"""The errors that the package raises, and the warnings that it gives once."""
+
+import warnings
 
 
 class RTXError(Exception):
@@ -50,3 +52,24 @@ class AgreedError(Exception):
 
 AGREED_ERRORS = AgreedRingError | UnfinishedSaveError | DivergenceError | AgreedError
 """Every rank raises these, at the same point."""
+
+
+class WarnOnce:
+    """Gives each warning once in a run. Python's own filter forgets them whenever it is changed."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def has_given(self, message: str) -> bool:
+        return message in self._given
+
+    def __call__(self, message: str, *values: object) -> None:
+        """`values` fill the message's placeholders, and do not make it a new one."""
+        if message not in self._given:
+            self._given.add(message)
+            warnings.warn(message.format(*values) if values else message, stacklevel=1)
+
+
+def plural(noun: str, count: int) -> str:
+    """Return the noun as a message needs it for so many."""
+    return noun if count == 1 else f"{noun}s"

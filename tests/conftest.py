@@ -13,7 +13,6 @@ to the workers of pytest-xdist starts at once.
 import gc
 import multiprocessing
 import os
-import re
 
 import pytest
 
@@ -105,14 +104,16 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    """In an older environment, a test is skipped if its feature is refused with a version."""
+def pytest_runtest_call(item):
+    """In the oldest environment, a listed test is skipped if a version is why it is refused."""
     try:
         return (yield)
     except Exception as error:
-        refusal = re.search(r"needs \w+ [\d.]+ or later(?=, and this is)", str(error))
-        if refusal and os.environ.get("RTX_TESTS_OLDEST"):
-            pytest.skip(refusal[0])
+        if os.environ.get("RTX_TESTS_OLDEST"):
+            from tests.versions import is_expected_refusal
+
+            if is_expected_refusal(item.nodeid, error):
+                pytest.skip("its feature needs a later version")
         raise
 
 

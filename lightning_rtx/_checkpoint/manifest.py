@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from lightning_rtx._durable import DRAFT_SUFFIX, check_format
+from lightning_rtx._config.storage import DRAFT_SUFFIX, check_format
 
 MANIFEST, STATE = "lightning_rtx.manifest.json", "lightning_rtx.pt"
 FIRST_MANIFEST = "lightning_rtx.json"
@@ -46,7 +46,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def manifest_of(folder: Path) -> dict[str, Any]:
     """The save's name and its files' fingerprints. A stock checkpoint has none."""
     for name in (MANIFEST, FIRST_MANIFEST):
-        if (manifest := read_json(folder / name)).keys() >= {"format", "save", "files"}:
+        manifest = read_json(folder / name)
+        if manifest.keys() >= {"format", "save", "files"}:
             check_format(f"The checkpoint {folder}", manifest["format"])
             return manifest
     return {}

@@ -13,7 +13,7 @@ import torch
 
 from lightning_rtx._checkpoint import manifest, recovery
 from lightning_rtx._comm import Communicator
-from lightning_rtx._durable import Draft, remove_abandoned_drafts
+from lightning_rtx._config.storage import Draft, remove_abandoned_drafts
 from lightning_rtx._errors import AgreedRingError
 
 PIECE_BYTES = 1 << 25
@@ -30,7 +30,7 @@ class _Copy(NamedTuple):
     """The fingerprints of the files that every rank loads."""
 
     @classmethod
-    def at(cls, path: Path | None) -> "_Copy | None":
+    def on_disk(cls, path: Path | None) -> "_Copy | None":
         if path is None or not os.path.exists(path):
             return None
         if not path.is_dir():
@@ -58,13 +58,13 @@ def checkpoint_of_rank_zero(
     if comm.size == 1:
         yield path
         return
-    mine = _Copy.at(path)
+    mine = _Copy.on_disk(path)
     first = comm.broadcast_object(mine, 0)
     if first is None:
         _check_nobody_has_one(comm, mine)
         yield path
         return
-    mine = mine or _Copy.at(first.path)
+    mine = mine or _Copy.on_disk(first.path)
     is_wanted = mine is None or not mine.files.keys() >= first.files.keys()
     is_stale = mine is not None and not is_wanted and not mine.is_same_save(first)
     if mine and is_stale and (mine.path == first.path or is_latest):
@@ -79,10 +79,10 @@ def checkpoint_of_rank_zero(
         return
     with contextlib.ExitStack() as stack:
         errors, draft, target = _Errors(comm), None, None
-        with errors.held():
+        with errors.deferred():
             sizes = _sizes(first.path) if comm.rank == 0 else {}
         run, sizes = comm.broadcast_object((os.urandom(8).hex(), {} if errors.first else sizes), 0)
-        with errors.held():
+        with errors.deferred():
             if is_wanted:  # the ranks of one machine share one copy
                 key = f"{run}-{zlib.crc32(f'{path and path.absolute()}'.encode())}"
                 draft = Draft(Path(tempfile.gettempdir()), first.path.name, key)
@@ -90,7 +90,7 @@ def checkpoint_of_rank_zero(
                 target = draft.path if draft.claim() else None
         for name, size in sizes.items():
             _broadcast_file(comm, first.path / name, size, target and target / name, errors)
-        with errors.held():
+        with errors.deferred():
             if target and not is_stale and first.path.is_dir():
                 _link_own_files(first.path, target)
         errors.raise_on_all(first.path)
@@ -139,7 +139,7 @@ class _Errors:
         self._comm, self.first = comm, ""
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def deferred(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -159,15 +159,16 @@ def _broadcast_file(
     buffer = torch.empty(min(size, PIECE_BYTES), dtype=torch.uint8, device="cpu")
     for start in range(0, size or 1, PIECE_BYTES):
         piece = buffer[: size - start]
-        with errors.held():
+        with errors.deferred():
             if comm.rank == 0:
                 with source.open("rb") as reader:
                     reader.seek(start)
                     reader.readinto(piece.numpy().data)
         if size:
-            comm.broadcast(sent := piece.to(comm.comm_device()))
+            sent = piece.to(comm.comm_device())
+            comm.broadcast(sent)
             piece = sent.cpu() if target else piece
-        with errors.held():
+        with errors.deferred():
             if target and not errors.first:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with target.open("ab") as writer:

@@ -22,7 +22,7 @@ from lightning_rtx._checkpoint.manifest import (
     manifest_of,
     read_json,
 )
-from lightning_rtx._durable import has_living_draft, remove_abandoned_drafts, sync
+from lightning_rtx._config.storage import has_living_draft, remove_abandoned_drafts, sync
 
 COMMIT, _REPLACED = ".rtx-commit", ".rtx-replaced"
 NEW, FIRST = ".rtx-new", ".rtx-first"
@@ -35,7 +35,8 @@ _log = logging.getLogger("lightning_rtx")
 
 def finish_commit(folder: Path) -> None:
     """Move the files of a committed save into their places. It may be cut short and repeated."""
-    if not (pending := folder / COMMIT).exists():
+    pending = folder / COMMIT
+    if not pending.exists():
         return
     manifests = [name for name in (MANIFEST, FIRST_MANIFEST) if (pending / name).exists()]
     names = [name for name in files_in(pending) if name not in manifests]
@@ -172,7 +173,9 @@ def recover_journalled() -> None:
             contextlib.suppress(OSError, NotImplementedError),  # as while that save is under way
             FileLock(note.with_suffix(".lock"), timeout=0),
         ):
-            if (path := note.read_bytes()) and (said := recover(Path(os.fsdecode(path)))):
+            path = os.fsdecode(note.read_bytes())
+            said = recover(Path(path)) if path else None
+            if said:
                 _log.warning("lightning-rtx: %s", said)
             _forget(note)
 

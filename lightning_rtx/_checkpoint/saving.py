@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Literal
 
 from lightning_rtx._checkpoint import manifest, recovery, undo
-from lightning_rtx._durable import FORMAT, Draft, sync
+from lightning_rtx._config.storage import FORMAT, Draft, sync
 from lightning_rtx._errors import RTXError, SaveError
 
 _DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO
@@ -37,7 +37,7 @@ class Saver:
     """The steps that the ranks of this run have taken together."""
 
     @property
-    def save(self) -> str | None:
+    def save_name(self) -> str | None:
         return self.run and f"{self.run}-{self.step}"
 
 
@@ -69,7 +69,7 @@ class FolderSave:
         files = {name: manifest.fingerprint(folder / name) for name in written} | files
         content = {
             "format": FORMAT,
-            "save": self._saver.save,
+            "save": self._saver.save_name,
             "commit": os.urandom(8).hex(),
             "files": {name: value for name, value in files.items() if not _is_of_a_rank(name)},
             "in_place": [name for name in in_place if not _is_of_a_rank(name)],
@@ -123,9 +123,8 @@ def saving_weights(
                 elif is_over_another and writes_in_place:
                     undo.keep_copies(folder, saver.rank, _may_be_overwritten(folder))
                 with naming_a_full_disk(folder, draft.path):  # while the draft still fills it
-                    yield (
-                        save := FolderSave(folder, saver, draft, writes_in_place=writes_in_place)
-                    )
+                    save = FolderSave(folder, saver, draft, writes_in_place=writes_in_place)
+                    yield (save)
                     if not save.is_committed:
                         save.commit()
             except BaseException:
@@ -159,10 +158,11 @@ def saving_own_files(
     folder: Path, saver: Saver, names: Sequence[str], *, has_hooks: bool
 ) -> Iterator[None]:
     """The part of any other rank. It writes in place: the files `names`, and its hooks' files."""
-    _make(folder := folder.resolve())
+    folder = folder.resolve()
+    _make(folder)
     record = folder / f".rtx-files-{saver.rank}.json"
     before = _stats(folder) if has_hooks else {}
-    if saver.save and manifest.manifest_of(folder).get("save") not in (None, saver.save):
+    if saver.save_name and manifest.manifest_of(folder).get("save") not in (None, saver.save_name):
         # The record may also list a file that another rank was writing at that time.
         stats = manifest.read_json(record) if has_hooks else {}
 
@@ -179,16 +179,18 @@ def saving_own_files(
         own_stats.pop(manifest.MANIFEST, None)
         if own_stats:
             record.write_text(json.dumps(own_stats), encoding="utf-8")
-    if found := manifest.manifest_of(folder):
+    found = manifest.manifest_of(folder)
+    if found:
         (folder / recovery.NEW).unlink(missing_ok=True)
-        if found["save"] == saver.save:
+        if found["save"] == saver.save_name:
             undo.discard(folder, saver.rank)
 
 
 @contextlib.contextmanager
 def appearing_whole(folder: Path, rank: int) -> Iterator[Path]:
     """Give a place to write files which then move into the folder, whose save may be committed."""
-    (own := folder / f".rtx-rank-{rank}").mkdir(parents=True, exist_ok=True)
+    own = folder / f".rtx-rank-{rank}"
+    own.mkdir(parents=True, exist_ok=True)
     try:
         yield own
         for path in list(own.iterdir()):

@@ -16,7 +16,7 @@ from lightning_rtx._checkpoint.manifest import (
     manifest_of,
     read_json,
 )
-from lightning_rtx._durable import replacing, sync
+from lightning_rtx._config.storage import replacing, sync
 
 _PREFIX, _ABOUT, _FILES = ".rtx-undo-", "about.json", "files"
 UNFINISHED = ".rtx-unfinished"
@@ -37,7 +37,8 @@ def keep_copies(
     base = _identity(folder)
     if present := [name for name in names if (folder / name).is_file()]:
         for name in present:
-            (copy := own / _FILES / name).parent.mkdir(parents=True, exist_ok=True)
+            copy = own / _FILES / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(folder / name, copy)
             if is_intact(name):
                 sync(copy)
@@ -49,7 +50,8 @@ def keep_copies(
 def move_everything(folder: Path, rank: int) -> None:
     """Empty the folder, so that `restore` can fill it again."""
     discard(folder)
-    (kept := folder / f"{_PREFIX}{rank}" / _FILES).mkdir(parents=True, exist_ok=True)
+    kept = folder / f"{_PREFIX}{rank}" / _FILES
+    kept.mkdir(parents=True, exist_ok=True)
     _describe(kept.parent, _identity(folder), is_moved=True)
     for entry in [each for each in folder.iterdir() if ".rtx-" not in each.name]:
         entry.rename(kept / entry.name)

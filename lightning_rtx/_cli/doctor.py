@@ -165,8 +165,10 @@ def _print(report: dict[str, Any]) -> None:
             typer.echo(f"  peer-to-peer {pair}: {'yes' if allowed else 'no'}")
         if machine["shared_memory_mib"] is not None:
             typer.echo(f"  shared memory: {machine['shared_memory_mib']:,.0f} MiB free")
-    if (link := report["link"]) and not link["damaged_ranks"]:
-        for rank, speed in enumerate(speeds := link["gigaflops"]):
+    link = report["link"]
+    if link and not link["damaged_ranks"]:
+        speeds = link["gigaflops"]
+        for rank, speed in enumerate(speeds):
             typer.echo(f"Rank {rank}: {speed:,.0f} GFLOP/s, {speed / max(speeds):.0%} of the best")
         typer.echo(
             f"Link: {report['world_size']} ranks over {report['backend']}, transfers intact, "

@@ -1,10 +1,10 @@
 """Measure the link, on local ranks or on torchrun's, within a time limit."""
 
+import concurrent.futures
 import os
 import statistics
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,10 +16,11 @@ import torch
 import torch.distributed as dist
 
 from lightning_rtx._comm.communicator import Communicator
+from lightning_rtx._comm.helper_thread import HelperThread
 from lightning_rtx._comm.timeouts import duration
 from lightning_rtx._config import RingConfig
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._frontends.ddp import Ring
+from lightning_rtx._frontends.ring import Ring
 from lightning_rtx.testing._spawn import RankError, RankPool, RankTimeoutError, pack
 
 Say = Callable[[str], None]
@@ -49,7 +50,7 @@ class Setup:
         if device == "cuda" and not cards:
             raise ConfigError("--device cuda is not allowed: torch sees no card.")
         if not dist.is_torchelastic_launched():
-            return cls(device, backend, ranks or max(2, cards * (device == "cuda")))
+            return cls(device, backend, ranks or (max(2, cards) if device == "cuda" else 2))
         launched = int(os.environ["WORLD_SIZE"])
         if launched < 2 or ranks not in (None, launched):
             raise ConfigError(
@@ -121,29 +122,22 @@ def _locally(setup: Setup, limit: float, args: tuple[Any, ...]) -> Any:
 
 
 def _under_torchrun(setup: Setup, limit: float, args: tuple[Any, ...]) -> Any:
-    results: list[Any] = []
+    def work() -> Any:
+        if setup.device == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        # Longer than our own limit, since NCCL's watchdog would end the process without a word.
+        dist.init_process_group(setup.backend, timeout=duration(2 * limit))
+        result = _serve(dist.get_rank(), *args)
+        dist.barrier()
+        dist.destroy_process_group()
+        return result
 
-    def work() -> None:
-        try:
-            if setup.device == "cuda":
-                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-            # Longer than our own limit, since NCCL's watchdog would end the process without a word.
-            dist.init_process_group(setup.backend, timeout=duration(2 * limit))
-            result = _serve(dist.get_rank(), *args)
-            dist.barrier()
-            dist.destroy_process_group()
-        except Exception as error:  # a finding, which the caller reports
-            result = RankError(f"{type(error).__name__}: {error}")
-        results.append(result)
-
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
-    thread.join(limit)
-    if not results:
+    outcome = HelperThread().submit(work)
+    if concurrent.futures.wait([outcome], limit).not_done:
         raise RankTimeoutError
-    if isinstance(results[0], RankError):
-        raise results[0]
-    return results[0]
+    if error := outcome.exception():  # a finding, which the caller reports
+        raise RankError(f"{type(error).__name__}: {error}")
+    return outcome.result()
 
 
 def _last_lines(tracebacks: str) -> str:
@@ -194,12 +188,14 @@ def all_reduces(
     values = torch.randn(rows, _WIDTH, generator=generator).to(device)
     mean = values / dist.get_world_size()
     say(f"timing {dist.get_backend()}'s own all-reduce")
-    (backends := Communicator.of().all_reduce)(mean)
+    backends = Communicator.of().all_reduce
+    backends(mean)
     times = {BACKEND: seconds(partial(backends, torch.zeros_like(values)), device, repeats)}
     errors = {BACKEND: 0.0}
 
     def try_out(way: str, average: Callable[[torch.Tensor], object]) -> None:
-        average(data := values.clone())
+        data = values.clone()
+        average(data)
         errors[way] = float((data - mean).norm() / mean.norm())
         times[way] = seconds(partial(average, data), device, repeats)
 
@@ -224,7 +220,8 @@ def all_reduces(
 
 def mean_in_bf16(values: torch.Tensor) -> None:
     """Do to a tensor what torch's `bf16_compress_hook` does to a bucket."""
-    Communicator.of().all_reduce(halves := values.bfloat16().div_(dist.get_world_size()))
+    halves = values.bfloat16().div_(dist.get_world_size())
+    Communicator.of().all_reduce(halves)
     values.copy_(halves)
 
 

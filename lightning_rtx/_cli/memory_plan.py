@@ -40,8 +40,8 @@ class Choice:
     def _for_the_step(self, cards: int) -> float:
         """Count a rank's two moments, its masters, and its copy of the weights as last sent."""
         has_differences = self.stage in (1, 2) and self.param_compression != "none"
-        masters = 4 * (self.level == "o2" or has_differences)
-        last_sent = _WEIGHT_BYTES[self.level] * has_differences
+        masters = 4 if self.level == "o2" or has_differences else 0
+        last_sent = _WEIGHT_BYTES[self.level] if has_differences else 0
         return (8 + masters + last_sent) / (cards if self.stage else 1)
 
     @property
@@ -91,9 +91,10 @@ def show(parameters: float | None, cards: int | None, memory: float | None, as_j
     typer.echo(f"Training all {parameters:g} parameters with Adam, from the fastest choice:")
     table = Table("level", "stage", "param_compression", "offload", "card GiB", "host GiB", "fits")
     for each, (card, host) in needs.items():
-        names = each.level, str(each.stage or ""), each.param_compression * bool(each.stage)
+        names = each.level, str(each.stage or ""), each.param_compression if each.stage else ""
         fits = "yes" if each in fitting else "no"
-        table.add_row(*names, "yes" * each.offload, f"{card:.1f}", f"{host:.1f}", fits)
+        offloads = "yes" if each.offload else ""
+        table.add_row(*names, offloads, f"{card:.1f}", f"{host:.1f}", fits)
     Console().print(table)
     typer.echo(
         "Activations are not counted, nor the half copies of weights that o1 saves with them. A "

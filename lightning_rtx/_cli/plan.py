@@ -17,7 +17,7 @@ from lightning_rtx._config import ElasticityConfig, RTXConfig, resolve_config
 from lightning_rtx._config.deepspeed import BATCH_KEYS, is_deepspeed
 from lightning_rtx._config.root import PATH_VARIABLE, opened
 from lightning_rtx._data.planner import BatchPlan, Planner, micro_batch_text
-from lightning_rtx._errors import ConfigError
+from lightning_rtx._errors import ConfigError, plural
 
 
 def plan(
@@ -118,7 +118,7 @@ def _print_json(plans: list[BatchPlan], min_time: float) -> None:
 
 def _print_table(plans: list[BatchPlan], min_time: float) -> None:
     batch, count = plans[0].global_batch_size, len(plans[0].valid_world_sizes)
-    typer.echo(f"Global batch {batch} fits {count} world size{'s' * (count != 1)}.")
+    typer.echo(f"Global batch {batch} fits {count} {plural('world size', count)}.")
     if min_time:
         typer.echo(f"min_time: a scheduler should leave the job alone for {min_time:g} minutes.")
     table = Table("world size", "micro batch", "accumulation")

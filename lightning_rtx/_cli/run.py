@@ -25,7 +25,7 @@ def run(
         os.environ[PATH_VARIABLE] = os.path.abspath(path)
     name = command[0]
     if (program := shutil.which(name)) is None:
-        hint = f" Did you mean: lightning-rtx run python {name}?" * name.endswith(".py")
+        hint = f" Did you mean: lightning-rtx run python {name}?" if name.endswith(".py") else ""
         typer.echo(f"Error: {name} is not a command that can be run.{hint}", err=True)
         raise typer.Exit(_NOT_EXECUTABLE if os.path.exists(name) else _NOT_FOUND)
     try:

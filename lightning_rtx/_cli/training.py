@@ -56,7 +56,8 @@ class WithBf16Hook(DDPStrategy):
     """Fabric's strategy, with torch's bf16 hook."""
 
     def setup_module(self, module: nn.Module) -> Any:
-        (model := super().setup_module(module)).register_comm_hook(None, _bf16_hook)
+        model = super().setup_module(module)
+        model.register_comm_hook(None, _bf16_hook)
         return model
 
 
@@ -178,5 +179,6 @@ def _resumes_exactly(
         path = Path(comm.broadcast_object(folder, 0), "saved.ckpt")
         training.fabric.save(path, training.state)
         expected = go_on(training)
-        (resumed := _Training(OURS, device, training.size)).fabric.load(path, resumed.state)
+        resumed = _Training(OURS, device, training.size)
+        resumed.fabric.load(path, resumed.state)
         return go_on(resumed) == expected

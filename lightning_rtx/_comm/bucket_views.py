@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_rtx._comm.tensors import as_real
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._compat.autograd import at_end_of_backward, base_of, is_in_backward
-from lightning_rtx._hooks import RunHook
+from lightning_rtx._compat.hooks import RunHook
 
 
 @dataclass
@@ -135,7 +135,8 @@ class BucketViews:
             self._buffers = []
         if not buffer.is_sparse:
             self._buffers.append(buffer)
-        if (bucket := self._buckets.get(buffer)) and bucket.moved is not None:
+        bucket = self._buckets.get(buffer)
+        if bucket and bucket.moved is not None:
             _fetch_unmoved(bucket.storage, buffer, grad_bucket.parameters(), bucket.moved)
         if grad_bucket.is_last():
             self._has_reduced = True

@@ -1,11 +1,12 @@
 """Name this rank's card, wait for it, and work on it from another thread."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
 import torch
+
+from lightning_rtx._comm.helper_thread import HelperThread
 
 
 def with_index(device: torch.device) -> torch.device:
@@ -23,21 +24,12 @@ def wait_for_cards() -> None:
                 torch.cuda.synchronize(index)
 
 
-def start_thread(
-    name: str, device: torch.device, work: Callable[[], None]
-) -> tuple[threading.Thread, Future[None]]:
-    """Run `work` with `device` current, on a thread that the process does not wait for at exit."""
-    outcome: Future[None] = Future()
+def start_on(helper: HelperThread, device: torch.device, work: Callable[[], None]) -> Future[None]:
+    """Run `work` on a helper thread, with `device` current."""
     device = with_index(device)
 
     def run() -> None:
-        try:
-            with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-                work()
-            outcome.set_result(None)
-        except BaseException as error:  # raised again by `outcome.result`
-            outcome.set_exception(error)
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            work()
 
-    thread = threading.Thread(target=run, name=name, daemon=True)
-    thread.start()
-    return thread, outcome
+    return helper.submit(run)

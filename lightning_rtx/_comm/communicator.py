@@ -1,6 +1,5 @@
 """Wrap a process group: its small collectives, and errors that name a lost peer."""
 
-import _thread
 import array
 import contextlib
 import hashlib
@@ -9,26 +8,25 @@ import pickle
 import re
 import socket
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_rtx._comm.activity import MESSAGE, activity
 from lightning_rtx._comm.cards import with_index
-from lightning_rtx._comm.progress import activity
-from lightning_rtx._comm.roll_call import RollCall
+from lightning_rtx._comm.helper_thread import HelperThread
 from lightning_rtx._comm.timeouts import START_SECONDS, duration, timeout_setting
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._compat.modules import broadcast_coalesced
 from lightning_rtx._config import RingConfig
-from lightning_rtx._errors import AgreedRingError, RingError
+from lightning_rtx._errors import AgreedRingError, RingError, plural
 
 # Tags of our own, clear of the small numbers that other users of a shared group pick.
 _GATHER_TAG, _SHUTDOWN_TAG, _UNUSED_TAG = range(0x3FFFFF00, 0x3FFFFF03)
-_SHUTDOWN_SECONDS, _ROLL_CALL_SECONDS = 5.0, 0.5
+_SHUTDOWN_SECONDS = 5.0
 _STAGED_BYTES = 1 << 26
 """The most of a gathered object that passes through a card at once."""
 _COALESCED_BYTES = 1 << 25
@@ -41,8 +39,17 @@ SHARED_MEMORY_REMEDIES = (
     "set NCCL_CUMEM_HOST_ENABLE=0. ring.algorithm: ring connects only neighbours, and needs less."
 )
 
-explainers: dict[Any, None] = {}
-"""The open monitors, in order. The latest that spans a group explains its failures."""
+
+class Explainer(Protocol):
+    """Knows the state of some ranks, and so why a transfer among them has failed."""
+
+    comm: "Communicator"
+
+    def explain(self, suspect: int | None) -> str | None: ...
+
+
+explainers: list[Explainer] = []
+"""The latest that spans a group explains its failures."""
 
 
 class Communicator:
@@ -57,6 +64,8 @@ class Communicator:
     """This rank's device, if it is known. Over NCCL, small messages and objects pass through it."""
     is_aborted = False
     """The end of its group has been asked for, and must not be asked for again."""
+    keeps_helper = False
+    """Whether the helper thread stays between messages, until the communicator's owner ends it."""
     before_collective: Callable[[], None] | None = None
     """Waits for a thread that begins collectives on this group, since all must keep one order."""
 
@@ -75,6 +84,8 @@ class Communicator:
         """The backend's name for each device type."""
         self.hosts: list[str] = []
         self.is_one_machine = False
+        self.helper = HelperThread()
+        """It waits for gloo's transfers, since Ctrl-C cannot interrupt gloo's own wait."""
 
     @staticmethod
     def of(
@@ -121,6 +132,10 @@ class Communicator:
         self.hosts = [each[:_HOST_BYTES].decode(errors="replace").strip() for each in found]
         self.is_one_machine = len({each[_HOST_BYTES:] for each in found}) == 1
 
+    def end_helper(self) -> None:
+        self.keeps_helper = False
+        self.helper.close()
+
     @property
     def has_gloo(self) -> bool:
         return self.backends.get("cpu") == "gloo"
@@ -135,17 +150,22 @@ class Communicator:
         usable = (each for each in (device, self.device) if each and each.type in self.backends)
         return with_index(next(usable, torch.device(next(iter(self.backends)))))
 
-    def _begin(self, *, is_point_to_point: bool = False) -> None:
-        """Count a collective, so that a `StoreBarrier` can tell that this rank has gone on."""
-        activity.collectives[tuple(self.members)] += 1
-        if self.before_collective and not is_point_to_point:
-            self.before_collective()
+    @contextlib.contextmanager
+    def _collective(self, *, is_point_to_point: bool = False) -> Iterator[None]:
+        """Count and label a collective, so that the other ranks can tell where this one is."""
+        activity.count_collective(self.members)
+        with activity.waiting(MESSAGE):
+            if self.before_collective and not is_point_to_point:
+                self.before_collective()
+            yield
 
-    def _begin_objects(self) -> contextlib.AbstractContextManager[Any]:
-        """Begin a collective of objects, which torch sends through the current card."""
-        self._begin()
+    @contextlib.contextmanager
+    def _collective_of_objects(self) -> Iterator[None]:
+        """torch sends objects through the current card."""
         device = self.comm_device()
-        return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        on_card = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        with self._collective(), on_card:
+            yield
 
     # These three run for every message, so they go straight to the group.
     def send(self, tensor: Tensor, rank: int, tag: int) -> dist.Work:
@@ -189,26 +209,17 @@ class Communicator:
             return RingError(
                 f"{cause} A rank must answer within {limit}. The transport said: {error}"
             )
-        named = (
-            f"rank {self.members[each]}" + (f" on {self.hosts[each]}" if self.hosts else "")
-            for each in (self._silent_ranks() if rank is None else [rank])
-        )
-        peers = " or ".join(named) or "another rank"
+        if rank is None:
+            peer = "another rank"
+        elif self.hosts:
+            peer = f"rank {suspect} on {self.hosts[rank]}"
+        else:
+            peer = f"rank {suspect}"
         return RingError(
-            f"Rank {self.members[self.rank]} lost contact with {peers}. "
+            f"Rank {self.members[self.rank]} lost contact with {peer}. "
             "That rank has failed, has lost a peer itself, has fewer batches, or did not reach the "
             f"same exchange within {limit}. Its own log may say why. The transport said: {error}"
         )
-
-    def _silent_ranks(self) -> Sequence[int]:
-        """After a collective has failed, the ranks that do not report the same."""
-        roll_call = RollCall(self.group, "failed", self.rank, self.size)
-        roll_call.end(_ROLL_CALL_SECONDS)
-        if roll_call.absent is None:  # rank 0 serves the store
-            return [
-                rank for rank in range(self.size) if not self.members[rank] and rank != self.rank
-            ]
-        return roll_call.absent
 
     def gather(
         self, payload: bytes, device: torch.device, timeout: float | None = None
@@ -216,21 +227,33 @@ class Communicator:
         """All-gather bytes. All payloads must have one length, or gloo aborts the process."""
         if self.size == 1:
             return [payload]
-        self._begin(is_point_to_point=self.has_gloo)
         mine = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
-        if self.has_gloo:
-            # Point to point, because that names a missing rank and takes our timeout.
-            parts = [mine.clone() for _ in range(self.size)]
-            others = [rank for rank in range(self.size) if rank != self.rank]
-            works = [(self.receive(parts[rank], rank, _GATHER_TAG), rank) for rank in others]
-            works += [(self.send(mine, rank, _GATHER_TAG), rank) for rank in others]
-            self._wait_all(works, timeout)
-            return [part.numpy().tobytes() for part in parts]
-        mine = _upload(mine, self.comm_device(device))
-        table = mine.new_empty(self.size, len(mine))
-        with self.contact(self.previous):
-            dist.all_gather(list(table), mine, self.group)
-        return [row.tobytes() for row in table.cpu().numpy()]
+        with self._collective(is_point_to_point=self.has_gloo):
+            if self.has_gloo:
+                return self._gather_point_to_point(mine, timeout)
+            mine = _upload(mine, self.comm_device(device))
+            table = mine.new_empty(self.size, len(mine))
+            with self.contact(self.previous):
+                dist.all_gather(list(table), mine, self.group)
+            return [row.tobytes() for row in table.cpu().numpy()]
+
+    def _gather_point_to_point(self, mine: Tensor, timeout: float | None) -> list[bytes]:
+        """Unlike gloo's all-gather, this names a missing rank and takes our timeout."""
+        parts = [mine.clone() for _ in range(self.size)]
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        works = [(self.receive(parts[rank], rank, _GATHER_TAG), rank) for rank in others]
+        works += [(self.send(mine, rank, _GATHER_TAG), rank) for rank in others]
+
+        def wait_for_all() -> None:
+            for work, rank in works:
+                self.wait(work, rank, timeout)
+
+        try:
+            self.helper.submit(wait_for_all).result()
+        finally:
+            if not self.keeps_helper:
+                self.helper.close()
+        return [part.numpy().tobytes() for part in parts]
 
     def all_gather_numbers(self, measured: Tensor, known: Sequence[float]) -> list[list[float]]:
         """All-gather a float64 tensor followed by some numbers. The host waits for the card."""
@@ -246,9 +269,9 @@ class Communicator:
         table[self.rank, len(measured) :] = torch.tensor(known, dtype=torch.float64, device=_CPU)
         table = _upload(table, device)
         table[self.rank, : len(measured)] = measured
-        with self.contact(self.previous):
+        with activity.waiting(MESSAGE), self.contact(self.previous):
             self.all_reduce(table)
-        return table.tolist()
+            return table.tolist()
 
     def _needs_host(self, tensor: Tensor) -> bool:
         """Whether gloo would have to carry a card's tensor, which on Windows it cannot."""
@@ -258,7 +281,8 @@ class Communicator:
     def _staged(self, tensor: Tensor) -> Iterator[Tensor]:
         """Give the tensor for a collective in place: itself, or a host copy that is copied back."""
         if self._needs_host(tensor):
-            yield (copy := tensor.detach().cpu())
+            copy = tensor.detach().cpu()
+            yield copy
             tensor.detach().copy_(copy)
         else:
             yield tensor
@@ -266,15 +290,13 @@ class Communicator:
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> None:
         """Reduce in place, exactly, with the backend's own all-reduce."""
         if self.size > 1:
-            self._begin()
-            with self._staged(tensor) as staged:
+            with self._collective(), self._staged(tensor) as staged:
                 dist.all_reduce(staged, getattr(dist.ReduceOp, op.upper()), self.group)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite a contiguous tensor with the first rank's."""
         if self.size > 1:
-            self._begin()
-            with self._staged(tensor) as staged:
+            with self._collective(), self._staged(tensor) as staged:
                 dist.broadcast(staged, self.members[0], self.group)
 
     def share(self, tensor: Tensor, source: int, *, is_wanted: bool = True) -> None:
@@ -289,20 +311,21 @@ class Communicator:
             if self.rank == source and not is_in_place:
                 staged.copy_(piece)
             if self.size > 1 and piece.numel():
-                self._begin()
-                dist.broadcast(staged.view(torch.uint8), self.members[source], self.group)
+                with self._collective():
+                    dist.broadcast(staged.view(torch.uint8), self.members[source], self.group)
             if is_wanted and self.rank != source and not is_in_place:
                 piece.copy_(staged)
 
     def take_first(self, tensor: Tensor) -> None:
         """Overwrite a tensor of any strides with the first rank's. Autograd sees no edit."""
-        self.share(values := tensor.data.contiguous(), 0)
+        values = tensor.data.contiguous()
+        self.share(values, 0)
         tensor.data.copy_(values)
 
     def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
-            with self._begin_objects():
+            with self._collective_of_objects():
                 dist.all_gather_object(values, value, self.group)
         return values
 
@@ -325,8 +348,8 @@ class Communicator:
         for start in range(0, max(sizes), step):
             part = source[start : start + step]
             piece[: len(part)] = part
-            self._begin()
-            dist.gather(piece, pieces, self.members[0], self.group)
+            with self._collective():
+                dist.gather(piece, pieces, self.members[0], self.group)
             for theirs, size, part in zip(received, sizes, pieces or (), strict=False):
                 theirs.extend(part[: max(size - start, 0)].cpu().numpy().data)
         if not is_first:
@@ -337,41 +360,21 @@ class Communicator:
         """Give every rank's tensor. All must have one shape."""
         mine = tensor.cpu() if self._needs_host(tensor) else tensor
         parts = [torch.empty_like(mine) for _ in range(self.size)]
-        self._begin()
-        with self.contact(self.previous):
+        with self._collective(), self.contact(self.previous):
             dist.all_gather(parts, mine, self.group)
         return [part.to(tensor.device) for part in parts]
 
     def broadcast_object(self, value: Any, source: int) -> Any:
         box = [value]
         if self.size > 1:
-            with self._begin_objects():
+            with self._collective_of_objects():
                 dist.broadcast_object_list(box, self.members[source], self.group)
         return box[0]
 
     def barrier(self) -> None:
         if self.size > 1:
-            self._begin()
-            dist.barrier(self.group)
-
-    def _wait_all(self, works: list[tuple[dist.Work, int]], timeout: float | None) -> None:
-        """Wait for transfers on a thread, since Ctrl-C cannot interrupt gloo's own wait."""
-        errors: list[RingError] = []
-        (done := threading.Lock()).acquire()
-
-        def wait() -> None:
-            try:
-                for work, rank in works:
-                    self.wait(work, rank, timeout)
-            except RingError as error:
-                errors.append(error)
-            finally:
-                done.release()
-
-        _thread.start_new_thread(wait, ())  # `Thread.start` would add a wait to every step
-        done.acquire()
-        if errors:
-            raise errors[0]
+            with self._collective():
+                dist.barrier(self.group)
 
     def require_same(
         self,
@@ -400,7 +403,7 @@ class Communicator:
                 ranks_by_value.setdefault(str(facts.get(name, "absent")), []).append(str(member))
             if len(ranks_by_value) > 1:
                 sides = "; ".join(
-                    f"{value} on rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}"
+                    f"{value} on {plural('rank', len(ranks))} {', '.join(ranks)}"
                     for value, ranks in ranks_by_value.items()
                 )
                 return f"The ranks disagree on {name}: {sides}. It must be the same on all."
@@ -429,8 +432,7 @@ class Communicator:
     def broadcast_coalesced(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite many tensors with the first rank's, in few messages."""
         if self.size > 1 and tensors:
-            self._begin()
-            with contextlib.ExitStack() as stack:
+            with self._collective(), contextlib.ExitStack() as stack:
                 staged = [stack.enter_context(self._staged(tensor)) for tensor in tensors]
                 broadcast_coalesced(self.group, staged, _COALESCED_BYTES)
 
@@ -441,7 +443,7 @@ class SingleRank(Communicator):
     def __init__(self) -> None:
         self.members, self.size, self.backends, self.hosts = [0], 1, {}, []
         self.rank = self.next = self.previous = 0
-        self.is_one_machine = True
+        self.is_one_machine, self.helper = True, HelperThread()
         self.timeout, self.timeout_setting = RingConfig().timeout, "ring.timeout"
 
     @contextlib.contextmanager

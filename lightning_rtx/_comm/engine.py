@@ -12,9 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from lightning_rtx._comm import hook
+from lightning_rtx._comm.activity import ring_groups
 from lightning_rtx._comm.bucket_views import BucketViews
 from lightning_rtx._comm.cards import with_index
 from lightning_rtx._comm.codecs import Kernels, kernels_for
@@ -28,14 +27,11 @@ from lightning_rtx._comm.groups import (
     new_group,
     new_host_group,
 )
-from lightning_rtx._comm.hierarchy import Hierarchy
-from lightning_rtx._comm.monitor import Monitor
 from lightning_rtx._comm.pipeline import Meter
 from lightning_rtx._comm.plan import ExchangePlanner
-from lightning_rtx._comm.progress import ring_groups
 from lightning_rtx._comm.residuals import Residuals
 from lightning_rtx._comm.self_check import self_check, unless_hung
-from lightning_rtx._comm.tensors import TensorReducer, sparse_mean
+from lightning_rtx._comm.tensors import sparse_mean
 from lightning_rtx._comm.timeouts import timeout_for, timeout_setting
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._config import RingConfig, flatten
@@ -79,7 +75,7 @@ class RingEngine:
         group: With None, all ranks make a new group together. A given group is left open.
         machine_size: The number of ranks on this machine. By default it is torchrun's.
         parent: Only `branch` gives it. The branch takes its timeout, and owns its group.
-        is_monitored: Whether it needs a `Monitor` of its own, since it is not part of a session.
+        on_connected: It is called on all ranks together, after the group's first message.
     """
 
     def __init__(
@@ -89,10 +85,9 @@ class RingEngine:
         machine_size: int | None = None,
         *,
         parent: Communicator | None = None,
-        is_monitored: bool = False,
+        on_connected: Callable[[Communicator, torch.device], None] | None = None,
     ) -> None:
-        self.config, self._is_monitored = config, is_monitored
-        self.monitor: Monitor | None = None
+        self.config, self._on_connected = config, on_connected
         self.machine_size = machine_size or int(os.environ.get("LOCAL_WORLD_SIZE") or 0) or None
         self._settings = flatten(config)
         self._owns_group = group is None or parent is not None
@@ -116,12 +111,11 @@ class RingEngine:
         """It is called when backward has no more to compute, and before it waits for the ranks."""
         self.before_close: Callable[[], Callable[[], None] | None] = lambda: None
         """A weak reference to a call that waits for exchanges which outlast a step."""
-        self.all_reduce_calls = 0
-        self._tensors = TensorReducer()
         self._bucket_views: weakref.WeakKeyDictionary[BucketViews, None]
         self._bucket_views = weakref.WeakKeyDictionary()
         """In the order of the models, since each rebuilds its buckets in a collective."""
-        self._attached = 0
+        self.model_count = 0
+        self.comm.keeps_helper = True
         self._made = [self.comm] if self._owns_group else []
         """The groups that it has made, and must end."""
         weakref.finalize(self, _stop, self._routes)
@@ -131,7 +125,8 @@ class RingEngine:
             try:
                 self.comm.require_same(self._settings)
                 self.comm.learn_hosts(self.machine_size)
-                self._start_monitor(torch.device("cpu"))
+                if on_connected:
+                    on_connected(self.comm, torch.device("cpu"))
             except RingError:
                 self.close()
                 raise
@@ -163,36 +158,11 @@ class RingEngine:
     def _all_meters(self) -> list[Meter]:
         return [meter for engine in (self, *self._branches.values()) for meter in engine._meters]
 
-    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each tensor, in place, by its mean over the ranks."""
-        self.all_reduce_calls += 1
-        self._tensors.all_reduce(self, tensors)
-
-    def attach(
-        self,
-        ddp: DistributedDataParallel,
-        hierarchy: Hierarchy | None = None,
-        number: int | None = None,
-        *,
-        is_provisional: bool = False,
-        within: "RingEngine | None" = None,
-    ) -> hook.BucketReducer | None:
-        """Send a model's gradients through this ring.
-
-        `number` is the prefix of its residuals' names. By default it counts the models so far.
-        `within` is the ring of some of the ranks, if the gradients are averaged only over those.
-        """
-        number = self._attached if number is None else number
-        reducer = hook.attach(self, ddp, number, hierarchy, within, is_provisional=is_provisional)
-        if reducer and reducer.views:
-            self._bucket_views[reducer.views] = None
-        self._attached += 1
-        return reducer
-
-    def explain(self, error: BaseException | None) -> None:
-        """If one of DDP's own collectives has failed so, raise an error that names the cause."""
-        if self.monitor and self.monitor.annotate(error):
-            raise RingError(str(error)) from None
+    def add_model(self, views: BucketViews | None) -> None:
+        """Count a model whose hook sends through this ring."""
+        self.model_count += 1
+        if views:
+            self._bucket_views[views] = None
 
     def before_backward(self) -> None:
         """Call this as a backward starts, before it writes to the attached models' buckets."""
@@ -233,7 +203,7 @@ class RingEngine:
         if comm.is_one_machine and dist.is_gloo_available():
             group = new_host_group(comm.timeout)
             self._host_comm = Communicator(group, comm.timeout, comm.timeout_setting)
-            self._host_comm.hosts = comm.hosts
+            self._host_comm.hosts, self._host_comm.keeps_helper = comm.hosts, True
             self._made.append(self._host_comm)
 
     def codec_for(self, dtype: torch.dtype) -> Codec:
@@ -241,7 +211,7 @@ class RingEngine:
 
     def require_same(self, facts: Mapping[str, Any], device: torch.device) -> None:
         """Compare these facts and the ring's settings. `device` is where this rank's work is."""
-        self._meet(device)
+        self._connect(device)
         self.comm.require_same({**self._settings, **facts}, device)
 
     @property
@@ -257,7 +227,7 @@ class RingEngine:
         if device not in self._routes:
             try:
                 with comm.starting():
-                    self._meet(device)
+                    self._connect(device)
                     route = self._routes[device] = self._new_route(device)
                     self_check(comm, route.planner, route.executor, self.codec_for(torch.float32))
             except BaseException as error:
@@ -267,7 +237,7 @@ class RingEngine:
             self._meters.append(route.executor.pipeline.meter)
         return self._routes[device]
 
-    def _meet(self, device: torch.device) -> None:
+    def _connect(self, device: torch.device) -> None:
         """Send the group's first message, unless that is done. Over NCCL it needs a card."""
         comm = self.comm
         if device.type != "cpu":
@@ -275,12 +245,8 @@ class RingEngine:
         if not comm.hosts:
             learn_hosts = partial(comm.learn_hosts, self.machine_size)
             unless_hung(comm, comm.comm_device(device), learn_hosts)
-            self._start_monitor(device)
-
-    def _start_monitor(self, device: torch.device) -> None:
-        if self._is_monitored and self.comm.size > 1:
-            self.monitor = Monitor(self.comm, device)
-            weakref.finalize(self, self.monitor.close, lingers=False).atexit = False
+            if self._on_connected:
+                self._on_connected(comm, device)
 
     def _new_route(self, device: torch.device) -> Route:
         comm, config, is_direct = self.comm, self.config, self.algorithm == "direct"
@@ -339,9 +305,6 @@ class RingEngine:
                 finish()
         if self._comm is None:
             return
-        if monitor := self.monitor:
-            self.monitor = None
-            monitor.close(error)
         engines = [each for each in (*self._branches.values(), self) if not each.is_closed]
         routes = [route for engine in engines for route in engine._routes.values()]
         # The groups' transfers take turns, so one that is stuck may hold up all the others.
@@ -361,6 +324,8 @@ class RingEngine:
         comm, self._comm = self.comm, None
         comm.before_collective = None
         made = _take_living(self._made)
+        for each in (comm, *made):
+            each.end_helper()
         for each in made:
             if orderly:
                 each.shut_down()

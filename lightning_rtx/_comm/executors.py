@@ -13,11 +13,11 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from lightning_rtx._comm.activity import MESSAGE, activity
 from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._comm.links import CollectiveLink, Link, PointToPointLink, StagedLink
 from lightning_rtx._comm.pipeline import Job, Meter, Pipeline
 from lightning_rtx._comm.plan import Plan
-from lightning_rtx._comm.progress import activity
 from lightning_rtx._errors import ConfigError, RingError
 
 _STOP_SECONDS = 2.0
@@ -147,7 +147,7 @@ class SideStreams:
             activity.joined = caller.record_event(self._timer())
             self._unread.append((start, activity.joined, meter))
 
-    def follow(self, mark: list[Any]) -> None:
+    def wait_for(self, mark: list[Any]) -> None:
         """Order the caller's stream behind `mark`."""
         for event in mark:
             torch.cuda.current_stream(self.device).wait_event(event)
@@ -229,22 +229,25 @@ class ThreadExecutor:
         self.pipeline.meter.host_seconds += time.perf_counter() - started
 
     def start(self, task: Task) -> Callable[[], None]:
-        self._jobs.put(job := _Started(task, self._side and self._side.mark()))
+        job = _Started(task, self._side and self._side.mark())
+        self._jobs.put(job)
 
         def wait() -> None:
             started = time.perf_counter()
-            job.is_done.wait()
+            with activity.waiting(MESSAGE):
+                job.is_done.wait()
             self.pipeline.meter.wait_seconds += time.perf_counter() - started
             if self._failure is not None:
                 raise self._failure
             if self._side:
-                self._side.follow(job.mark)
+                self._side.wait_for(job.mark)
 
         return wait
 
     def join(self) -> None:
         started = time.perf_counter()
-        self._jobs.join()
+        with activity.waiting(MESSAGE):
+            self._jobs.join()
         self.pipeline.meter.wait_seconds += time.perf_counter() - started
         if self._failure is not None:
             raise self._failure
@@ -306,8 +309,9 @@ class StreamExecutor:
 
     def start(self, task: Task) -> Callable[[], None]:
         with self._queueing() as mark:
-            (job := _Started(task, mark)).run(self.pipeline, self._side)
-        return lambda: self._side.follow(job.mark)
+            job = _Started(task, mark)
+            job.run(self.pipeline, self._side)
+        return lambda: self._side.wait_for(job.mark)
 
     @contextlib.contextmanager
     def _queueing(self) -> Iterator[list[Any]]:

@@ -1,5 +1,6 @@
 """Make the ring's process groups, with the scheduling that suits each backend, and abort them."""
 
+import concurrent.futures
 import contextlib
 import os
 import sys
@@ -9,8 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_rtx._comm.cards import start_thread, wait_for_cards
+from lightning_rtx._comm.cards import start_on, wait_for_cards
 from lightning_rtx._comm.communicator import Communicator
+from lightning_rtx._comm.helper_thread import HelperThread
 from lightning_rtx._comm.timeouts import duration
 from lightning_rtx._compat import distributed as c10d
 
@@ -54,7 +56,8 @@ def end_abandoned_groups(device: torch.device) -> None:
         return
     names = Communicator.of(device=device).all_gather_object(list(abandoned_groups))
     for name in sorted(set(names[0]).intersection(*names)):
-        if c10d.is_alive(group := abandoned_groups.pop(name)):
+        group = abandoned_groups.pop(name)
+        if c10d.is_alive(group):
             dist.destroy_process_group(group)
 
 
@@ -74,7 +77,8 @@ def abort_nccl(groups: Sequence[dist.ProcessGroup], device: torch.device) -> Non
         c10d.abort_groups(groups)
         wait_for_cards()  # after which the transfers' buffers may be freed
 
-    start_thread("rtx-abort", device, abort)[0].join(_ABORT_SECONDS)
+    with contextlib.closing(HelperThread()) as helper:
+        concurrent.futures.wait([start_on(helper, device, abort)], _ABORT_SECONDS)
 
 
 @contextlib.contextmanager

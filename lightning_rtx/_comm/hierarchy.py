@@ -4,18 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.codecs.wire import EXACT
+from lightning_rtx._comm.engine import RingEngine
 from lightning_rtx._comm.plan import Plan
 from lightning_rtx._comm.schedule import Part
-
-if TYPE_CHECKING:
-    from lightning_rtx._comm.engine import RingEngine
 
 Piece = tuple[tiling.Layout, int]
 """A dim-0 shard of a tensor, and the rank that owns it within a sharding group."""
@@ -45,11 +43,11 @@ class Stage:
     size: int
     part: Part
 
-    def place(self, rank: int) -> int:
+    def index_of(self, rank: int) -> int:
         return rank // self.stride % self.size
 
     def subgroups(self, world_size: int) -> list[list[int]]:
-        firsts = (rank for rank in range(world_size) if not self.place(rank))
+        firsts = (rank for rank in range(world_size) if not self.index_of(rank))
         return [[first + step * self.stride for step in range(self.size)] for first in firsts]
 
 
@@ -86,7 +84,7 @@ def layout_on(
         return layout
     if stage.part is Part.GATHER:
         layout = replace(layout, codec=EXACT)
-    return tiling.ending_at(layout, stage.place(owner))
+    return tiling.ending_at(layout, stage.index_of(owner))
 
 
 @dataclass
@@ -112,7 +110,7 @@ class HierarchicalReduce:
 
     def __init__(
         self,
-        engine: "RingEngine",
+        engine: RingEngine,
         stages: Sequence[Stage],
         degree: int,
         device: torch.device,

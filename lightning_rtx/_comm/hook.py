@@ -4,13 +4,12 @@ DDP inspects the hook's annotations, so this file must not postpone them.
 """
 
 import gc
-import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,19 +17,16 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_rtx import _notices
 from lightning_rtx._comm import tiling
+from lightning_rtx._comm.activity import EXCHANGE, activity
 from lightning_rtx._comm.bucket_views import BucketViews
+from lightning_rtx._comm.engine import RingEngine
 from lightning_rtx._comm.hierarchy import HierarchicalReduce, Hierarchy, stages_to_all
 from lightning_rtx._comm.plan import Plan, PlanCache
-from lightning_rtx._comm.progress import activity
 from lightning_rtx._comm.tensors import as_real, describe
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._compat.autograd import is_in_backward, optimizers_in_backward
 from lightning_rtx._errors import ConfigError, RingError
-
-if TYPE_CHECKING:
-    from lightning_rtx._comm.engine import RingEngine
 
 Hook = Callable[[dist.GradBucket], "Future[Tensor]"]
 _Start = Callable[[], None]
@@ -44,18 +40,22 @@ class RingOutOfMemoryError(RingError, torch.OutOfMemoryError):
     """A card has no room for the ring's buffers, although backward has freed its activations."""
 
 
-def attach(
-    engine: "RingEngine",
+def attach_ring(
+    engine: RingEngine,
     model: DistributedDataParallel,
-    number: int,
     hierarchy: Hierarchy | None = None,
-    within: "RingEngine | None" = None,
+    number: int | None = None,
+    within: RingEngine | None = None,
     *,
     is_provisional: bool = False,
 ) -> "BucketReducer | None":
-    """Register the hook on a model, unless the ring is off. `number` tells models apart.
+    """Send a model's gradients through a ring, unless the ring is off.
 
-    A provisional hook is one that the script has not asked for. It gives way to a later one.
+    Args:
+        number: The prefix of its residuals' names. By default it counts the ring's models so far.
+        within: The ring of some of the ranks, if the gradients are averaged only over those.
+        is_provisional: Whether the script has not asked for the hook, which then gives way to a
+            later one.
     """
     if not isinstance(model, DistributedDataParallel):
         raise ConfigError(
@@ -71,12 +71,14 @@ def attach(
     if not engine.config.enable:
         return None
     _check_no_bypass(engine, model)
+    number = engine.model_count if number is None else number
     reducer = BucketReducer(
         engine, within or engine, model, number, hierarchy, is_provisional=is_provisional
     )
     if not hand_over(model, reducer.reduce):
         c10d.register_unlisted_comm_hook(model, reducer, ring_hook)
     _reducers[model] = weakref.ref(reducer)
+    engine.add_model(reducer.views)
     return reducer
 
 
@@ -98,15 +100,15 @@ def hand_over(model: DistributedDataParallel, hook: Hook) -> bool:
 
 def parameter_facts(module: nn.Module) -> dict[str, Any]:
     """Describe a model's parameters by all that the ranks must agree on."""
-    return {
-        f"parameter {name}": describe(parameter).rpartition(" on ")[0]
-        + ", frozen" * (not parameter.requires_grad)
-        for name, parameter in module.named_parameters()
-        if name not in c10d.names_ignored_by_ddp(module) and not nn.parameter.is_lazy(parameter)
-    }
+    facts, ignored = {}, c10d.names_ignored_by_ddp(module)
+    for name, parameter in module.named_parameters():
+        if name not in ignored and not nn.parameter.is_lazy(parameter):
+            text = describe(parameter).rpartition(" on ")[0]
+            facts[f"parameter {name}"] = text if parameter.requires_grad else f"{text}, frozen"
+    return facts
 
 
-def _check_no_bypass(engine: "RingEngine", model: DistributedDataParallel) -> None:
+def _check_no_bypass(engine: RingEngine, model: DistributedDataParallel) -> None:
     members = dist.get_process_group_ranks(model.process_group)
     if sorted(members) != sorted(engine.comm.members):
         raise ConfigError(
@@ -136,7 +138,7 @@ def bypass_in(model: DistributedDataParallel) -> str | None:
     return next((name for name, is_set in conflicts.items() if is_set), None)
 
 
-def _layout(engine: "RingEngine", parameter: Tensor) -> tiling.Layout:
+def _layout(engine: RingEngine, parameter: Tensor) -> tiling.Layout:
     # A bucket holds a gradient in the memory order of its parameter, such as channels last.
     real = as_real(parameter.detach())
     by_stride = sorted(zip(real.stride(), real.shape, strict=True), reverse=True)
@@ -153,8 +155,8 @@ class BucketReducer:
 
     def __init__(
         self,
-        owner: "RingEngine",
-        engine: "RingEngine",
+        owner: RingEngine,
+        engine: RingEngine,
         model: DistributedDataParallel,
         number: int,
         hierarchy: Hierarchy | None,
@@ -166,7 +168,7 @@ class BucketReducer:
         self.successor: Hook | None = None
         self._factor = 1.0
         """What turns the mean over all ranks into that over those which have not joined."""
-        self.on_first_use: Callable[[], None] | None = _notices.note_training
+        self.on_first_use: Callable[[], None] | None = activity.on_training
         parameters = c10d.reduced_parameters(model)
         layouts = tiling.balance((_layout(engine, p) for p in parameters), engine.world_size)
         # The model's reducer keeps these parameters alive for as long as it calls the hook.
@@ -208,17 +210,21 @@ class BucketReducer:
         if buffer.is_sparse:
             self._held.append(lambda: partial(engine.backend_mean, buffer))
         else:
-            self._held.append(partial(self._prepare, bucket.index(), bucket.parameters(), buffer))
+            self._held.append(partial(self._allocate, bucket.index(), bucket.parameters(), buffer))
         self._owner.meter.host_seconds += time.perf_counter() - started
         if bucket.is_last():
-            self._start_the_rest()
+            self._finish_exchange()
         elif engine.config.overlap:
             self._start_held()
-        if bucket.is_last() and self._stages:
-            self._stages.drain()
-        elif bucket.is_last():
-            engine.route(self._device).executor.join()
         return future
+
+    def _finish_exchange(self) -> None:
+        with activity.waiting(EXCHANGE):
+            self._start_the_rest()
+            if self._stages:
+                self._stages.drain()
+            else:
+                self._engine.route(self._device).executor.join()
 
     def _start_held(self) -> torch.OutOfMemoryError | None:
         """Start exchanges in their order, until the card has no room for one. Give that error.
@@ -248,9 +254,8 @@ class BucketReducer:
             )
 
     def _begin_backward(self) -> None:
-        activity.backward_thread = threading.get_ident()
         self._held.clear()  # left by a backward that raised
-        activity.begin_exchange(self._members)
+        activity.count_exchange(self._members)
         if self.on_first_use:
             self.on_first_use()
             self.on_first_use = None
@@ -262,7 +267,7 @@ class BucketReducer:
             active = sum(flag for (flag,) in comm.all_gather_numbers(nothing, [is_in_backward()]))
             self._factor = comm.size / max(active, 1)
 
-    def _prepare(self, index: int, parameters: list[Tensor], buffer: Tensor) -> _Start:
+    def _allocate(self, index: int, parameters: list[Tensor], buffer: Tensor) -> _Start:
         """Allocate all that a dense bucket's exchange needs. If that fails, it may be repeated."""
         flat = as_real(buffer).view(-1)
         # DDP rebuilds its buckets, so an index says nothing about the contents.
@@ -284,7 +289,8 @@ class BucketReducer:
                 pieces += self._stages.pieces(layout, rows)
             return self._stages.plans(pieces, flat.dtype), None
         route = self._engine.route(self._device)
-        route.executor.reserve(plan := route.planner.plan(layouts, flat.dtype))
+        plan = route.planner.plan(layouts, flat.dtype)
+        route.executor.reserve(plan)
         has_residue = plan.is_lossy and self._engine.config.error_feedback
         return [plan], torch.empty_like(flat) if has_residue else None
 

@@ -111,11 +111,11 @@ class Pipeline:
             order.append(slot)
         while order:
             if upcoming and self._first_slot not in in_flight and (following := upcoming()):
-                self._begin(following)
+                self._encode_ahead(following)
             complete_oldest()
         link.finish()
 
-    def _begin(self, job: Job) -> None:
+    def _encode_ahead(self, job: Job) -> None:
         """Encode a job's first message early. Sending it early would depend on a timing."""
         if job.plan.hops and not job.is_begun:
             job.is_begun = True

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import torch
 
 from lightning_rtx._comm import tiling
-from lightning_rtx._comm.codecs import Kernel, Kernels
+from lightning_rtx._comm.codecs.protocols import Kernel, Kernels
 from lightning_rtx._comm.codecs.wire import EXACT, SIDE, Codec, Message, Op
 from lightning_rtx._comm.schedule import Hop, Part, direct_schedule, ring_schedule
 
@@ -73,7 +73,7 @@ class ExchangePlanner:
             # An exact sum in rank order is the same at any owner, and so is a sum of two terms. So
             # each rank may own one run of the buffer, which on two ranks then travels in place.
             is_direct, layouts = True, [tiling.Layout(numel, SIDE, EXACT)]
-        chunks = self._cut(layouts, codec, dtype, is_direct)
+        chunks = self._messages_by_chunk(layouts, codec, dtype, is_direct)
         is_lossy = any(message.codec.is_lossy for chunk in chunks for message in chunk)
         if is_direct:
             itemsize = None if is_lossy else dtype.itemsize
@@ -98,7 +98,7 @@ class ExchangePlanner:
             tag=tag,
         )
 
-    def _cut(
+    def _messages_by_chunk(
         self, layouts: Sequence[tiling.Layout], codec: Codec, dtype: torch.dtype, is_direct: bool
     ) -> list[list[Message]]:
         """Give each chunk's messages."""

@@ -77,15 +77,16 @@ def ring_schedule(
 ) -> list[Hop]:
     """List the hops of `rank` round a ring. The sum of `chunks[k]` starts at rank k."""
     size = len(chunks)
-    steps = range((size - 1) * (part is Part.GATHER), (size - 1) * (2 - (part is Part.SCATTER)))
+    first = size - 1 if part is Part.GATHER else 0
+    steps = range(first, size - 1 if part is Part.SCATTER else 2 * (size - 1))
 
     def hop(messages: _Round, step: int) -> Hop:
         op = Op.ACCUMULATE if step < size - 2 else Op.FINISH if step == size - 2 else Op.DECODE
         send, receive = messages[(rank - step) % size], messages[(rank - step - 1) % size]
         return Hop(
             stream=0,
-            sends=[_nbytes(send) * (r == (rank + 1) % size) for r in range(size)],
-            receives=[_nbytes(receive) * (r == (rank - 1) % size) for r in range(size)],
+            sends=[_nbytes(send) if r == (rank + 1) % size else 0 for r in range(size)],
+            receives=[_nbytes(receive) if r == (rank - 1) % size else 0 for r in range(size)],
             send=send,
             opens=Mix() if step == steps[0] else None,
             receive=receive,
@@ -119,14 +120,14 @@ def _direct_round(by_owner: _Round, rank: int, part: Part, itemsize: int | None)
     peers = size - 1
     unit = ALIGNMENT if peers > 1 else 1  # each message in a buffer must start aligned
     rooms = [-(-_nbytes(message) // unit) * unit for message in by_owner]
-    of_theirs = [room * (r != rank) for r, room in enumerate(rooms)]
-    of_own = [rooms[rank] * (r != rank) for r in range(size)]
+    of_theirs = [0 if r == rank else room for r, room in enumerate(rooms)]
+    of_own = [0 if r == rank else rooms[rank] for r in range(size)]
     others = [message for r, message in enumerate(by_owner) if message and r != rank]
     theirs = Message.joined(others, [room for room in of_theirs if room]) if others else None
-    their_span = theirs.span(itemsize) if itemsize and theirs else None
-    own_span = own.span(itemsize) if itemsize and own and peers == 1 else None
+    their_span = theirs.plain_range(itemsize) if itemsize and theirs else None
+    own_span = own.plain_range(itemsize) if itemsize and own and peers == 1 else None
     scale = _power_of_two(size)
-    mix = Mix(1 / scale, 1 / scale, size / scale, peers, rank, rooms[rank] * (peers > 1))
+    mix = Mix(1 / scale, 1 / scale, size / scale, peers, rank, rooms[rank] if peers > 1 else 0)
     scatter = Hop(
         stream=0,
         sends=of_theirs,

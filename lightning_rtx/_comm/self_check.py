@@ -1,25 +1,31 @@
 """Try a link before it carries a gradient: on some GeForce set-ups it hangs, or delivers zeros."""
 
+import concurrent.futures
+import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_rtx._comm import tiling
-from lightning_rtx._comm.cards import start_thread, wait_for_cards
+from lightning_rtx._comm.cards import start_on, wait_for_cards
 from lightning_rtx._comm.codecs.wire import SIDE, Codec
 from lightning_rtx._comm.communicator import Communicator, wrong_data
 from lightning_rtx._comm.executors import Executor
 from lightning_rtx._comm.groups import abort_nccl
+from lightning_rtx._comm.helper_thread import HelperThread
 from lightning_rtx._comm.plan import ExchangePlanner
-from lightning_rtx._comm.roll_call import RollCall
+from lightning_rtx._comm.store import Arrival, StoreClient
+from lightning_rtx._compat.distributed import store_of
 from lightning_rtx._errors import AgreedRingError, RingError
 
 HANG_SECONDS = 45.0
 """Counted from the arrival of the last rank. It includes the time in which NCCL connects."""
+_POLL_SECONDS = 0.05
 _PASSED, _RING_WRONG, _BACKEND_WRONG = b"P", b"R", b"B"
 
 _checks: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
@@ -37,7 +43,8 @@ def check_link(device: torch.device) -> None:
 
 
 def _check_backend(comm: Communicator, device: torch.device) -> None:
-    comm.all_reduce(ones := torch.ones(SIDE * SIDE, dtype=torch.float32, device=device))
+    ones = torch.ones(SIDE * SIDE, dtype=torch.float32, device=device)
+    comm.all_reduce(ones)
     if not (ones == comm.size).all():
         raise wrong_data("the backend's own all-reduce gave a wrong sum of known values")
 
@@ -90,14 +97,10 @@ def unless_hung(comm: Communicator, device: torch.device, transfers: Callable[[]
     # Over NCCL, DDP returns with its broadcast of all weights only queued, and ours would follow.
     wait_for_cards()
     number = _checks[comm.group] = _checks.get(comm.group, 0) + 1
-    roll_call = RollCall(comm.group, f"check {number}", comm.rank, comm.size)
-    thread, outcome = start_thread("rtx-check", device, transfers)
-    try:
-        while thread.is_alive() and roll_call.absent != []:
-            thread.join(0.1)
-        thread.join(HANG_SECONDS)
-    finally:
-        roll_call.end()
+    with contextlib.closing(HelperThread()) as helper:
+        outcome = start_on(helper, device, transfers)
+        _wait_until_all_have_begun(comm, f"check {number}", outcome)
+        concurrent.futures.wait([outcome], HANG_SECONDS)
     if outcome.done():
         outcome.result()
         return
@@ -112,3 +115,16 @@ def unless_hung(comm: Communicator, device: torch.device, transfers: Callable[[]
         "RTXStrategy(process_group_backend='gloo'). Across machines, check the firewall, and name "
         "the interface in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME."
     )
+
+
+def _wait_until_all_have_begun(comm: Communicator, key: str, outcome: Future[None]) -> None:
+    """Return sooner if the transfers end, as they do when a rank has died."""
+    client, rank = StoreClient(store_of(comm.group), "link"), comm.members[comm.rank]
+    with contextlib.closing(client.helper):
+        try:
+            arrival = Arrival(client, key, rank, comm.members, comm.timeout)
+            while concurrent.futures.wait([outcome], _POLL_SECONDS).not_done:
+                if arrival.have_all_come():
+                    return
+        except dist.DistError:  # rank 0 serves the store, and the transfers will fail without it
+            return

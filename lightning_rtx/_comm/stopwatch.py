@@ -47,7 +47,7 @@ class Stopwatch:
         self._start = None
         self._laps.clear()
 
-    def end_step(self, work: float) -> float:
+    def read_speed(self, work: float) -> float:
         """Give the work per second of the oldest step that is finished and not read, or else 0."""
         if self._laps and work:
             self._steps.append((list(self._laps), work))

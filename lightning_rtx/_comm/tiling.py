@@ -63,10 +63,11 @@ def chunks(layouts: Iterable[Layout], world_size: int, itemsize: int) -> list[li
     found: list[list[Tile]] = [[] for _ in range(world_size)]
     offset = 0
     for layout in layouts:
-        for rank, tile in _partition(layout, offset, world_size) if layout.is_sent else ():
-            # On a sliver the scales would cost more than compression saves.
-            pays = tile.nbytes(itemsize) < tile.elements * itemsize
-            found[rank].append(tile if pays else tile._replace(codec=EXACT))
+        if layout.is_sent:
+            for rank, tile in _partition(layout, offset, world_size):
+                # On a sliver the scales would cost more than compression saves.
+                pays = tile.nbytes(itemsize) < tile.elements * itemsize
+                found[rank].append(tile if pays else tile._replace(codec=EXACT))
         offset += layout.numel
     return found
 
@@ -105,7 +106,8 @@ def _partition(layout: Layout, offset: int, world_size: int) -> Iterator[tuple[i
     done = 0
     for tile in _tiles(layout, offset):
         yield (layout.first_rank + done * world_size // layout.numel) % world_size, tile
-        done += tile.elements * layout.is_partitioned
+        if layout.is_partitioned:
+            done += tile.elements
 
 
 def _tiles(layout: Layout, offset: int) -> Iterator[Tile]:

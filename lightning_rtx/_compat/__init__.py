@@ -6,11 +6,8 @@ dropped one gives an error with its name and version, and never a silently diffe
 
 import functools
 import importlib
-import inspect
-import itertools
 import pkgutil
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -75,21 +72,21 @@ class Private:
     def _lacking(self) -> str | None:
         return next((owner for owner in self._owners if not exists(owner, self.name)), None)
 
-    def check(self) -> None:
+    def require(self) -> None:
         if self._lacking:
             raise _missing(self._lacking, self.name)
 
     def __call__(self, holder: object, *default: object) -> Any:
-        self.check()
+        self.require()
         return getattr(holder, self.name, *default)
 
     def set(self, holder: object, value: object) -> None:
-        self.check()
+        self.require()
         setattr(holder, self.name, value)
 
     def remove(self, holder: object) -> Any:
         """Take it out of an instance's own attributes, if it is there, and return it."""
-        self.check()
+        self.require()
         return vars(holder).pop(self.name, None)
 
     def override(self, method: F) -> F:
@@ -106,9 +103,9 @@ class _Override:
     def __set_name__(self, owner: type, name: str) -> None:
         delattr(owner, name)
         try:
-            self._private.check()
+            self._private.require()
         except RTXError:
-            owner.__new__ = lambda *_, **__: self._private.check()  # type: ignore[assignment]
+            owner.__new__ = lambda *_, **__: self._private.require()  # type: ignore[assignment]
         setattr(owner, self._private.name, self._method)
 
 
@@ -121,7 +118,7 @@ class Overrides:
     def put(self, holder: object, name: Private | str, method: Callable[..., Any]) -> None:
         """`method` gets the original as its first argument."""
         if isinstance(name, Private):
-            name.check()
+            name.require()
             name = name.name
             if not hasattr(holder, name):  # in a version from before it came
                 return
@@ -137,13 +134,6 @@ class Overrides:
             holder, name, earlier = self._made.pop()
             vars(holder).pop(name, None)
             vars(holder).update((name, value) for value in earlier)
-
-
-def is_called_by(*functions: Callable[..., Any], depth: int | None = None) -> bool:
-    """Whether one of these is among the callers of the function that asks, or the nearest few."""
-    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), depth)
-    codes = {inspect.unwrap(function).__code__ for function in functions}
-    return any(frame.f_code in codes for frame, _ in callers)
 
 
 def _missing(owner: str, name: str) -> RTXError:

@@ -1,5 +1,7 @@
 """Lightning's private names, under both of the names by which it can be imported."""
 
+import inspect
+import traceback
 from types import ModuleType
 from typing import Any
 
@@ -9,10 +11,11 @@ from lightning_utilities.core import rank_zero
 # or their logging settings would stop acting.
 _users_logger = getattr(rank_zero, "log", None)
 
-import lightning_fabric  # noqa: E402, F401
+import lightning_fabric  # noqa: E402
 import pytorch_lightning  # noqa: E402
 
 # isort: split
+import lightning.fabric  # noqa: E402
 import lightning.pytorch  # noqa: E402
 
 if _users_logger is not None and _users_logger.name != rank_zero.__name__:
@@ -25,6 +28,27 @@ def framework_of(trainer: object) -> ModuleType:
     """The import of Lightning that a Trainer comes from. Each has its own copy of every class."""
     is_older = isinstance(trainer, pytorch_lightning.Trainer)
     return pytorch_lightning if is_older else lightning.pytorch
+
+
+_SAVES_AND_LOADS = {
+    getattr(inspect.unwrap(method), "__code__", None)
+    for method in [
+        lightning.pytorch.Trainer.save_checkpoint,
+        pytorch_lightning.Trainer.save_checkpoint,
+        lightning.fabric.Fabric.save,
+        lightning.fabric.Fabric.load,
+        lightning_fabric.Fabric.save,
+        lightning_fabric.Fabric.load,
+    ]
+}
+
+
+def is_in_save_or_load() -> bool:
+    """Return whether the caller runs under `Trainer.save_checkpoint`, `Fabric.save` or `load`.
+
+    Lightning gives a strategy no other sign of that.
+    """
+    return any(frame.f_code in _SAVES_AND_LOADS for frame, _ in traceback.walk_stack(None))
 
 
 def in_trainer(path: str) -> tuple[str, str]:

@@ -96,18 +96,18 @@ class Settings(BaseModel):
                     f"{self.prefix}{name}={fields[name]},{following} is not allowed: write a "
                     "number with a decimal point, and no comma."
                 )
-        fields = {name: self._admit(name, value) for name, value in fields.items()}
+        fields = {name: self._validated(name, value) for name, value in fields.items()}
         try:
             super().__init__(**fields)
         except ValidationError as error:
-            raise self._explain(error, fields) from None
+            raise self._as_config_error(error, fields) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        value = self._admit(name, value)
+        value = self._validated(name, value)
         try:
             super().__setattr__(name, value)
         except ValidationError as error:
-            raise self._explain(error, {name: value}) from None
+            raise self._as_config_error(error, {name: value}) from None
 
     def __copy__(self) -> Self:
         """Copy deeply, so that two configs never share a section or a list."""
@@ -121,7 +121,7 @@ class Settings(BaseModel):
         """Raise if fields conflict. This runs at setup, so they may be assigned in any order."""
 
     @classmethod
-    def _admit(cls, name: str, value: Any) -> Any:
+    def _validated(cls, name: str, value: Any) -> Any:
         """Refuse an unknown name, and build a nested section so that it reports its own errors."""
         if name not in cls.model_fields:
             raise cls.error(*unknown_name("setting", name, cls.model_fields, cls.prefix).args)
@@ -140,7 +140,7 @@ class Settings(BaseModel):
         return section(**{str(key): item for key, item in value.items()})
 
     @classmethod
-    def _explain(cls, error: ValidationError, given: Mapping[str, Any]) -> ConfigError:
+    def _as_config_error(cls, error: ValidationError, given: Mapping[str, Any]) -> ConfigError:
         faults = []
         for fault in error.errors()[:10]:
             name = str(fault["loc"][0])

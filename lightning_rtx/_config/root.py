@@ -21,6 +21,7 @@ from lightning_rtx._config.sections import (
     LocalStepsConfig,
     RingConfig,
 )
+from lightning_rtx._config.storage import replacing
 from lightning_rtx._config.transforms import (
     OffloadConfig,
     QatConfig,
@@ -28,7 +29,6 @@ from lightning_rtx._config.transforms import (
     ShardingConfig,
     TuningConfig,
 )
-from lightning_rtx._durable import replacing
 from lightning_rtx._errors import ConfigError
 
 PATH_VARIABLE = "LIGHTNING_RTX_CONFIG"

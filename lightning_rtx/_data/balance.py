@@ -39,7 +39,7 @@ class Speeds:
         self.steps = -_WARM_UP_STEPS
         self._logarithms: deque[list[float]] = deque(maxlen=_WINDOWS[-1])
 
-    def add(self, speeds: Sequence[float]) -> None:
+    def add_step(self, speeds: Sequence[float]) -> None:
         self.steps += 1
         if self.steps > 0:
             self._logarithms.append(list(map(math.log, speeds)))

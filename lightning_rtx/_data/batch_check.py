@@ -17,17 +17,17 @@ class BatchCheck:
         self._plan, self._comm, self.is_unchecked = plan, comm, is_unchecked
         self._was_misfit = self._has_warned = False
 
-    def checked(self, start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-        """One pass over a loader that has stayed as it is."""
+    def wrap_iterator(self, start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+        """Make one pass over a loader that has stayed as it is."""
         for index, batch in enumerate(start()):
-            self.check(batch, is_first=not index)
+            self.check_batch(batch, is_first=not index)
             yield batch
 
-    def check(self, batch: object, *, is_first: bool) -> None:
+    def check_batch(self, batch: object, *, is_first: bool) -> None:
         """The run's first batch must fit the plan. Later, only an epoch's last may differ."""
         if self._has_warned:
             return
-        look, micro = Look.at(batch, reads=False), self._plan.micro_batch_size
+        look, micro = Look.of_batch(batch, reads=False), self._plan.micro_batch_size
         is_unchecked, self.is_unchecked = self.is_unchecked, False
         if is_unchecked and not all(self._comm.all_gather_object(look.holds(micro))):
             raise ElasticityConfigError(

@@ -1,9 +1,10 @@
 """The data of an elastic run: its plan, its loader, and its position."""
 
+import itertools
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from lightning_rtx._comm import Communicator, SingleRank
 from lightning_rtx._config import RTXConfig, flatten
+from lightning_rtx._config.storage import FORMAT, check_format
 from lightning_rtx._data import loaders, orders, probe
 from lightning_rtx._data.batch_check import BatchCheck
 from lightning_rtx._data.deepspeed import check_scheduler
@@ -20,9 +22,10 @@ from lightning_rtx._data.position import Cursor
 from lightning_rtx._data.sampler import ElasticSampler, UnevenSampler
 from lightning_rtx._data.shares import Limits
 from lightning_rtx._data.streams import Stream, has_state
-from lightning_rtx._durable import FORMAT, check_format
 from lightning_rtx._errors import ElasticityConfigError, ElasticityError
 
+IteratorWrapper = Callable[[Callable[[], Iterable[Any]]], Iterator[Any]]
+"""Makes one pass over a loader, given the function that begins the loader's own."""
 _SHARDED = "each rank has a dataset of its own"
 
 
@@ -55,7 +58,7 @@ class ElasticData:
         self._check_shares()
         self.plan = self._planner.plan(comm.size)
         self.runs_micro_batches = False
-        """Whether the front end can run several as one batch. It says so before `adopt`."""
+        """Whether the front end can run several as one batch."""
         self.on_batch: Callable[[], None] = _nothing
         """It is called as a loop of the user's own gets a batch."""
         self._loader: DataLoader[Any] | None = None
@@ -87,33 +90,57 @@ class ElasticData:
             return str(self.plan)
         items, per_item = self.sampler.initial.items, self.config.samples_per_item
         shares = " + ".join(str(count * per_item) for count in items)
-        return f"{self.plan}, shares {shares}" + " at first" * (self.config.shares == "auto")
+        text = f"{self.plan}, shares {shares}"
+        return f"{text} at first" if self.config.shares == "auto" else text
 
     def _check_shares(self) -> None:
-        if isinstance(shares := self.config.shares, list) and len(shares) != self._size:
+        shares = self.config.shares
+        if isinstance(shares, list) and len(shares) != self._size:
             raise ElasticityConfigError(
                 f"elasticity.shares={shares} is not allowed on {self._size} rank(s): give one "
                 "number for each rank, or 'auto'."
             )
 
     def check_stage(self, stage: int) -> None:
-        settings = {
-            "shares='auto'": (self.config.shares == "auto", "no rank's own speed can be timed"),
-            "recover_oom": (self.config.recover_oom, "one that is out of memory stops them all"),
-        }
-        for name, (is_set, reason) in settings.items():
-            if is_set and stage > 1:
-                raise ElasticityConfigError(
-                    f"elasticity.{name} cannot be used with sharding.stage {stage}, in which the "
-                    f"ranks wait for each other at every block, so that {reason}. Use stage 1."
-                    + " Or give the shares as a list."
-                    * ("auto" in name)
-                )
+        if stage < 2:
+            return
+        refusal = (
+            f"cannot be used with sharding.stage {stage}, in which the ranks wait for each other "
+            "at every block, so that"
+        )
+        if self.config.shares == "auto":
+            raise ElasticityConfigError(
+                f"elasticity.shares='auto' {refusal} no rank's own speed can be timed. Use stage "
+                "1. Or give the shares as a list."
+            )
+        if self.config.recover_oom:
+            raise ElasticityConfigError(
+                f"elasticity.recover_oom {refusal} one that is out of memory stops them all. Use "
+                "stage 1."
+            )
 
-    def follow_changes(self) -> None:
-        """The user's loop asks when to step, so a step's number of micro-batches may change."""
+    def allow_grouped_micro_batches(self) -> None:
+        """Note, before `adopt`, that the front end can run several micro-batches as one batch."""
+        self.runs_micro_batches = True
+
+    def allow_more_micro_batches(self) -> None:
+        """Note that the user's loop asks when to step, so a step's micro-batches may grow."""
         if isinstance(self.sampler, UnevenSampler) and not self.sampler.limits.can_grow:
             self.sampler.limits = replace(self.sampler.limits, can_grow=True)
+
+    def expect_loader(self) -> None:
+        """Take the next loader for the training loader, even if there has been one."""
+        self.has_loader = False
+
+    @staticmethod
+    def is_stream(loader: object) -> bool:
+        """Return whether the loader's dataset is iterable, or has no length."""
+        return loaders.dataset_length(loader) is None
+
+    @staticmethod
+    def training_loader_among(found: Sequence[DataLoader[Any]]) -> DataLoader[Any]:
+        """Return the first loader that shuffles, or else the first."""
+        return next(filter(loaders.is_shuffled, found), found[0])
 
     def check_not_hand_set(self, name: str, value: int) -> None:
         if value != 1 and not self.config.ignore_non_elastic_batch_info:
@@ -122,12 +149,17 @@ class ElasticData:
                 "each world size. Remove it, or set elasticity.ignore_non_elastic_batch_info."
             )
 
-    def adopt(self, loader: Any, *, may_be_sharded: bool = False) -> DataLoader[Any] | None:
+    def adopt(
+        self, loader: Any, *, may_be_sharded: bool = False, sampler: Any = None
+    ) -> DataLoader[Any] | None:
         """Finish the plan, and return a loader like the user's in our order, if one can be.
 
         With `may_be_sharded`, the ranks' datasets may be parts that the user has dealt out.
+        `sampler` is the user's own, if the framework has put another in its place.
         """
         self.batch_check = None
+        if sampler is not None:
+            loader = loaders.with_sampler(loader, sampler)
         if obstacle := loaders.obstacle(loader) or self._obstacle_in_sampler(loader):
             self.accept(loader, obstacle)
             return None
@@ -179,7 +211,7 @@ class ElasticData:
                 f"The dataset's {length} item(s) make no step of {self.plan.global_batch_size} "
                 "samples. Lower the global batch, or turn drop_last off."
             )
-        self._describe(dataset_length=length, shuffle=order.shuffle)
+        self._record_dataset(dataset_length=length, shuffle=order.shuffle)
         self.seek(self.position)
         self.cursor = Cursor(self, self.sampler)
         return loaders.with_batches(loader, self.sampler, micro)
@@ -190,7 +222,8 @@ class ElasticData:
             return None
         per_item, own = self.config.samples_per_item, loaders.items_per_batch(loader)
         sizes = self._comm.all_gather_object(own or 1)
-        if (listed := self.config.micro_batch_sizes) and own and per_item == 1:
+        listed = self.config.micro_batch_sizes
+        if listed and own and per_item == 1:
             sizes = [max(listed) if len(set(sizes)) == 1 else min(n, max(listed)) for n in sizes]
         most = self.plan.global_batch_size // per_item
         is_free = self.runs_micro_batches
@@ -245,13 +278,17 @@ class ElasticData:
     def _obstacle_in_sampler(self, loader: DataLoader[Any]) -> str | None:
         sampler = loaders.own_sampler(loader)
         mine = 0 if sampler is None else orders.digest(sampler, loader.dataset)
-        if len(digests := set(self._comm.all_gather_object(mine))) == 1 and None not in digests:
+        digests = set(self._comm.all_gather_object(mine))
+        if len(digests) == 1 and None not in digests:
             return None
         name = type(sampler).__name__
         return f"it has a sampler of its own, {name}, that depends on more than seed and epoch"
 
     def resize(self, loader: DataLoader[Any], reason: str) -> DataLoader[Any]:
         """Change only the batch size, for a front end that cannot weigh micro-batches."""
+        if obstacle := loaders.obstacle(loader):
+            self.accept(loader, obstacle)
+            return loader
         self._refuse_shares(reason)
         self.batch_check = None
         self._plan_for(loader, equal=True)
@@ -311,20 +348,22 @@ class ElasticData:
                 f"{reason} So allow_uneven cannot be used, which needs {plan}. Choose a batch that "
                 "splits evenly."
             )
-        self._describe(dataset_length=None if is_sharded else loaders.dataset_length(loader))
+        self._record_dataset(dataset_length=None if is_sharded else loaders.dataset_length(loader))
         self._has_state = has_state(loader) or has_state(getattr(loader, "dataset", None))
+        resume = "a resume in mid-epoch"
+        if self._has_state:
+            resume += " on another world size"
         if self._rank == 0:
             warnings.warn(
                 f"{reason} The run has {plan}, and keeps that global batch on resume. But a step's "
-                "samples may depend on the world size, a resume in mid-epoch "
-                + "on another world size "
-                * self._has_state
-                + "may repeat or miss some, and an epoch's last batch may be padded or "
-                "misweighted.",
+                f"samples may depend on the world size, {resume} may repeat or miss some, and an "
+                "epoch's last batch may be padded or misweighted.",
                 stacklevel=1,
             )
 
-    def follow_stream(self, loader: Any, dataset: Any, per_batch: int = 1) -> Stream | None:
+    def stream_wrapper(
+        self, loader: Any, dataset: Any, per_batch: int = 1
+    ) -> IteratorWrapper | None:
         """Keep the place in an accepted loader, if it has a state. Iterate through the result.
 
         `loader` is the one that reads `dataset` in the end, `per_batch` times for a micro-batch.
@@ -332,7 +371,36 @@ class ElasticData:
         if self._has_state and self.sampler is None:
             self.stream = Stream(loader, dataset, self.plan.accumulation_steps * per_batch)
             self.seek(self.position)
-        return self.stream
+        return self.stream.wrap_iterator if self.stream else None
+
+    def checking_wrapper(self) -> IteratorWrapper | None:
+        """Return what checks each batch of an accepted loader, if their size is not certain."""
+        return self.batch_check.wrap_iterator if self.batch_check else None
+
+    def begin_batch(self, batch: Any, *, is_first: bool) -> None:
+        """Take a batch from a framework that runs the loop, and counts the steps by itself."""
+        if self.batch_check:
+            self.batch_check.check_batch(batch, is_first=is_first)
+        if self.stream:
+            self.stream.note_training(steps=0)
+
+    def grouped(self, batches: Iterator[Any]) -> Iterator[tuple[int, list[Any]]]:
+        """Yield the number of each batch that a framework counts, with its micro-batches."""
+        sampler = self.sampler
+        assert sampler is not None
+        for number, first in enumerate(batches, sampler.first_step * sampler.accumulation):
+            others = itertools.islice(batches, len(sampler.indices_of(number)) - 1)
+            yield number, [first, *others]
+
+    def indices_of(self, batch: int) -> Sequence[int]:
+        """Return the micro-batches that run as the framework's batch of this number."""
+        return self.sampler.indices_of(batch) if self.sampler else [batch]
+
+    def relative_share(self, index: int | None) -> float:
+        """Return how many times an even share this rank has in that micro-batch's step."""
+        if self.sampler is None or index is None:
+            return 1.0
+        return self.sampler.relative_share(self.sampler.step_of(index))
 
     @property
     def has_stream_place(self) -> bool:
@@ -351,7 +419,7 @@ class ElasticData:
         """Check at setup a loader that does not state its batch size."""
         check = self.batch_check
         if check and check.is_unchecked and not self._has_state:  # which a look would move
-            check.check(next(iter(loader), None), is_first=True)
+            check.check_batch(next(iter(loader), None), is_first=True)
 
     @property
     def usual_weight(self) -> int:
@@ -363,6 +431,10 @@ class ElasticData:
             return None
         return len(self.sampler.span(index)) * self.config.samples_per_item
 
+    def set_position(self, position: tuple[int, int]) -> None:
+        """Note how far a framework's loop has come. The pass under way goes on as it is."""
+        self.position = position
+
     def seek(self, position: tuple[int, int]) -> None:
         """Make the sampler's next pass start there."""
         self.position = position
@@ -372,7 +444,7 @@ class ElasticData:
             saved_at, saved = self._place or (None, None)
             self.stream.seek(position, saved if saved_at == position else None)
 
-    def state(self, *, gathers: bool = True) -> dict[str, Any]:
+    def state_dict(self, *, gathers: bool = True) -> dict[str, Any]:
         """With `gathers`, all ranks call this together, and rank 0 gets the streams of all."""
         epoch, step = self.position
         streams = {}
@@ -392,7 +464,7 @@ class ElasticData:
             "data": self._data or self._resumed.get("data", {}),
         }
 
-    def load(self, state: Mapping[str, Any] | None) -> None:
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Resume, before or after the loader is known. None stands for a stock checkpoint."""
         if state is None:
             if self._rank == 0:
@@ -406,7 +478,7 @@ class ElasticData:
         _check_kept("global batch", state["global_batch_size"], self.plan.global_batch_size)
         self._resumed, self._seed = dict(state), state["seed"]
         if self._data:
-            self._describe(**self._data)
+            self._record_dataset(**self._data)
         if self.sampler is not None:
             self.sampler.seed = self._seed
         position, streams = (state["epoch"], state["step"]), state.get("streams", ())
@@ -419,7 +491,7 @@ class ElasticData:
             )
         self.seek(position)
 
-    def _describe(self, **data: Any) -> None:
+    def _record_dataset(self, **data: Any) -> None:
         saved = self._resumed.pop("data", {})  # a loader that is reloaded later may differ
         if data["dataset_length"] is not None:
             _check_kept("dataset length", saved.get("dataset_length"), data["dataset_length"])

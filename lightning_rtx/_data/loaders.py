@@ -35,7 +35,8 @@ def obstacle(loader: object) -> str | None:
         return "it keeps a state of its own"
     if has_own_batch_sampler(loader):
         return f"it has a batch sampler of its own, {type(loader.batch_sampler).__name__}"
-    if not isinstance(sampler := _sampler(loader), Sized):
+    sampler = _sampler(loader)
+    if not isinstance(sampler, Sized):
         return f"its sampler, {type(sampler).__name__}, has no length"
     return None
 

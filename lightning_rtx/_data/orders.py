@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_rtx._random import seeded
+from lightning_rtx._data.random_states import seeded
 
 
 def draw(sampler: Any, seed: int, epoch: int) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lightning_rtx._config import ElasticityConfig, check
 from lightning_rtx._data import search
-from lightning_rtx._errors import ElasticityConfigError, ElasticityIncompatibleWorldSize
+from lightning_rtx._errors import ElasticityConfigError, ElasticityIncompatibleWorldSize, plural
 
 _SIZES_SHOWN = 24
 
@@ -32,7 +32,8 @@ class BatchPlan:
 
 def micro_batch_text(plan: BatchPlan) -> str:
     dealt = plan.world_size * plan.micro_batch_size * plan.accumulation_steps
-    return f"{'up to ' * (dealt != plan.global_batch_size)}{plan.micro_batch_size}"
+    is_even = dealt == plan.global_batch_size
+    return str(plan.micro_batch_size) if is_even else f"up to {plan.micro_batch_size}"
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class Planner:
         return self.config.micro_batch_sizes or [self.config.samples_per_item]
 
     def _misfit(self, size: int, micros: list[int], valid: list[int], fixed: int | None) -> str:
-        text = f"Global batch {self.batch} cannot be split over {size} rank{'s' * (size != 1)}"
+        text = f"Global batch {self.batch} cannot be split over {size} {plural('rank', size)}"
         if fixed:
             text += f" in the loader's batches of {fixed}"
         elif micros != [1]:
@@ -150,9 +151,10 @@ class Planner:
         above = min((self.batch // (size * micro) + 1) * size * micro for micro in micros)
         nearest = f"batches are {below} and {above}" if below else f"batch is {above}"
         can_be_uneven = self.config.global_batch_size and not self.config.allow_uneven
-        return f"{text}; on {size}, the nearest {nearest}." + " Or set allow_uneven=True." * bool(
-            can_be_uneven and size <= self.batch
-        )
+        text += f"; on {size}, the nearest {nearest}."
+        if can_be_uneven and size <= self.batch:
+            text += " Or set allow_uneven=True."
+        return text
 
 
 def _listed(numbers: Sequence[int]) -> str:

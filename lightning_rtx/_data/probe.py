@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_rtx._data import loaders
+from lightning_rtx._data.random_states import seeded
 from lightning_rtx._errors import ElasticityConfigError
-from lightning_rtx._random import seeded
 
 _ADVICE = (
     "If each item of the dataset is a ready-made batch, set elasticity.samples_per_item to its "
@@ -33,10 +33,10 @@ class Look:
     reads: bool = True
 
     @classmethod
-    def at(cls, batch: object, *, reads: bool = True) -> "Look":
+    def of_batch(cls, batch: object, *, reads: bool = True) -> "Look":
         """Unless it `reads` the values, the digest says nothing."""
         look = cls(reads=reads)
-        look._add(batch, 0)
+        look._visit(batch, 0)
         return look
 
     def holds(self, samples: int) -> bool:
@@ -46,11 +46,12 @@ class Look:
             return is_second or any(shape[0] == 1 for shape in self.shapes)
         return not self.shapes or any(samples in shape[:2] for shape in self.shapes)
 
-    def _add(self, part: Any, depth: int) -> None:
+    def _visit(self, part: Any, depth: int) -> None:
         if isinstance(part, torch.Tensor) and (part.is_nested or part.layout != torch.strided):
             self._note(part.numel(), None)
         elif isinstance(part, torch.Tensor | np.ndarray):
-            self.shapes += [tuple(part.shape)] * (part.ndim > 0)
+            if part.ndim:
+                self.shapes.append(tuple(part.shape))
             flat = part.reshape(-1)[: None if self.reads else 0]
             self._note(len(flat), flat[:: len(flat) // 4096 + 1].tolist())
         elif isinstance(part, str | bytes | int | float):
@@ -63,7 +64,7 @@ class Look:
             if isinstance(part, list | tuple) and len(kinds) == 1 and not is_fields:
                 self.shapes.append((len(part),))
             for item in inner:
-                self._add(item, depth + 1)
+                self._visit(item, depth + 1)
 
     def _note(self, values: int, content: object) -> None:
         self.values += values
@@ -96,7 +97,8 @@ def check_collation(
         )
     if own > 1 and usual.values and usual == one:
         raise _drops(own)
-    if (more := min(micro_items, length)) > own:
+    more = min(micro_items, length)
+    if more > own:
         try:
             fewer, full = _collate(loader, [more - 1, more])
         except Exception as error:  # the user's own code, which may raise anything
@@ -128,4 +130,4 @@ def _drops(items: int) -> ElasticityConfigError:
 
 def _collate(loader: DataLoader[Any], sizes: list[int]) -> list[Look]:
     with seeded(0):
-        return list(map(Look.at, loaders.read(loader, [list(range(size)) for size in sizes])))
+        return list(map(Look.of_batch, loaders.read(loader, [list(range(size)) for size in sizes])))

@@ -93,15 +93,17 @@ class ElasticSampler:
 
     def window(self, step: int) -> range:
         """The indices of a step's micro-batches."""
-        return range(first := self.first_index(step), first + self._rounds(self._items(step)))
+        first = self.first_index(step)
+        return range(first, first + self._rounds(self._items(step)))
 
-    def after(self, index: int) -> int:
+    def index_after(self, index: int) -> int:
         step = self.step_of(index)
         return index + 1 if index + 1 in self.window(step) else self.first_index(step + 1)
 
     def batches_of(self, step: int) -> range:
         """A step's numbers among the `len` batches that a framework counts."""
-        return range(first := step * self.accumulation, first + self._rounds(self._items(step)))
+        first = step * self.accumulation
+        return range(first, first + self._rounds(self._items(step)))
 
     def indices_of(self, batch: int) -> range:
         """The micro-batches that run as one of those batches."""
@@ -171,7 +173,7 @@ class UnevenSampler(ElasticSampler):
         asked = max(self._passes.values(), default=step + math.ceil(self.ahead / self.fewest))
         return max(step, asked) + 1
 
-    def change(self, step: int, shares: Shares) -> None:
+    def change_shares(self, step: int, shares: Shares) -> None:
         """Use these shares from a step of this epoch on."""
         earlier = [each for each in self._changes if each[0] < (self.epoch, step)]
         self._changes = [*earlier[-_KEPT_CHANGES:], ((self.epoch, step), shares)]

@@ -57,27 +57,28 @@ class Stream:
         self._start, self._saved = position, dict(saved or {})
         self._latest = self._trained = None
 
-    def follow(self, start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-        """A pass. Until a step has been taken, each begins at the place that was sought."""
+    def wrap_iterator(self, start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+        """Make one pass. Until a step has been taken, each begins at the place that was sought."""
         epoch, steps = (self._trained.epoch + 1, 0) if self._trained else self._start
         saved, count = {} if self._trained else self._saved, steps * self._per_step
         current = _Pass(epoch, steps, saved.get("first", count))
-        if hasattr(sampler := getattr(self._loader, "sampler", None), "set_epoch"):
+        sampler = getattr(self._loader, "sampler", None)
+        if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)  # type: ignore[union-attr]
         for count, batch in enumerate(self._batches(start, saved, count), count + 1):  # noqa: B020
-            current.states.append((count, self._state()))
+            current.states.append((count, self._source_state()))
             if len(current.states) > self._per_step * _MOST_PREFETCHED + 1:
                 current.states.popleft()
             self._latest = current
             yield batch
-        current.total, current.final_state = count, self._state()
+        current.total, current.final_state = count, self._source_state()
         if steps and not current.states:  # it was saved at the epoch's last step
             self._trained = current
 
     def _batches(
         self, start: Callable[[], Iterable[Any]], saved: Mapping[str, Any], count: int
     ) -> Iterator[Any]:
-        self._forget()
+        self._clear_loaded_state()
         if saved.get("dataset_epoch") is not None:
             self._dataset.set_epoch(saved["dataset_epoch"])
         if saved.get("state") is None or self._source is None:
@@ -89,17 +90,17 @@ class Stream:
             is_empty = False
             yield batch
         if is_empty and not count:  # the state is of the end of the epoch before
-            self._forget()
+            self._clear_loaded_state()
             yield from start()
 
-    def _forget(self) -> None:
+    def _clear_loaded_state(self) -> None:
         """A stream of `datasets` would start each later pass from the loaded state too."""
         is_theirs = any(c.__module__.startswith("datasets.") for c in type(self._dataset).__mro__)
         if self._has_loaded and is_theirs and has_state(self._dataset):
             self._dataset.load_state_dict(None)
         self._has_loaded = False
 
-    def _state(self) -> Any:
+    def _source_state(self) -> Any:
         return None if self._source is None else copy.deepcopy(self._source.state_dict())
 
     def note_training(self, steps: int = 1) -> None:
@@ -111,14 +112,16 @@ class Stream:
     @property
     def position(self) -> tuple[int, int]:
         """An epoch, and the steps of it that are done."""
-        if (done := self._trained) is None:
+        done = self._trained
+        if done is None:
             return self._start
         is_over = done.total is not None and done.steps * self._per_step >= done.total
         return (done.epoch + 1, 0) if is_over else (done.epoch, done.steps)
 
     def state_at(self, position: tuple[int, int]) -> dict[str, Any]:
         """What `seek` needs to come back there. It loads with `weights_only=True`."""
-        if (done := self._trained) is None or position == self._start:
+        done = self._trained
+        if done is None or position == self._start:
             return self._saved
         if not position[1]:
             return {"state": _storable(done.final_state)}
@@ -134,7 +137,8 @@ class Stream:
 def _storable(state: Any) -> Any:
     """The state, or None if a checkpoint with it would not load with `weights_only=True`."""
     try:
-        torch.save(state, buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        torch.save(state, buffer)
         torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     except (pickle.PickleError, TypeError, AttributeError):
         return None

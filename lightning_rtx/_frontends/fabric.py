@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import lightning.fabric
-import lightning_fabric
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
@@ -16,24 +14,22 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DistributedSampler
 
-from lightning_rtx._compat import is_called_by
+from lightning_rtx._checkpoint import RANGES_KEY, load_ranges, ranges_of
 from lightning_rtx._compat import lightning as private
+from lightning_rtx._compat.hooks import RunHook
 from lightning_rtx._config import ConfigSource
-from lightning_rtx._data import loaders
-from lightning_rtx._data.planner import BatchPlan
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._frontends.lightning import (
-    FollowedLoader,
-    PrecisionBase,
-    StrategyBase,
-    following_stream,
-    unwrapped,
+from lightning_rtx._frontends.lightning import StrategyBase, calling_ranks, saving_ranks, unwrapped
+from lightning_rtx._frontends.lightning_loader import WrappedLoader, keeping_place
+from lightning_rtx._frontends.lightning_precision import PrecisionBase
+from lightning_rtx._session import (
+    BatchPlan,
+    RunState,
+    Session,
+    World,
+    check_static_graph,
+    elastic_data,
 )
-from lightning_rtx._frontends.loop import Loop
-from lightning_rtx._hooks import RunHook
-from lightning_rtx._session import Session
-from lightning_rtx._session.ddp import check_static_graph
-from lightning_rtx._transforms import qat
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies import DDPStrategy as _Base
@@ -41,7 +37,6 @@ else:
     _Base = object
 
 _KEY = "lightning_rtx"
-_FABRICS = lightning.fabric.Fabric, lightning_fabric.Fabric
 
 
 class FabricPrecision(PrecisionBase):
@@ -49,44 +44,53 @@ class FabricPrecision(PrecisionBase):
 
     _front_end = "Fabric"
 
-    def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
-        super().__init__(precision, **amp_fields)
-        self._loop.begin(Session.bare(self._session.state, None, self._amp), ends_batches=True)
+    @property
+    def _session(self) -> Session:
+        """Our strategy begins the run at launch. Without that, the first use begins one."""
+        if self._latest_session is not None:
+            return self._latest_session
+        world = World(1 if self._has_strategy else None)  # before its launch, there is one rank
+        return self._begin_run(None, world, None, infer_batch_end=True)
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        if not self._has_strategy and (level := self._amp.level) != "o1":
+        level = self._amp.level
+        if not self._has_strategy and level != "o1":
             raise ConfigError(
                 f"With Fabric, amp.level={level!r} needs strategy='rtx', which saves the masters."
             )
-        self._loop.convert(module := self._stock.convert_module(module))
+        module = self._stock.convert_module(module)
+        self._session.convert_model(module)
         return module
 
     def forward_context(self) -> AbstractContextManager[Any]:
-        models = self._session.models
+        if self._latest_session is None and self._has_strategy:
+            return self._stock.forward_context()
+        models = list(self._session.modules())
         # Under another strategy, only the model shows where it runs.
-        parameter = next(models.parameters(), None)
+        parameter = next((p for model in models for p in model.parameters()), None)
         if parameter is not None and parameter.device.type != self._device_type:
             self._cast_on(parameter.device.type)
         if torch.is_grad_enabled() and any(model.training for model in models):
-            models.buffers.remember()
+            self._session.snapshot_buffers()
         return super().forward_context()
 
     def backward(
         self, tensor: Tensor, model: Any, *args: Any, num_items: Any = None, **kwargs: Any
     ) -> None:
-        data, known = self._session.data, {}
-        if data and data.cursor and data.cursor.index is not None:
+        session, known = self._session, {}
+        if session.data and session.cursor and session.cursor.index is not None:
             # The user's loop divides by the plan's accumulation, unless it gives `num_items`.
-            steps = data.plan.accumulation_steps
-            known = {"accumulation": steps, "window": len(data.cursor.window)}
+            steps = session.data.plan.accumulation_steps
+            known = {"accumulation": steps, "window": len(session.cursor.window)}
             known["divided_by"] = steps if num_items is None else 1
-        self._loop.backward(tensor, self._loop.micro_batch(num_items, **known), *args, **kwargs)
+        micro_batch = session.micro_batch(num_items, **known)
+        session.backward(tensor, micro_batch, lambda scaled: scaled.backward(*args, **kwargs))
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        self._loop.unscale(optimizer)
+        self._session.unscale(optimizer)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        return self._loop.step(optimizer, **kwargs)
+        return self._session.step_in_loop(optimizer, **kwargs)
 
 
 class FabricStrategy(StrategyBase, _Base):
@@ -111,17 +115,20 @@ class FabricStrategy(StrategyBase, _Base):
     @property
     def plan(self) -> BatchPlan | None:
         """With elasticity, it is made in `launch`, and is final once the loader is set up."""
-        data = self._plugin and self._session.data
-        return data.plan if data else None
+        return (
+            self._latest_session.data.plan
+            if self._latest_session and self._latest_session.data
+            else None
+        )
 
     @property
     def is_accumulating(self) -> bool:
         """With elasticity, whether the batch in hand is not the last of its step."""
-        data = self._plugin and self._session.data
-        if not (data and data.cursor) or data.cursor.index is None:
+        session = self._latest_session
+        if not (session and session.data and session.cursor) or session.cursor.index is None:
             raise ConfigError("is_accumulating is known only inside an elastic training loader.")
-        data.follow_changes()
-        return not data.cursor.closes_step
+        session.data.allow_more_micro_batches()
+        return not session.cursor.closes_step
 
     def retry_on_oom(self, train: Callable[[Any], Any], batch: Any) -> Any:
         """Call `train(batch)`, which runs forward and backward, and return its result detached.
@@ -130,13 +137,12 @@ class FabricStrategy(StrategyBase, _Base):
         the batch, and the step's earlier calls are made again. So it must do nothing else.
         """
         place = partial(move_data_to_device, device=self.root_device)
-        syncs = self._session.models.ddp_sync.would_sync
-        return self._plugin._loop.retry_on_oom(train, batch, place, syncs=syncs)
+        return self._session.retry_on_oom(train, batch, place)
 
     @property
     def metrics(self) -> dict[str, float]:
         """The latest step's `rtx/` metrics, for `fabric.log_dict`."""
-        return dict(self._session.metrics)
+        return dict(self._latest_session.metrics) if self._latest_session else {}
 
     @property
     def should_stop(self) -> bool:
@@ -144,12 +150,12 @@ class FabricStrategy(StrategyBase, _Base):
 
         The signal is caught from the first time that this is read.
         """
-        return self._plugin._loop.should_stop
+        return self._session.should_stop()
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         """Scripts call it before they save on one rank."""
-        if self._plugin:
-            self._session.models.synchronize(is_joint=True, may_defer=True)
+        if self._latest_session:
+            self._latest_session.synchronize_workers(may_defer=True)
         super().barrier(*args, **kwargs)
 
     def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
@@ -168,23 +174,33 @@ class FabricStrategy(StrategyBase, _Base):
                 "gradient_merge cannot be used with Fabric, where your loop decides when to step. "
                 "Accumulate there, and turn the section off."
             )
-        self._plugin._loop.start_run(self.config, self._plugin._amp, self._world())
+        self._begin_run()
         # As under DDP, `loss.backward()` will do where `fabric.backward` would change no number.
         session = self._session
-        is_plain = session.amp.dtype is None and not (session.data or session.models.layout.stage)
+        is_plain = session.amp.dtype is None and not (session.data or session.sharding_stage)
         private.allow_plain_backward(self._plugin, is_plain and not self.config.ring.error_feedback)
 
+    def _begin_run(self) -> None:
+        """After a second launch, the script may go on with the models of the first."""
+        plugin, config, world = self._plugin, self.config, self._world()
+        data = elastic_data(config, world) if config.elasticity.enabled else None
+        if self._latest_session and self._latest_session.config is config:
+            self._latest_session.restart(plugin._amp, world, data)
+        else:
+            plugin._state.clear_residuals()
+            plugin._begin_run(config, world, data, infer_batch_end=True, print_banner=True)
+
     def module_to_device(self, module: nn.Module) -> None:
-        models = self._session.models
-        if module not in models or models.layout.stage < 3 or self.config.tuning.enable:
+        session = self._latest_session
+        if not (session and session.moves_models and module in session.modules()):
             super().module_to_device(module)
 
     def setup_module(self, module: nn.Module) -> Any:
         self._check_no_other_hook()
-        loop, given, made = self._plugin._loop, private.ddp_kwargs(self), []
-        if loop.is_lazy:
+        session, given, made = self._session, private.ddp_kwargs(self), []
+        if session.needs_lazy_ddp:
             call = nn.Module.__call__
-            return loop.prepare_lazily(module, module, given, call, self._accumulation, Path())
+            return session.prepare_lazily(module, module, given, call, self._accumulation, Path())
 
         def wrap(keywords: dict[str, Any]) -> nn.Module:
             made.append(self._make_ddp(module, keywords))
@@ -196,14 +212,14 @@ class FabricStrategy(StrategyBase, _Base):
     def setup_module_and_optimizers(self, *args: Any, **kwargs: Any) -> Any:
         made = super().setup_module_and_optimizers(*args, **kwargs)
         for scheduler in filter(None, made[2:]):  # which older versions do not take
-            _hold_on_skips(scheduler, self._plugin._loop)
+            _hold_on_skips(scheduler, self._session.state)
         return made
 
     def _accumulation(self) -> int:
         return self.plan.accumulation_steps if self.plan else 1
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self._plugin._loop.prepare_optimizer(optimizer)
+        self._session.prepare_optimizer(optimizer)
         optimizer.register_load_state_dict_pre_hook(RunHook(self._before_optimizer_loads))
         if self._loaded and self._loaded.is_in(optimizer):
             self._resume()
@@ -211,19 +227,21 @@ class FabricStrategy(StrategyBase, _Base):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         dataloader = super().process_dataloader(dataloader)
-        if (data := self._session.data) is None or data.has_loader:
+        session, data = self._session, self._session.data
+        if data is None or data.has_loader:
             return dataloader
-        sampler, given = getattr(dataloader, "sampler", None), dataloader
-        if type(sampler).__name__ == "DistributedSamplerWrapper":  # round the user's own
-            given = loaders.with_sampler(dataloader, private.wrapped_sampler(sampler.dataset))  # type: ignore[union-attr]
-        is_dealt = isinstance(sampler, DistributedSampler)
-        ours = self._session.prepare_loader(given, may_be_sharded=not is_dealt)
+        sampler: Any = getattr(dataloader, "sampler", None)
+        is_wrapper = type(sampler).__name__ == "DistributedSamplerWrapper"  # round the user's own
+        ours = session.prepare_loader(
+            dataloader,
+            may_be_sharded=not isinstance(sampler, DistributedSampler),
+            sampler=private.wrapped_sampler(sampler.dataset) if is_wrapper else None,
+        )
         check_static_graph(private.ddp_kwargs(self).get("static_graph"), self._accumulation())
-        if cursor := data.cursor:
-            return FollowedLoader(ours, cursor.follow, cursor.pass_length)
-        kept = following_stream(dataloader, data)
-        check = data.batch_check
-        return FollowedLoader(kept, check.checked, partial(len, kept)) if check else kept
+        if session.cursor:
+            return WrappedLoader(ours, session.cursor.wrap_iterator, session.cursor.pass_length)
+        kept, checking = keeping_place(dataloader, data), data.checking_wrapper()
+        return WrappedLoader(kept, checking) if checking else kept
 
     def clip_gradients_norm(
         self,
@@ -234,50 +252,48 @@ class FabricStrategy(StrategyBase, _Base):
         error_if_nonfinite: bool = True,
     ) -> Tensor:
         """A norm that is not finite is no error here: the step will be skipped."""
-        return self._plugin._loop.clip([optimizer], max_norm, norm_type)
+        return self._session.clip([optimizer], max_norm, norm_type)
 
     def clip_gradients_value(
         self, module: nn.Module, optimizer: Optimizer, clip_val: float
     ) -> None:
-        self._plugin._loop.clip([optimizer], clip_val, "value")
+        self._session.clip([optimizer], clip_val, "value")
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        return self._session.checkpoint.model_state(unwrapped(module))
+        return self._session.checkpointer.model_state(unwrapped(module))
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if self._plugin and self._session.models.layout.stage:
-            return self._session.checkpoint.optimizer_state(optimizer)
+        if self._latest_session and self._latest_session.sharding_stage:
+            return self._latest_session.checkpointer.optimizer_state(optimizer)
         return super().get_optimizer_state(optimizer)
 
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
-        is_joint = is_called_by(*(fabric.save for fabric in _FABRICS))
-        self._session.models.synchronize(is_joint=is_joint)
-        with self._session.checkpoint.gathering(writes=self.is_global_zero):
+        checkpointer, values = self._session.checkpointer, state.values()
+        with checkpointer.saving(saving_ranks(), writes=self.is_global_zero):
             content = private.fabric_convert_state(self)(state, filter=filter or {})
-        if any(isinstance(each, Optimizer) or _is_optimizer_state(each) for each in state.values()):
-            content[_KEY] = self._session.checkpoint.run_state()
-        for name, model in _models_in(state).items():
-            if ranges := qat.ranges_of(model):
-                content.setdefault(qat.CHECKPOINT_KEY, {})[name] = ranges
-        self._save(content, path, storage_options)
+            if any(isinstance(each, Optimizer) or _is_optimizer_state(each) for each in values):
+                content[_KEY] = checkpointer.run_state()
+            for name, model in _models_in(state).items():
+                if ranges := ranges_of(model):
+                    content.setdefault(RANGES_KEY, {})[name] = ranges
+            content = checkpointer.gathered(content)
+        self._write(content, path, storage_options)
 
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Our state travels with the optimizer's, so loading only weights starts a new run."""
         self._loaded = None
-        is_joint = is_called_by(*(fabric.load for fabric in _FABRICS))
         local = Path(path) if isinstance(path, str | Path) else None
-        loading = self._session.checkpoint.loading(local, is_joint=is_joint)
+        loading = self._session.checkpointer.loading(local, calling_ranks())
         with loading as found, self._mapping_checkpoints():
             source = path if found in (None, local) else found
             rest = super().load_checkpoint(source, state, *args, **kwargs)
-        ours, ranges = rest.pop(_KEY, None), rest.pop(qat.CHECKPOINT_KEY, {})
+        ours, ranges = rest.pop(_KEY, None), rest.pop(RANGES_KEY, {})
         filled = state if isinstance(state, dict) else {}
         for name, model in _models_in(filled).items():
-            if name in ranges:
-                self._session.models.transforms.quantize(model)
-            qat.load_ranges(model, ranges.get(name, {}))
+            if name in ranges or ranges_of(model):
+                load_ranges(model, ranges.get(name, {}), self.config)
         self._loaded = _Loaded(ours, [*rest.values(), *filled.values()])
         if any(isinstance(each, Optimizer) for each in filled.values()):
             self._resume()
@@ -290,24 +306,25 @@ class FabricStrategy(StrategyBase, _Base):
     def _resume(self) -> None:
         assert self._loaded is not None
         ours, self._loaded = self._loaded.ours, None
-        self._session.checkpoint.load_run_state(ours or {"elasticity": None})
+        self._session.checkpointer.load_run_state(ours or {"elasticity": None})
 
     def teardown(self) -> None:
-        if self._plugin:
-            self._plugin._loop.close()
+        if self._latest_session:
+            self._latest_session.close()
         super().teardown()
 
 
-def _hold_on_skips(scheduler: Any, loop: Loop) -> None:
+def _hold_on_skips(scheduler: Any, run_state: RunState) -> None:
     """Let a scheduler that has moved with every step so far stand still after a skipped one.
 
     It gets a subclass, since an attribute of its own would be part of its `state_dict`.
     """
-    stock, reference = type(scheduler), weakref.ref(loop)
+    stock, reference = type(scheduler), weakref.ref(run_state)
 
     def step(self: Any, *args: Any, **kwargs: Any) -> None:
-        state = (found := reference()) and found.session.state
-        if not (state and state.skips.last and self.last_epoch >= state.steps - state.skips.total):
+        state = reference()
+        has_kept_pace = state is not None and self.last_epoch >= state.steps - state.skipped_steps
+        if not (state and state.last_step_skipped and has_kept_pace):
             stock.step(self, *args, **kwargs)
 
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
@@ -336,7 +353,8 @@ class _Loaded:
 
     def is_in(self, optimizer: Optimizer) -> bool:
         """Whether an optimizer has loaded from it before it was set up."""
-        return bool(sums := _first_sums(optimizer.state)) and sums in self._firsts
+        sums = _first_sums(optimizer.state)
+        return bool(sums) and sums in self._firsts
 
 
 def _first_sums(state: Mapping[Any, Any]) -> list[float]:

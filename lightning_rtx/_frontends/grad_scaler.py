@@ -1,8 +1,6 @@
 """`GradScaler`'s own attributes, for code that reads or patches them."""
 
-import weakref
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,19 +8,17 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 
 from lightning_rtx._compat.autograd import grad_scaler_arguments
-from lightning_rtx._frontends.loop import Loop
-from lightning_rtx._session import Session
-from lightning_rtx._session.state import as_scale
+from lightning_rtx._session import RunState, Session
 
 
 def _setting(field: str, **implied: Any) -> Any:
-    """A property for a field of the `amp` section. Setting it also sets the `implied` ones."""
+    """Make a property for a field of the `amp` section. Setting it also sets the `implied` ones."""
 
     def get(self: "GradScalerAttributes") -> Any:
-        return getattr(self._session.state.scale.rule, field)
+        return getattr(self._state.rule, field)
 
     def put(self: "GradScalerAttributes", value: Any) -> None:
-        self._session.state.change_rule(**{field: value}, **implied)
+        self._state.change_rule(**{field: value}, **implied)
 
     return property(get, put)
 
@@ -30,14 +26,11 @@ def _setting(field: str, **implied: Any) -> Any:
 class GradScalerAttributes(GradScaler):
     """A `GradScaler` whose state is that of a run. Its getters and setters work as they are."""
 
-    _loop: Loop
+    _state: RunState
+    _session: Session
     _growth_factor = _setting("incr_ratio")
     _backoff_factor = _setting("decr_ratio", decr_every_n_nan_or_inf=1)
     _growth_interval = _setting("incr_every_n_steps")
-
-    @property
-    def _session(self) -> Session:
-        return self._loop.session
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
@@ -45,9 +38,9 @@ class GradScalerAttributes(GradScaler):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "update":  # which a stock framework calls at each step
-            self._session.state.patched_scaler = weakref.ref(self)
+            self._state.move_scale_through(self)
 
-    def _follow(self, other: GradScaler) -> None:
+    def _copy_settings(self, other: GradScaler) -> None:
         """Take the settings of a stock scaler that a script puts in the place of this one."""
         self._enabled = other.is_enabled()
         if other.is_enabled():
@@ -59,33 +52,31 @@ class GradScalerAttributes(GradScaler):
 
     @property
     def _scale(self) -> Tensor:
-        return self._session.state.scale_tensor()
+        return self._state.scale_tensor()
 
     @_scale.setter
     def _scale(self, value: Any) -> None:
-        state = self._session.state
-        state.follow_scale_tensor()
+        self._state.sync_scale_tensor()
         if value is not None:
-            state.put_scale(as_scale(value))
+            self._state.force_scale(value)
 
     @property
     def _init_scale(self) -> float:
-        scale = self._session.state.scale
-        return scale.rule.init_loss_scaling if scale.is_active else 1.0
+        return self._state.rule.init_loss_scaling if self._state.is_scaling else 1.0
 
     @_init_scale.setter
     def _init_scale(self, value: float) -> None:
-        if not self._session.state.steps:
+        if not self._state.steps:
             self._scale = value
 
     @property
     def _enabled(self) -> bool:
-        return self._session.state.scale.is_active
+        return self._state.is_scaling
 
     @_enabled.setter
     def _enabled(self, is_enabled: bool) -> None:
         if not is_enabled:
-            self._session.state.change_rule(use_dynamic_loss_scaling=False)
+            self._state.change_rule(use_dynamic_loss_scaling=False)
             self._scale = 1.0
 
     @property
@@ -94,12 +85,11 @@ class GradScalerAttributes(GradScaler):
 
     @_growth_tracker.setter
     def _growth_tracker(self, steps: Any) -> None:
-        state = self._session.state
-        state.scale = replace(state.scale, clean_steps=0 if steps is None else int(steps))
+        self._state.set_clean_steps(0 if steps is None else int(steps))
 
     @property
     def _init_growth_tracker(self) -> int:  # type: ignore[override]
-        return self._session.state.scale.clean_steps
+        return self._state.clean_steps
 
     @property
     def _device(self) -> str:  # type: ignore[override]
@@ -108,27 +98,25 @@ class GradScalerAttributes(GradScaler):
     @property
     def _per_optimizer_states(self) -> dict[int, dict[str, Any]]:  # type: ignore[override]
         """For each optimizer on whose gradients the ranks have agreed, whether they overflowed."""
-        grads, device = self._session.grads, self._session.world.device
+        device = self._session.world.device
         found: dict[int, dict[str, Any]] = defaultdict(
             lambda: {"stage": OptState.READY, "found_inf_per_device": {}}
         )
-        for optimizer in grads.optimizers:
-            if decision := grads.of(optimizer).decision:
-                flag = torch.tensor(float(not decision.is_clean), device="cpu")
-                found[id(optimizer)] = {
-                    "stage": OptState.UNSCALED,
-                    "found_inf_per_device": {device: flag},
-                }
+        for optimizer, has_overflowed in self._session.overflows().items():
+            found[id(optimizer)] = {
+                "stage": OptState.UNSCALED,
+                "found_inf_per_device": {device: torch.tensor(float(has_overflowed), device="cpu")},
+            }
         return found
 
 
-def follows_assigned_scaler(owner: object, name: str, value: object) -> bool:
+def absorbs_assigned_scaler(owner: object, name: str, value: object) -> bool:
     """If a script puts a stock scaler in the place of ours, ours takes its settings and stays."""
     ours = vars(owner).get("scaler") if name == "scaler" else None
     if not isinstance(ours, GradScalerAttributes) or isinstance(value, GradScalerAttributes):
         return False
     if isinstance(value, GradScaler):
-        ours._follow(value)
+        ours._copy_settings(value)
     elif value is None:
         ours._enabled = False
     return isinstance(value, GradScaler | None)

@@ -9,8 +9,7 @@ import torch
 from lightning_rtx._compat.autograd import grad_scaler_arguments
 from lightning_rtx._config import AmpConfig, changed, merge, precision_for
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._session import RunState
-from lightning_rtx._transforms import Amp
+from lightning_rtx._session import Amp, RunState
 
 PRECISIONS = ("16-mixed", "bf16-mixed", "bf16-true", "32-true")
 
@@ -47,12 +46,12 @@ def configure(state: RunState, flag: str, config: AmpConfig, given: Given) -> Am
     if "enable" in given.fields and not amp.enable and flag != "32-true":
         raise ConfigError(f"amp.enable=False conflicts with the precision {flag!r} of {given.to}.")
     precision = precision_for(flag, amp)
-    state.follow(amp, is_enabled=precision == "16-mixed")
+    state.set_config(amp, is_enabled=precision == "16-mixed")
     return Amp(amp, precision)
 
 
 def like_stock(to: str, arguments: Mapping[str, Any]) -> Given:
-    """The fields that make our scaler follow a `GradScaler` with these arguments."""
+    """Return the fields that make our scaler follow a `GradScaler` with these arguments."""
     if not arguments.get("enabled", True):
         return Given(to, {"init_loss_scaling": 1.0, "use_dynamic_loss_scaling": False})
     fields = {_STOCK_FIELDS[name][1]: arguments[name] for name in arguments.keys() & _STOCK_FIELDS}
@@ -61,8 +60,8 @@ def like_stock(to: str, arguments: Mapping[str, Any]) -> Given:
     return Given(to, fields, implied | {"decr_every_n_nan_or_inf": 1, "max_loss_scaling": highest})
 
 
-def following(to: str, scaler: torch.amp.GradScaler | None) -> Given:
-    """The same for a `GradScaler` itself. One with only defaults says just that fp16 is wanted."""
+def like_scaler(to: str, scaler: torch.amp.GradScaler | None) -> Given:
+    """As `like_stock`, for a `GradScaler`. One with only defaults says just that fp16 is wanted."""
     found = grad_scaler_arguments(scaler) if scaler else {}
     if scaler is None or (found.pop("device") == "cuda" and not torch.cuda.is_available()):
         return Given(to)

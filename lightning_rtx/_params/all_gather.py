@@ -43,8 +43,9 @@ class Packing:
         """Do to this rank's rows what sending them would, without sending anything."""
         wire = torch.empty(self.plan.outgoing_bytes, dtype=torch.uint8, device=flat.device)
         for hop in self.plan.hops:
-            for op in (Op.ENCODE, Op.DECODE) if hop.adopts and hop.send else ():
-                self.plan.kernels[hop.send](op, Mix(), flat, wire, wire)  # type: ignore[index]
+            if hop.adopts and hop.send:
+                for op in (Op.ENCODE, Op.DECODE):
+                    self.plan.kernels[hop.send](op, Mix(), flat, wire, wire)
 
 
 class AllGather:
@@ -78,7 +79,7 @@ class AllGather:
                 torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
             ).shape
             whole = tiling.parameter_layout(shape, self._engine.codec_for(dtype))
-            counts = self._partition.counts(parameter)
+            counts = self._partition.row_counts(parameter)
             for owner, count in enumerate(counts):
                 if count and whole.numel:
                     rows = tiling.Layout(

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_rtx._compat.hooks import NO_OP, RunHook
 from lightning_rtx._compat.modules import (
     forms_of,
     map_tensors,
@@ -20,9 +21,8 @@ from lightning_rtx._compat.modules import (
     tensors_in,
     without_subclass_dispatch,
 )
-from lightning_rtx._hooks import NO_OP, RunHook
-from lightning_rtx._modules import HALF_TYPES
 from lightning_rtx._params.masters import reconciled
+from lightning_rtx._params.modules import HALF_TYPES
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "lerp", "__rsub__", "float")
 _IN_PLACE = ("add_", "sub_", "mul_", "div_", "lerp_", "copy_")
@@ -137,7 +137,8 @@ def _with_master(half: Tensor, master: _Master) -> Tensor:
 def _upcast(tensor: Tensor) -> Tensor:
     if tensor.dtype not in HALF_TYPES:
         return tensor
-    if not isinstance(tensor, _Mastered) or (master := tensor.master).values is None:
+    master = tensor.master if isinstance(tensor, _Mastered) else None
+    if master is None or master.values is None:
         return tensor.float()
     master.values = master.values.to(tensor.device)
     return reconciled(master.values, tensor)

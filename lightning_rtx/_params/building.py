@@ -12,8 +12,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from lightning_rtx._compat.autograd import replace_meta, version_of
 from lightning_rtx._compat.modules import buffer_dict, parameter_dict
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._modules import swapped_in
 from lightning_rtx._params.collecting import placeholder
+from lightning_rtx._params.modules import swapped_in
 from lightning_rtx._params.shard import ShardGroup
 from lightning_rtx._params.sharded_tensor import (
     ShardedTensor,
@@ -31,10 +31,12 @@ def sharding_new_modules(model: nn.Module, group: ShardGroup) -> Iterator[None]:
     made: list[Any] = []
 
     def shard(_: nn.Module, __: str, module: nn.Module | None) -> None:
-        for parameter in module.parameters() if module is not None else ():
+        if module is None:
+            return
+        for parameter in module.parameters():
             is_plain = type(parameter) is nn.Parameter and parameter.is_floating_point()
             if is_plain and not parameter.is_meta:
-                group.meet(parameter.shape)
+                group.require_all_ranks(parameter.shape)
                 become_sharded(parameter, group.cut(group.of_first_rank(parameter)))
                 made.append(parameter)
 
@@ -84,7 +86,8 @@ class Materialised:
     def __init__(self, model: nn.Module, group: ShardGroup) -> None:
         self.parameters = [parameter for parameter in model.parameters() if parameter.is_meta]
         for parameter in self.parameters:
-            replace_meta(parameter, empty := placeholder(parameter.shape, parameter.dtype))
+            empty = placeholder(parameter.shape, parameter.dtype)
+            replace_meta(parameter, empty)
             become_sharded(parameter, group.cut(empty))
         made: dict[Tensor, Tensor] = {}
         for module in model.modules():
@@ -122,13 +125,16 @@ class Materialised:
             if child not in done:
                 self._initialise(child, new, done, each_module)
         calls = [call for name in _RESETS if _takes(call := getattr(module, name, None), 0)][:1]
+        init_weights = getattr(module, "init_weights", None)
         if each_module:
             calls.append(lambda: each_module(module))
-        elif _takes(call := getattr(module, "init_weights", None), 0):
-            calls.append(call)
+        elif _takes(init_weights, 0):
+            calls.append(init_weights)
+        if not calls:
+            return
         held = {
             (id(owner), name): (owner, name, tensor)
-            for part in (module.modules() if calls else ())
+            for part in module.modules()
             for owner in (parameter_dict(part), buffer_dict(part))
             for name, tensor in owner.items()
             if tensor is not None
@@ -146,7 +152,8 @@ class Materialised:
         names = [name for name, parameter in self._model.named_parameters() if parameter in empty]
         for name, buffer in ((name, self._model.get_buffer(name)) for name in self._buffers):
             is_unset = buffer.isnan() if buffer.is_floating_point() else buffer == _mark(buffer)
-            names += [name] * bool(buffer.numel() and is_unset.all())
+            if buffer.numel() and is_unset.all():
+                names.append(name)
         if names:
             raise ConfigError(
                 f"'{names[0]}' was built on the meta device, and has no values. Set it in a method "

@@ -89,4 +89,5 @@ def _counts(parts: Sequence[Any], shape: torch.Size) -> tuple[list[int], Sequenc
         if (*first.shape[:dim], sum(counts), *first.shape[dim + 1 :]) == shape:
             return counts, shape
     rows = first.shape[split_dim(first.shape)] if first.shape else 1
-    return [rows * (rank == parts.index(first)) for rank in range(len(parts))], first.shape
+    sender = parts.index(first)
+    return [rows if rank == sender else 0 for rank in range(len(parts))], first.shape

@@ -46,7 +46,7 @@ class Predictor:
         self._guess: Pass | None = None
         self._misses = 0
 
-    def after(self, seen: Pass | None) -> Pass:
+    def predict_next(self, seen: Pass | None) -> Pass:
         """Take the pass that all ranks have run, or None if they differed, and give the next."""
         last, self._last = self._last, seen
         self._misses = 0 if self._guess in (seen, None) and seen is not None else self._misses + 1
@@ -87,9 +87,9 @@ class CommScheduler:
         """How many there are of each."""
         self._transfers, self._vote, self._lookahead = transfers, vote, lookahead
         self._predictor = Predictor()
-        self._begin(())
+        self._begin_pass(())
 
-    def _begin(self, expected: Pass) -> None:
+    def _begin_pass(self, expected: Pass) -> None:
         self._expected, self._left = expected, deque(expected)
         self._unstarted = deque(each for each in expected if isinstance(each, int))
         self._prefetched: deque[_Prefetched] = deque()
@@ -99,7 +99,7 @@ class CommScheduler:
         """Get a bucket on its way. The result waits for it, and gives the weights."""
         self._seen.append(bucket)
         while self._left:
-            if (found := self._advance()) and found.bucket == bucket and not found.is_outdated:
+            if (found := self._run_next()) and found.bucket == bucket and not found.is_outdated:
                 return found.wait
             if found:
                 found.wait()
@@ -134,17 +134,19 @@ class CommScheduler:
             self._seen = list(self._expected)
         used_anywhere, is_same = self.serve(used)
         is_usable = is_same and len(self._seen) <= _LONGEST_PASS
-        self._begin(self._predictor.after(tuple(self._seen) if is_usable else None))
+        self._begin_pass(self._predictor.predict_next(tuple(self._seen) if is_usable else None))
         return used_anywhere
 
     def _run_expected(self, until: Callable[[], bool]) -> None:
         while self._left and not until():
-            if found := self._advance():
+            found = self._run_next()
+            if found:
                 found.wait()
 
-    def _advance(self) -> _Prefetched | None:
+    def _run_next(self) -> _Prefetched | None:
         """Run the next expected transfer. What it starts depends on the list alone."""
-        if not isinstance(transfer := self._left.popleft(), int):
+        transfer = self._left.popleft()
+        if not isinstance(transfer, int):
             self._transfers.reduce(transfer)
             return None
         while self._unstarted and len(self._prefetched) <= self._lookahead:
@@ -161,7 +163,8 @@ class CommScheduler:
         last = first_used + self.parameters
         pending = self._transfers.pending if bucket is None else ()
         bits = [*(first_pending + n for n in pending), *(first_used + n for n in used)]
-        bits += [] if bucket is None else [bucket]
+        if bucket is not None:
+            bits.append(bucket)
         mine = sum(1 << bit for bit in set(bits)) | (not digest) << last
         found = self._vote(digest.ljust(_DIGEST_BYTES) + mine.to_bytes(last // 8 + 1, "big"))
         votes, wanted = 0, None

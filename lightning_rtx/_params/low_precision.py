@@ -21,14 +21,14 @@ class LowPrecisionWeights:
         self._frozen: set[Tensor] = set()
         """Those that were frozen at setup."""
 
-    def add(self, model: nn.Module, downcast: Mapping[Tensor, Tensor]) -> None:
+    def add_model(self, model: nn.Module, downcast: Mapping[Tensor, Tensor]) -> None:
         for parameter in model.parameters():  # a copy of a model may be trained in its turn
             if isinstance(parameter, Average) and parameter not in self.averages:
                 remove_master(parameter)
         self.names.update((p, f"'{name}'") for name, p in model.named_parameters() if p in downcast)
         self._frozen.update(p for p in downcast if not p.requires_grad)
 
-    def check(self, in_optimizers: set[Tensor], *, is_sharded: bool) -> None:
+    def warn_of_stalls(self, in_optimizers: set[Tensor], *, is_sharded: bool) -> None:
         """Call this when `rounding` is due. `is_sharded` says that the weights themselves are."""
         # Lightning freezes trained parameters too, while another optimizer has its turn.
         trained = in_optimizers - {p for p in self._frozen if not p.requires_grad}
@@ -49,19 +49,19 @@ class LowPrecisionWeights:
         """
         if trained is None:
             trained = {p for p in self.names if p.requires_grad} - self.averages
-        self.release(trained)
+        self.remove_averages(trained)
         shapes, masters = {p.shape for p in trained}, self._masters
         for parameter in self.names.keys() - trained:
             if type(parameter) is nn.Parameter and parameter.shape in shapes:
                 masters.mastered.discard(parameter)
-                values = masters.forget(parameter)
+                values = masters.pop_master(parameter)
                 # Replicas would differ if only the owner began from the unrounded values.
                 add_master(parameter, None if masters.partition.is_sharded(parameter) else values)
                 self.averages.add(parameter)
 
-    def release(self, parameters: Iterable[Tensor]) -> None:
+    def remove_averages(self, parameters: Iterable[Tensor]) -> None:
         """Make any averages among these parameters ordinary weights again."""
         for parameter in self.averages.intersection(parameters):
             self.averages.remove(parameter)
             if isinstance(parameter, Average) and (values := remove_master(parameter)) is not None:
-                self._masters.load(parameter, values)
+                self._masters.set_master(parameter, values)

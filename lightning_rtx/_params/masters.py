@@ -37,10 +37,12 @@ class Masters:
         """This rank's rows of each weight as the last difference left them, to notice edits by."""
         self._half_gradients: dict[Tensor, Tensor] = {}
 
-    def add(self, downcast: Mapping[Tensor, Tensor]) -> None:
+    def add_low_precision(self, downcast: Mapping[Tensor, Tensor]) -> None:
         """Take low-precision parameters, with their former values."""
         self.low_precision.update(downcast)
-        for parameter, values in downcast.items() if self.keeps_fp32 else ():
+        if not self.keeps_fp32:
+            return
+        for parameter, values in downcast.items():
             if parameter.requires_grad or values.dtype == torch.float32:
                 self.mastered.add(parameter)
                 self.values[parameter] = values.float()
@@ -50,14 +52,15 @@ class Masters:
     def broadcast(self, parameters: Iterable[Tensor], comm: Communicator) -> None:
         """Start all ranks from the first one's masters. DDP broadcasts only the model's weights."""
         for parameter in (p for p in parameters if p in self.values and comm.size > 1):
-            if local_shard(master := self.values[parameter]) is master:
+            master = self.values[parameter]
+            if local_shard(master) is master:
                 comm.take_first(master)
 
-    def cut(self, parameters: Iterable[Tensor]) -> None:
+    def keep_own_rows(self, parameters: Iterable[Tensor]) -> None:
         """Keep only this rank's rows of masters whose parameters have just been dealt out."""
         for parameter in parameters:
             if parameter in self.values:
-                self.load(parameter, self.values[parameter])
+                self.set_master(parameter, self.values[parameter])
 
     def is_kept(self, parameter: Tensor) -> bool:
         """Whether the parameter has a master between steps, once it has been stepped."""
@@ -72,7 +75,9 @@ class Masters:
     def device_of(self, parameter: Tensor) -> torch.device:
         return _CPU if self.offloads else parameter.device
 
-    def copy(self, parameter: Tensor, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def copy_for_step(
+        self, parameter: Tensor, rows: Tensor, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """Copy a parameter's rows, or their gradient, to where they are stepped."""
         layout = torch.contiguous_format if self.partition.splits_tensors else torch.preserve_format
         return torch.empty_like(
@@ -83,18 +88,18 @@ class Masters:
             pin_memory=self.offloads and parameter.is_cuda,
         ).copy_(rows.detach())
 
-    def load(self, parameter: Tensor, whole: Tensor) -> None:
+    def set_master(self, parameter: Tensor, whole: Tensor) -> None:
         if self.is_kept(parameter):
             self.mastered.add(parameter)
-            self.forget(parameter)
+            self.pop_master(parameter)
             if (rows := self.partition.shard_of(parameter, whole)) is not None:
                 self.values[parameter] = (
-                    self.copy(parameter, rows)
+                    self.copy_for_step(parameter, rows)
                     if parameter.requires_grad
                     else rows.detach().to(_CPU, self.dtype_of(parameter), copy=True)
                 )
 
-    def forget(self, parameter: Tensor) -> Tensor | None:
+    def pop_master(self, parameter: Tensor) -> Tensor | None:
         self._published.pop(parameter, None)
         return self.values.pop(parameter, None)
 
@@ -106,22 +111,24 @@ class Masters:
         """Give the master of these rows, but the weight wherever that was edited since the step."""
         return reconciled(self.values.get(parameter), rows, self._published.get(parameter))
 
-    def take(self, parameter: Tensor, rows: Tensor) -> Tensor:
-        """Give the tensor to step on in the place of these rows of a weight. It may be they."""
+    def optimizer_param(self, parameter: Tensor, rows: Tensor) -> Tensor:
+        """Return the tensor that the optimizer updates: the master, or these rows themselves."""
         master, device = self.values.get(parameter), self.device_of(parameter)
         if master is None:
             is_usable = (rows.dtype, rows.device) == (self.dtype_of(parameter), device)
             is_usable &= rows.is_contiguous() or not self.partition.splits_tensors
             if not self.is_kept(parameter):
-                return rows if is_usable else self.copy(parameter, rows)
-            master = self.copy(parameter, rows)
+                return rows if is_usable else self.copy_for_step(parameter, rows)
+            master = self.copy_for_step(parameter, rows)
         elif (found := self.exact(parameter, rows.to(master.device))) is not master:
             master.copy_(found)
-        self.values[parameter] = master if master.device == device else self.copy(parameter, master)
+        self.values[parameter] = (
+            master if master.device == device else self.copy_for_step(parameter, master)
+        )
         return self.values[parameter]
 
-    def put(self, parameter: Tensor, rows: Tensor, stepped: Tensor) -> None:
-        """Take what a step has made of the result of `take`."""
+    def write_back(self, parameter: Tensor, rows: Tensor, stepped: Tensor) -> None:
+        """Keep the updated result of `optimizer_param`, and copy it into the weight's rows."""
         if parameter in self.values:
             self.values[parameter] = stepped
         if not self.is_followed(parameter) and stepped.data_ptr() != rows.data_ptr():
@@ -141,17 +148,20 @@ class Masters:
         """Set rows of an unsharded weight and of its master. It does not count as an edit."""
         for tensor in (parameter, self.values.get(parameter)):
             if tensor is not None:
-                (target := _real_rows(tensor)[rows]).copy_(values.view(target.shape))
+                target = _real_rows(tensor)[rows]
+                target.copy_(values.view(target.shape))
 
     def note_published(self, parameter: Tensor, rows: Tensor) -> None:
         if parameter in self._published:
             self._published[parameter].copy_(rows)
         else:
-            self._published[parameter] = self.copy(parameter, rows, rows.dtype)
+            self._published[parameter] = self.copy_for_step(parameter, rows, rows.dtype)
 
     def upcast(self, parameters: Sequence[Tensor]) -> None:
         """Give low-precision parameters fp32 gradients, so that these can be unscaled in place."""
-        for parameter in parameters if self.low_precision else ():
+        if not self.low_precision:
+            return
+        for parameter in parameters:
             half = parameter.grad
             if parameter in self.low_precision and half is not None and half.dtype != torch.float32:
                 self._half_gradients[parameter] = half  # which may be a view of DDP's bucket
@@ -160,7 +170,9 @@ class Masters:
     @torch.no_grad()
     def downcast(self, parameters: Sequence[Tensor]) -> None:
         """Undo `upcast`, before a backward adds to the gradients again."""
-        for parameter in parameters if self._half_gradients else ():
+        if not self._half_gradients:
+            return
+        for parameter in parameters:
             if (half := self._half_gradients.pop(parameter, None)) is not None:
                 fp32 = parameter.grad
                 _set_gradient(parameter, None if fp32 is None else half.copy_(fp32))

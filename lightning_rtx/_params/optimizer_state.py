@@ -25,7 +25,7 @@ class OptimizerStates:
         """The parameters of the run's models that no optimizer has named yet."""
         self._masters, self._world = masters, world
 
-    def admit(self, optimizer: Optimizer, check: Callable[[], None] = lambda: None) -> None:
+    def shard_state(self, optimizer: Optimizer, check: Callable[[], None] = lambda: None) -> None:
         """Keep only this rank's shards of the masters and the state of its new parameters.
 
         `check` is called once the shards are known, and before any is copied.
@@ -35,20 +35,21 @@ class OptimizerStates:
             return
         self.unadmitted.difference_update(new)
         partition = self._masters.partition
-        partition.admit(whole := [p for p in new if not partition.is_sharded(p)])
+        whole = [p for p in new if not partition.is_sharded(p)]
+        partition.assign_owners(whole)
         check()
-        self._masters.cut(whole)
+        self._masters.keep_own_rows(whole)
         for parameter in new:
             if state := self._cut(parameter, optimizer.state.pop(parameter, {}), is_shard=False):
                 optimizer.state[parameter] = self._placed(parameter, state, groups[parameter])
 
-    def watch(self, optimizer: Optimizer) -> None:
+    def register_hooks(self, optimizer: Optimizer) -> None:
         """Let the optimizer load the state of a run with any sharding and any level."""
         loaded: dict[Tensor, dict[str, Any]] = {}
 
         def take_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             # torch would cast it to the type of the half weights, and move all of it to the card.
-            self.admit(optimizer)
+            self.shard_state(optimizer)
             is_shard = self._is_local_shard(saved)
             keys = (key for group in saved["param_groups"] for key in group["params"])
             given = (p for group in optimizer.param_groups for p in group["params"])
@@ -65,7 +66,8 @@ class OptimizerStates:
                         optimizer.state[parameter] = self._placed(parameter, state, group)
 
         def mark(_: Optimizer, saved: dict[str, Any]) -> None:
-            if (degree := self._masters.partition.degree) > 1:
+            degree = self._masters.partition.degree
+            if degree > 1:
                 saved[_SHARD_KEY] = self._world.rank, degree
 
         optimizer.register_load_state_dict_pre_hook(take_state)
@@ -121,7 +123,8 @@ class OptimizerStates:
             return value.to(device, dtype, copy=True, memory_format=layout)
 
         placed = map_tensors(place, state)
-        if isinstance(count := state.get("step"), Tensor):
+        count = state.get("step")
+        if isinstance(count, Tensor):
             is_beside = group.get("fused") or group.get("capturable")
             placed["step"] = count.to(device if is_beside else "cpu", copy=True)
         return placed

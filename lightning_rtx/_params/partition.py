@@ -22,13 +22,13 @@ class Partition:
         self.rank, self.degree = rank, degree
         self._counts: dict[Tensor, list[int]] = {}
 
-    def admit(self, parameters: Sequence[Tensor]) -> None:
+    def assign_owners(self, parameters: Sequence[Tensor]) -> None:
         """Deal out new parameters. All ranks give them in the same order."""
 
     def is_sharded(self, parameter: Tensor) -> bool:
         return parameter in self._counts
 
-    def counts(self, parameter: Tensor) -> list[int]:
+    def row_counts(self, parameter: Tensor) -> list[int]:
         """How many of a sharded parameter's rows each rank of the group owns."""
         return self._counts[parameter]
 
@@ -55,7 +55,7 @@ class RowPartition(Partition):
 
     splits_tensors = True
 
-    def admit(self, parameters: Sequence[Tensor]) -> None:
+    def assign_owners(self, parameters: Sequence[Tensor]) -> None:
         self._counts.update({p: row_counts(rows_in(p.shape), self.degree) for p in parameters})
 
 
@@ -67,14 +67,15 @@ class OwnerPartition(Partition):
         self._choose = greedy_even if algorithm == "greedy_even" else use_order
         self._loads = [0] * degree
 
-    def admit(self, parameters: Sequence[Tensor]) -> None:
+    def assign_owners(self, parameters: Sequence[Tensor]) -> None:
         for is_trained in (True, False):  # frozen ones have no state, until they are unfrozen
             chosen = [p for p in parameters if p.requires_grad is is_trained]
             owners = self._choose([p.numel() for p in chosen], self._loads)
             for parameter, owner in zip(chosen, owners, strict=True):
                 rows = rows_in(parameter.shape)
-                self._counts[parameter] = [rows * (rank == owner) for rank in range(self.degree)]
-                self._loads[owner] += parameter.numel() * is_trained
+                self._counts[parameter] = [rows if r == owner else 0 for r in range(self.degree)]
+                if is_trained:
+                    self._loads[owner] += parameter.numel()
 
     def buckets(self, parameters: Sequence[Tensor], least: int) -> list[list[Tensor]]:
         owned = ([p for p in parameters if self._counts[p][rank]] for rank in range(self.degree))

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from lightning_rtx._comm.plan import Plan
 from lightning_rtx._compat import distributed as c10d
+from lightning_rtx._compat.hooks import RunHook
 from lightning_rtx._compat.modules import (
     outside_compiled_code,
     tensors_in,
     without_subclass_dispatch,
 )
 from lightning_rtx._config import ShardingConfig
-from lightning_rtx._hooks import RunHook
-from lightning_rtx._modules import repeated_blocks, untracked
 from lightning_rtx._params.all_gather import AllGather, Packing
 from lightning_rtx._params.collecting import collect_rows
 from lightning_rtx._params.masters import Masters
+from lightning_rtx._params.modules import repeated_blocks, untracked
 from lightning_rtx._params.shard import ShardGroup
 from lightning_rtx._params.sharded_tensor import reads_only_metadata
 from lightning_rtx._step.gradients import checksum
@@ -79,7 +79,7 @@ class ReplicatedWeights:
     def parameters(self) -> list[Tensor]:
         return list(self._order)
 
-    def add(self, model: nn.Module, number: int) -> None:
+    def add_model(self, model: nn.Module, number: int) -> None:
         for name, parameter in model.named_parameters(str(number)):
             self._names[name] = parameter
             self._order.setdefault(parameter, len(self._order))
@@ -120,14 +120,12 @@ class ReplicatedWeights:
         masters, is_lossy = self._masters, self._gather.is_lossy
         can_defer = self._overlaps and all(map(_has_no_alias, bucket))
         with untracked():
-            for parameter in bucket if is_lossy else ():
-                masters.mastered.add(parameter)
-                if parameter.grad is None and (rows := masters.rows_of(parameter)) is not None:
-                    masters.take(parameter, rows)  # or the difference would undo an edit
+            if is_lossy:
+                _give_masters(masters, bucket)
             torch.autograd.graph.increment_version(bucket)
             weights = {parameter: parameter.data for parameter in bucket}
             packings = self._gather.packings(bucket, in_fp32=is_lossy)
-        wait = self._gather.start(partial(self._exchange, packings, weights))
+        wait = self._gather.start(partial(self._send_rows, packings, weights))
         if can_defer:
             self._deferred |= dict.fromkeys(bucket, wait)
         elif masters.offloads:  # so that the host never steps beside a copy
@@ -135,7 +133,7 @@ class ReplicatedWeights:
         else:
             self._in_flight.append(wait)
 
-    def _exchange(
+    def _send_rows(
         self,
         packings: Sequence[Packing],
         weights: Mapping[Tensor, Tensor],
@@ -148,7 +146,8 @@ class ReplicatedWeights:
             self._gather.is_lossy,
         )
         for packing in packings:
-            views = packing.views(flat := packing.empty(self._gather.device))
+            flat = packing.empty(self._gather.device)
+            views = packing.views(flat)
             own = {p: rows for p in views if (rows := shard_of(p, weights[p])) is not None}
             for parameter, rows in own.items():
                 target: Any = shard_of(parameter, views[parameter])
@@ -160,9 +159,13 @@ class ReplicatedWeights:
                     )
             exchange(packing.plan, flat)
             for parameter, view in views.items():
-                (weights[parameter].add_ if is_lossy else weights[parameter].copy_)(view)
-            for parameter, rows in own.items() if is_lossy else ():
-                masters.note_published(parameter, rows)
+                if is_lossy:
+                    weights[parameter].add_(view)
+                else:
+                    weights[parameter].copy_(view)
+            if is_lossy:
+                for parameter, rows in own.items():
+                    masters.note_published(parameter, rows)
 
     def end_step(self) -> None:
         while self._in_flight:
@@ -173,10 +176,10 @@ class ReplicatedWeights:
 
     def overwrite(self, parameters: Sequence[Tensor]) -> None:
         masters, group = self._masters, self._group
-        group.meet()
+        group.require_all_ranks()
         for parameter in (p for p in parameters if masters.partition.is_sharded(p)):
             if parameter.requires_grad:
-                rows, counts = masters.rows_of(parameter), masters.partition.counts(parameter)
+                rows, counts = masters.rows_of(parameter), masters.partition.row_counts(parameter)
                 exact = masters.values.get(parameter, rows)
                 whole = collect_rows(group.world, exact, counts, parameter.shape, parameter.dtype)
                 parameter.detach().copy_(whole)
@@ -222,7 +225,7 @@ class ReplicatedWeights:
                 ):
                     masters.mastered.add(parameter)
                     if (rows := masters.rows_of(parameter)) is not None:
-                        masters.take(parameter, rows)
+                        masters.optimizer_param(parameter, rows)
                     parameter.data.copy_(weight)
                     if rows is not None:
                         masters.note_published(parameter, rows)
@@ -235,6 +238,15 @@ class ReplicatedWeights:
             parameter.__class__ = nn.Parameter
             _waits.pop(parameter, None)
         self._deferred, self._in_flight = {}, []
+
+
+def _give_masters(masters: Masters, parameters: Sequence[Tensor]) -> None:
+    """Those that were not stepped need a master too, or their difference would undo an edit."""
+    for parameter in parameters:
+        masters.mastered.add(parameter)
+        rows = masters.rows_of(parameter) if parameter.grad is None else None
+        if rows is not None:
+            masters.optimizer_param(parameter, rows)
 
 
 def _has_no_alias(parameter: Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_rtx._compat.autograd import local_shard
-from lightning_rtx._modules import sample_of, untracked
+from lightning_rtx._params.modules import sample_of, untracked
 from lightning_rtx._step.gradients import checksum
 
 _LONGEST_INTERVAL, _FIRST_SAMPLE = 1024, 32

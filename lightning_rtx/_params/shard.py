@@ -6,9 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm import Communicator, Turnstile
+from lightning_rtx._comm import Communicator
 from lightning_rtx._comm.hierarchy import row_counts
 from lightning_rtx._errors import RTXError
+from lightning_rtx._health import Health, Meeting
 from lightning_rtx._params.collecting import collect_rows
 from lightning_rtx._params.partition import rows_in, split_rows
 
@@ -16,28 +17,28 @@ from lightning_rtx._params.partition import rows_in, split_rows
 class ShardGroup:
     """The ranks among which tensors are cut. `world` may hold several such groups."""
 
-    def __init__(self, world: Communicator, degree: int) -> None:
+    def __init__(self, world: Communicator, degree: int, health: Health) -> None:
         self.world, self.degree, self.rank = world, degree, world.rank % degree
-        self.turnstile = Turnstile(world)
+        self._health = health
         self.is_building = False
         """While a model is being built, the first rank's values count."""
 
-    def counts(self, shape: torch.Size) -> list[int]:
+    def rows_by_rank(self, shape: torch.Size) -> list[int]:
         return row_counts(rows_in(shape), self.degree)
 
     def rows_of(self, whole: Tensor) -> Tensor:
         """This rank's rows, as a view that may be empty."""
-        return split_rows(whole, self.counts(whole.shape))[self.rank]
+        return split_rows(whole, self.rows_by_rank(whole.shape))[self.rank]
 
     def cut(self, whole: Tensor) -> "Shard":
         rows = self.rows_of(whole.detach()).clone(memory_format=torch.contiguous_format)
         return Shard(rows, whole.shape, self)
 
-    def meet(self, shape: torch.Size | None = None) -> None:
+    def require_all_ranks(self, shape: torch.Size | None = None) -> None:
         """Raise where a collective would wait for ever."""
         if self.is_building:
             self.world.require_same({"the tensor that building the model has come to": shape})
-        elif not self.turnstile.have_all_come():
+        elif self._health.arrivals(Meeting.GATHER).absent:
             raise RTXError(
                 f"Rank {self.world.rank} needs a whole tensor of which each rank holds some rows, "
                 "and another rank has not come to the same operation. With sharding, read, copy "
@@ -47,7 +48,8 @@ class ShardGroup:
 
     def of_first_rank(self, whole: Tensor) -> Tensor:
         """Overwrite a tensor with the first rank's, and return it in contiguous form."""
-        self.world.share(values := whole.detach().contiguous(), 0)
+        values = whole.detach().contiguous()
+        self.world.share(values, 0)
         return values
 
 
@@ -75,7 +77,7 @@ class Shard:
     """While the model is being built, the whole tensor that was last copied into it."""
 
     def gather(self, device: torch.device | None) -> Tensor:
-        counts = self.group.counts(self.shape)
+        counts = self.group.rows_by_rank(self.shape)
         return collect_rows(
             self.group.world, self.rows, counts, self.shape, self.rows.dtype, device
         )

@@ -41,23 +41,24 @@ class ShardReducer:
             has_residues = self._engine.config.error_feedback and plans[0].is_lossy
             residues = [torch.empty_like(flat) for _ in plans] if has_residues else []
             if residues:
-                self._feed(members, own, flat, residues[0])
+                self._feed_residuals(members, own, flat, residues[0])
             keep = functools.partial(self._keep, members, own, flat, plans, residues)
             self._reduce.submit(plans, flat, keep, residues)
         if not self._engine.config.overlap:
             self._reduce.drain()
 
-    def finish(self, used: Collection[int]) -> None:
+    def wait_for_all(self, used: Collection[int]) -> None:
         """Wait for all reductions. `used` are the parameters for which any rank had a gradient."""
         self._reduce.drain()
         served, self._served, self._fed = self._served, {}, set()
         for number in served.keys() & used:
-            self._add(self.parameters[number], served[number])
+            self._accumulate_rows(self.parameters[number], served[number])
 
     def adopt_gradients(self) -> None:
         """Keep only this rank's rows of any whole gradient that the user has assigned."""
         for parameter in self.parameters:
-            if not isinstance(gradient := parameter.grad, ShardedTensor | None):
+            gradient = parameter.grad
+            if not isinstance(gradient, ShardedTensor | None):
                 parameter.grad = ShardedTensor.of(self._group.cut(gradient.to_dense()))
 
     def _take(self, number: int) -> Tensor:
@@ -77,7 +78,9 @@ class ShardReducer:
         parts = flat.split([shape.numel() for shape in shapes])
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    def _feed(self, members: Sequence[int], own: set[int], flat: Tensor, residue: Tensor) -> None:
+    def _feed_residuals(
+        self, members: Sequence[int], own: set[int], flat: Tensor, residue: Tensor
+    ) -> None:
         assert self._engine.residuals is not None
         if not self._fed.isdisjoint(own):  # whose residuals are still being written
             self._reduce.drain()
@@ -99,7 +102,7 @@ class ShardReducer:
         rows_of = self._group.rows_of
         for number, mean in zip(members, self._views(members, flat), strict=True):
             if number in own:
-                self._add(self.parameters[number], rows_of(mean).clone())
+                self._accumulate_rows(self.parameters[number], rows_of(mean).clone())
             else:
                 self._served[number] = rows_of(mean) + self._served.get(number, 0)
         for first, *later in zip(*(self._views(members, each) for each in residues), strict=True):
@@ -108,8 +111,9 @@ class ShardReducer:
             for error in later:  # of the mean of a group, which one of its ranks must make up for
                 rows_of(first).add_(rows_of(error), alpha=self._group.degree)
 
-    def _add(self, parameter: Tensor, rows: Tensor) -> None:
-        if isinstance(held := parameter.grad, ShardedTensor):
+    def _accumulate_rows(self, parameter: Tensor, rows: Tensor) -> None:
+        held = parameter.grad
+        if isinstance(held, ShardedTensor):
             shard_of(held).rows.add_(rows)
             return
         if held is not None:

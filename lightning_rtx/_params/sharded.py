@@ -17,10 +17,10 @@ from lightning_rtx._compat.autograd import at_end_of_backward, has_post_accumula
 from lightning_rtx._compat.distributed import names_ignored_by_ddp
 from lightning_rtx._config import ShardingConfig
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._modules import untracked
 from lightning_rtx._params.all_gather import AllGather
 from lightning_rtx._params.comm_scheduler import CommScheduler
 from lightning_rtx._params.layout import ShardingLayout
+from lightning_rtx._params.modules import untracked
 from lightning_rtx._params.shard import ShardGroup
 from lightning_rtx._params.shard_reducer import ShardReducer
 from lightning_rtx._params.sharded_tensor import ShardedTensor
@@ -52,7 +52,7 @@ class ShardedModels:
         self._scheduler = CommScheduler(
             self,
             partial(engine.host_comm.gather, device=self._device),
-            config.param_comm_stream_num * config.enable_overlap,
+            config.param_comm_stream_num if config.enable_overlap else 0,
         )
         self.unsharder = (
             Unsharder(config, self._scheduler, gather, group) if layout.stage == 3 else None
@@ -70,7 +70,7 @@ class ShardedModels:
         self._sharing_buffers: list[nn.Module] = []
         self._hooks = ExitStack()
 
-    def add(
+    def add_model(
         self, model: nn.Module, number: int, buckets_mb: Sequence[float], *, shares_buffers: bool
     ) -> list[Tensor]:
         """Give all ranks the first one's values, on the device. Returns the parameters to shard.
@@ -81,23 +81,25 @@ class ShardedModels:
         named = {p: name for name, p in model.named_parameters(str(number)) if p not in ignored}
         _check(model, named, is_cut=self.unsharder is not None)
         if self.unsharder:
-            self.unsharder.add(model, list(named))
+            self.unsharder.add_model(model, list(named))
         model.to(self._device)
-        for parameter in () if self.unsharder else named:
-            self._world.take_first(parameter)
+        if self.unsharder is None:
+            for parameter in named:
+                self._world.take_first(parameter)
         chosen: list[Tensor] = [p for p in named if p.is_floating_point()]
         followed = set(self._reducer.parameters)
         for each, name in named.items():
             if each.is_floating_point() and each not in followed:
-                self._follow(each, name)
+                self._register_hooks(each, name)
         if chosen:
             itemsize = max(chosen, key=Tensor.numel).itemsize
             self._limits = [int(size * 2**20 / itemsize) for size in buckets_mb]
         self._share_buffers([model])
-        self._sharing_buffers += [model] * shares_buffers
+        if shares_buffers:
+            self._sharing_buffers.append(model)
         return chosen
 
-    def _follow(self, parameter: Tensor, name: str) -> None:
+    def _register_hooks(self, parameter: Tensor, name: str) -> None:
         """Hook a parameter behind the user's own hooks, also one that is frozen for now."""
         number, was_trained = len(self._reducer.parameters), parameter.requires_grad
         self._reducer.parameters.append(parameter)
@@ -146,7 +148,7 @@ class ShardedModels:
     @contextlib.contextmanager
     def backward(self, *, is_empty: bool) -> Iterator[None]:
         """The context of a backward. That of an empty micro-batch only serves the other ranks."""
-        self._check_unmoved()
+        self._check_same_placement()
         self._reducer.pending.clear()  # left by a backward that raised
         self._ready, self._ready_numel, self._flushed = [], 0, 0
         self._will_end, self._is_empty = True, is_empty
@@ -156,7 +158,7 @@ class ShardedModels:
         finally:
             self._will_end = self._is_empty = False
 
-    def _check_unmoved(self) -> None:
+    def _check_same_placement(self) -> None:
         reducer = self._reducer
         with untracked():
             for parameter, name, (_, *place) in zip(
@@ -178,7 +180,7 @@ class ShardedModels:
         used, self._used, self._flushed = self._used, set(), 0
         if self.unsharder:
             self.unsharder.end_pass()
-        self._reducer.finish(self._scheduler.end_pass(used, is_empty=self._is_empty))
+        self._reducer.wait_for_all(self._scheduler.end_pass(used, is_empty=self._is_empty))
 
     def calling(self, module: nn.Module) -> AbstractContextManager[None]:
         """The context of a method of the module other than its `forward`."""
@@ -226,11 +228,11 @@ class ShardedModels:
 
     def gather(self, bucket: int) -> Callable[[], Any]:
         assert self.unsharder is not None
-        activity.collectives[tuple(self._world.members)] += 1  # so others see that this went on
+        activity.count_collective(self._world.members)
         return self.unsharder.start_gather(bucket)
 
     def reduce(self, parameters: Sequence[int]) -> None:
-        activity.collectives[tuple(self._world.members)] += 1
+        activity.count_collective(self._world.members)
         self._reducer.reduce(parameters)
 
 
@@ -241,6 +243,7 @@ def ignored_by_ddp(model: nn.Module) -> set[Tensor]:
 
 
 def _check(model: nn.Module, named: dict[Any, str], *, is_cut: bool) -> None:
+    stage = 3 if is_cut else 2
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     for parameter, name in named.items():
         own = [table for table in tables if table.weight is parameter]
@@ -254,8 +257,9 @@ def _check(model: nn.Module, named: dict[Any, str], *, is_cut: bool) -> None:
             f"is of {parameter.dtype}": not parameter.is_floating_point(),
             "has no values yet": parameter.is_meta,
         }
-        if matters and (fault := next((text for text, holds in faults.items() if holds), None)):
+        fault = next((text for text, holds in faults.items() if holds), None)
+        if matters and fault:
             raise ConfigError(
-                f"sharding.stage {2 + is_cut} cannot cut the parameter '{name.partition('.')[2]}', "
+                f"sharding.stage {stage} cannot cut the parameter '{name.partition('.')[2]}', "
                 f"which {fault}. Use stage 1, which keeps parameters whole."
             )

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from lightning_rtx._compat.autograd import version_of
 from lightning_rtx._compat.modules import map_tensors, tensors_in, without_subclass_dispatch
 from lightning_rtx._errors import ConfigError, RTXError
-from lightning_rtx._modules import untracked
 from lightning_rtx._params.collecting import placeholder
+from lightning_rtx._params.modules import untracked
 from lightning_rtx._params.shard import Shard
 
 _DATA: Any = Tensor.data
@@ -130,7 +130,8 @@ class ShardedTensor(Tensor):
         if name == "__set__":
             return _assign(*args)
         name = func.__self__.__name__ if name == "__get__" else name
-        if name.startswith("_foreach_") and hasattr(Tensor, op := name.removeprefix("_foreach_")):
+        op = name.removeprefix("_foreach_")
+        if name.startswith("_foreach_") and hasattr(Tensor, op):
             rows = (
                 [each[i] if isinstance(each, list | tuple) else each for each in args]
                 for i in range(len(args[0]))
@@ -229,7 +230,8 @@ def _without_gathering(func: Any, name: str, args: Any, kwargs: dict[str, Any]) 
             "ranks, or the front end's get_state_dict."
         )
     if name in _CASTS:
-        cast = func(empty := shard.rows.new_empty(0), *map_tensors(Tensor.detach, rest), **kwargs)
+        empty = shard.rows.new_empty(0)
+        cast = func(empty, *map_tensors(Tensor.detach, rest), **kwargs)
         if cast is empty or not isinstance(cast, Tensor):
             return tensor if cast is empty else cast
         if cast.device == empty.device and cast.dtype != empty.dtype and not needs_grad:
@@ -272,7 +274,7 @@ def _norm(shard: Shard, rest: list[Any], kwargs: dict[str, Any]) -> Any:
     ):
         return NotImplemented
     rows, group = shard.rows, shard.group
-    group.meet(shard.shape)
+    group.require_all_ranks(shard.shape)
     wide = torch.promote_types(rows.dtype, torch.float32)
     own = torch.linalg.vector_norm(rows if rows.numel() else rows.new_zeros(1), order, dtype=wide)
     found = group.world.all_gather_numbers(own.double().view(1), ())[: group.degree]
@@ -286,25 +288,25 @@ class _Whole:
     def __init__(self, shard: Shard, *, is_overwritten: bool) -> None:
         self.shard, self._is_overwritten = shard, is_overwritten
         if is_overwritten and shard.group.is_building:
-            shard.group.meet(shard.shape)
+            shard.group.require_all_ranks(shard.shape)
         self.values = shard.rows.new_empty(shard.shape) if is_overwritten else self._gather()
-        self._note()
+        self._remember_rows()
 
     def _gather(self) -> Tensor:
         shard = self.shard
         if shard.owner and (held := shard.owner.fetch(shard)) is not None:
             return held.detach().clone()
-        shard.group.meet(shard.shape)
+        shard.group.require_all_ranks(shard.shape)
         return shard.gather(shard.rows.device)
 
-    def _note(self) -> None:
+    def _remember_rows(self) -> None:
         self._seen = self.shard.edits, version_of(self.shard.rows)
         self._rows = self.shard.group.rows_of(self.values).clone()
 
     def refresh(self) -> None:
         if self._seen != (self.shard.edits, version_of(self.shard.rows)):
             self.values.data.copy_(self._gather())
-            self._note()
+            self._remember_rows()
 
     @torch.no_grad()
     def write_back(self) -> None:
@@ -315,7 +317,7 @@ class _Whole:
             rows if self._is_overwritten else rows.where(rows != self._rows, shard.rows)
         )
         shard.note_edit()
-        self._note()
+        self._remember_rows()
 
 
 class _GatheredView(Tensor):
@@ -335,7 +337,7 @@ class _GatheredView(Tensor):
         with without_subclass_dispatch():
             if reads_only_metadata(func):
                 return func(*args, **kwargs)
-            return _on_wholes(func, "numpy" * (name == "numpy"), args, kwargs)
+            return _on_wholes(func, name if name == "numpy" else "", args, kwargs)
 
 
 class _Gather(torch.autograd.Function):
@@ -357,10 +359,12 @@ def _on_wholes(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str,
 
     def gathered(given: Tensor) -> Tensor:
         if isinstance(given, _GatheredView):
-            (whole := given.source).refresh()
+            whole = given.source
+            whole.refresh()
             values: Tensor = given
         elif isinstance(given, ShardedTensor):
-            if (shard := shard_of(given)) not in wholes:
+            shard = shard_of(given)
+            if shard not in wholes:
                 with torch.inference_mode(False):  # whose tensors have no version
                     wholes[shard] = _Whole(shard, is_overwritten=name in _OVERWRITING)
             whole = wholes[shard]

@@ -73,7 +73,7 @@ class Stepper:
             weights.wait()
         multiply([p for p in parameters if p not in masters.low_precision], multiplier)
         buckets = weights.buckets(parameters) if weights else []
-        for piece, finished in self._pieces(optimizer, parameters, buckets):
+        for piece, finished in self._split_into_calls(optimizer, parameters, buckets):
             with self._swapped_in(optimizer, [p for p in piece if p.grad is not None], multiplier):
                 result = run()
             for bucket in finished:
@@ -84,7 +84,7 @@ class Stepper:
             weights.end_step()
         return result
 
-    def _pieces(
+    def _split_into_calls(
         self, optimizer: Optimizer, parameters: list[Tensor], buckets: list[list[Tensor]]
     ) -> Iterator[tuple[list[Tensor], list[list[Tensor]]]]:
         """Split a step into calls, each with the buckets that it completes.
@@ -105,15 +105,17 @@ class Stepper:
         if not (buckets or rest):  # a scheduler warns unless it has seen a step
             yield [], []
 
-    def watch(self, optimizer: Optimizer) -> None:
+    def wrap_methods(self, optimizer: Optimizer) -> None:
         """Swap the rows in for an optimizer's other methods too, such as schedule-free `eval`."""
         reference = weakref.ref(optimizer)
         for name, method in inspect.getmembers(type(optimizer), inspect.isfunction):
             is_static = isinstance(inspect.getattr_static(optimizer, name), staticmethod)
             if not (name.startswith("_") or is_static or hasattr(Optimizer, name)):
-                vars(optimizer)[name] = functools.partial(self._call, reference, method)
+                vars(optimizer)[name] = functools.partial(self._call_with_rows, reference, method)
 
-    def _call(self, reference: Callable[[], Any], method: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call_with_rows(
+        self, reference: Callable[[], Any], method: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         optimizer = reference()
         if self._is_swapped:
             return method(optimizer, *args, **kwargs)
@@ -151,23 +153,22 @@ class Stepper:
                 group["params"][:] = given
         for parameter, tensor in tensors.items():
             if tensor is not parameter:
-                masters.put(parameter, shards[parameter], tensor.data)
+                masters.write_back(parameter, shards[parameter], tensor.data)
                 tensor.grad, tensor.data = None, tensor.new_empty(0)
 
     def _stand_in(self, parameter: Tensor, rows: Tensor, multiplier: float) -> Tensor:
         masters, partition = self._masters, self._masters.partition
-        values = masters.take(parameter, rows)
+        values = masters.optimizer_param(parameter, rows)
         if values is rows and not (partition.splits_tensors and partition.is_sharded(parameter)):
             return parameter
         gradient = parameter.grad
-        if (
-            gradient is not None
-            and (gradient := partition.shard_of(parameter, gradient)) is not None
-        ):
+        if gradient is not None:
+            gradient = partition.shard_of(parameter, gradient)
+        if gradient is not None:
             if gradient.is_sparse:
                 gradient = gradient.to(values.device, values.dtype, copy=True)
             elif parameter in masters.low_precision or gradient.device != values.device:
-                gradient = masters.copy(parameter, gradient)
+                gradient = masters.copy_for_step(parameter, gradient)
             if parameter in masters.low_precision and multiplier != 1:
                 gradient.mul_(multiplier)
         if parameter not in self._stand_ins:  # always the same one: an optimizer may key by it

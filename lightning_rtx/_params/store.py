@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_rtx._comm import Communicator, Monitor, RingEngine
+from lightning_rtx._comm import Communicator, RingEngine
+from lightning_rtx._compat.hooks import RunHook
 from lightning_rtx._compat.modules import map_tensors
 from lightning_rtx._config import RTXConfig, changed
-from lightning_rtx._hooks import RunHook
-from lightning_rtx._modules import retype, untracked
+from lightning_rtx._health import Health
 from lightning_rtx._params import building
 from lightning_rtx._params.all_gather import AllGather
 from lightning_rtx._params.averages import Average, watch_copies
@@ -22,6 +22,7 @@ from lightning_rtx._params.collecting import collect_rows
 from lightning_rtx._params.layout import ShardingLayout
 from lightning_rtx._params.low_precision import LowPrecisionWeights
 from lightning_rtx._params.masters import Masters, reconciled
+from lightning_rtx._params.modules import retype, untracked
 from lightning_rtx._params.offload import check_offload
 from lightning_rtx._params.optimizer_state import OptimizerStates
 from lightning_rtx._params.optimizers import check_masters_supported, check_shardable
@@ -49,11 +50,12 @@ class ParameterStore:
         config: RTXConfig,
         layout: ShardingLayout,
         world: Communicator,
+        health: Health,
         *,
         level: str,
         steps_in_fp32: bool,
     ) -> None:
-        self.config, self.layout = config, layout
+        self.config, self.layout, self._health = config, layout, health
         self.sharded: ShardedModels | None = None
         """What runs in place of DDP in stages 2 and 3, from `distribute` until `close`."""
         self.replicated: ReplicatedWeights | None = None
@@ -98,12 +100,7 @@ class ParameterStore:
 
     @cached_property
     def _group(self) -> ShardGroup:
-        """All ranks come to the first use together."""
-        return ShardGroup(self._world, self.layout.degree)
-
-    def have_all_come(self) -> bool:
-        """Wait for the other ranks of a sharded run to make this call, unless they pass it by."""
-        return not self._distributed or self._group.turnstile.have_all_come()
+        return ShardGroup(self._world, self.layout.degree, self._health)
 
     # Setup
 
@@ -131,12 +128,14 @@ class ParameterStore:
         if model in self._models:
             return
         self._models.add(model)
-        self._half.add(model, downcast)
+        self._half.add_model(model, downcast)
         self._undo.enter_context(watch_copies(model, downcast))
         if self._steps_in_fp32:
-            self.masters.add(downcast)
+            self.masters.add_low_precision(downcast)
         if self._level == "o2" or self.layout.stage:
-            self._undo.enter_context(model.register_load_state_dict_pre_hook(RunHook(self._load)))
+            self._undo.enter_context(
+                model.register_load_state_dict_pre_hook(RunHook(self._load_masters))
+            )
 
     def distribute(
         self,
@@ -145,7 +144,6 @@ class ParameterStore:
         engine: RingEngine | None,
         device: torch.device,
         *,
-        monitor: Monitor | None,
         buckets_mb: Sequence[float],
         shares_buffers: bool,
     ) -> None:
@@ -159,24 +157,25 @@ class ParameterStore:
         if self.layout.stage and not number:
             assert engine is not None
             self._start_sharding(engine, device)
-            self._group.turnstile.monitor = monitor
+            self._health.outlive_run()
         if self.sharded:
-            shared = self.sharded.add(model, number, buckets_mb, shares_buffers=shares_buffers)
-        if self.sharded and self.sharded.unsharder:
-            masters.partition.admit(
-                new := [p for p in shared if not masters.partition.is_sharded(p)]
+            shared = self.sharded.add_model(
+                model, number, buckets_mb, shares_buffers=shares_buffers
             )
-            masters.cut(new)
+        if self.sharded and self.sharded.unsharder:
+            new = [p for p in shared if not masters.partition.is_sharded(p)]
+            masters.partition.assign_owners(new)
+            masters.keep_own_rows(new)
             while self._materialised:
                 self.sharded.unsharder.expect_values(self._materialised.pop())
         if self.replicated:
-            self.replicated.add(model, number)
+            self.replicated.add_model(model, number)
         self._distributed += 1
         self._half.find_averages()
         if self.steps_on_masters:
             self._states.unadmitted.update(shared if self.layout.stage else model.parameters())
             for optimizer in self._optimizers:
-                self._admit(optimizer)
+                self._shard_optimizer(optimizer)
 
     def _start_sharding(self, engine: RingEngine, device: torch.device) -> None:
         config, layout = self.config.sharding, self.layout
@@ -213,17 +212,21 @@ class ParameterStore:
         if self.masters.offloads:
             check_masters_supported(optimizer, "offload.enable")
         if self.steps_on_masters:
-            self._states.watch(optimizer)
-            self._stepper.watch(optimizer)
+            self._states.register_hooks(optimizer)
+            self._stepper.wrap_methods(optimizer)
             if self._distributed:
-                self._admit(optimizer)
+                self._shard_optimizer(optimizer)
 
-    def _admit(self, optimizer: Optimizer) -> None:
+    def _shard_optimizer(self, optimizer: Optimizer) -> None:
         self._check_groups(optimizer)
-        self._states.admit(optimizer, lambda: check_offload(optimizer, self.masters, self._world))
+        self._states.shard_state(
+            optimizer, lambda: check_offload(optimizer, self.masters, self._world)
+        )
 
     def _check_groups(self, optimizer: Optimizer) -> None:
-        if (stage := self.layout.stage) and (parameters := parameters_of(optimizer)):
+        stage = self.layout.stage
+        parameters = parameters_of(optimizer)
+        if stage and parameters:
             check_shardable(optimizer, stage, self.masters.device_of(parameters[0]))
         self._optimizers[optimizer] = len(optimizer.param_groups)
 
@@ -239,10 +242,10 @@ class ParameterStore:
             return run()
         parameters = parameters_of(optimizer)
         if self._half.averages:
-            self._half.release(p for p in parameters if p.grad is not None)
+            self._half.remove_averages(p for p in parameters if p.grad is not None)
         if self._optimizers.get(optimizer) != len(optimizer.param_groups):
             self._check_groups(optimizer)
-        self._states.admit(optimizer)
+        self._states.shard_state(optimizer)
         self._states.drop_others(optimizer, parameters)
         return self._stepper.step(optimizer, run, multiplier)
 
@@ -258,7 +261,7 @@ class ParameterStore:
         if self._half.names and keep and self._half.rounding.is_due():
             self.wait()
             stepped = {p for each in self._optimizers for p in parameters_of(each)}
-            self._half.check(stepped, is_sharded=self.layout.stage == 3)
+            self._half.warn_of_stalls(stepped, is_sharded=self.layout.stage == 3)
 
     # Checkpoints
 
@@ -294,10 +297,10 @@ class ParameterStore:
         exact = None if rows is None else masters.exact(tensor, rows.cpu())
         if exact is not None and not masters.partition.is_sharded(tensor):
             return exact.to(dtype, copy=True)
-        counts = masters.partition.counts(tensor)
+        counts = masters.partition.row_counts(tensor)
         return collect_rows(self._world, exact, counts, tensor.shape, dtype, device)
 
-    def _load(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    def _load_masters(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         """Let `load_state_dict` fill the masters, from tensors that the weights would round."""
         self.wait()
         for name, parameter in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
@@ -306,7 +309,7 @@ class ParameterStore:
                 continue  # torch says what is wrong
             is_finer = value.dtype != parameter.dtype and not isinstance(parameter, Average)
             if is_finer or (self.masters.is_followed(parameter) and parameter.requires_grad):
-                self.masters.load(parameter, value)
+                self.masters.set_master(parameter, value)
 
     def close(self, *, orderly: bool) -> None:
         """Remove the hooks, and unshard the models unless the ranks are out of step.
@@ -318,7 +321,7 @@ class ParameterStore:
             self.replicated.close(orderly=orderly)
         if sharded:
             sharded.close(orderly=orderly)
-        self._half.release(self._half.averages)
+        self._half.remove_averages(self._half.averages)
         self._undo.close()
 
     def restore_exact(self) -> None:
@@ -338,7 +341,7 @@ class ParameterStore:
             else:
                 retype(parameter, self._exact(parameter, _CPU).to(parameter.device, dtype))
             masters.mastered.discard(parameter)
-            masters.forget(parameter)
+            masters.pop_master(parameter)
 
 
 def make_whole(model: nn.Module) -> None:
@@ -354,8 +357,9 @@ def gather_for_save(content: Any, *, is_wanted: bool) -> Any:
     def whole(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, ShardedTensor):
             return tensor
-        if (shard := shard_of(tensor)) not in found:
-            shard.group.meet()
+        shard = shard_of(tensor)
+        if shard not in found:
+            shard.group.require_all_ranks()
             found[shard] = shard.gather(_CPU if is_wanted else None)
         return found[shard]
 

@@ -13,10 +13,10 @@ from lightning_rtx._comm.plan import Plan
 from lightning_rtx._compat.autograd import base_of, is_in_backward, version_of
 from lightning_rtx._compat.modules import parameter_dict
 from lightning_rtx._config import ShardingConfig
-from lightning_rtx._modules import Slot, add_scope, repeated_blocks, swapped_in, untracked
 from lightning_rtx._params.all_gather import AllGather, Packing
 from lightning_rtx._params.building import Materialised
 from lightning_rtx._params.comm_scheduler import CommScheduler
+from lightning_rtx._params.modules import Slot, add_scope, repeated_blocks, swapped_in, untracked
 from lightning_rtx._params.partition import buckets_of
 from lightning_rtx._params.shard import Shard, ShardGroup
 from lightning_rtx._params.sharded_tensor import (
@@ -89,7 +89,7 @@ class Unsharder:
         """Whether the latest call of a model is over, and was one of an evaluation."""
         return self._is_evaluating and not self.depth
 
-    def add(self, model: nn.Module, parameters: Sequence[Tensor]) -> None:
+    def add_model(self, model: nn.Module, parameters: Sequence[Tensor]) -> None:
         """Shard the first rank's values. Only this rank's rows go to the card."""
         new = [parameter for parameter in parameters if parameter not in self._members]
         for parameter in new:
@@ -144,7 +144,8 @@ class Unsharder:
         self._buckets.append([parameter for unit in units for parameter in unit.parameters])
         for unit in units:
             unit.bucket = self._scheduler.buckets
-            self._roots.update([unit.bucket] * unit.is_root)
+            if unit.is_root:
+                self._roots.add(unit.bucket)
             for parameter in unit.parameters:
                 member = self._members[parameter] = _Member(self, parameter, unit)
                 shard_of(parameter).owner = member
@@ -169,7 +170,8 @@ class Unsharder:
         return lambda: wait() or weights
 
     def _with_own_rows(self, packing: Packing) -> tuple[Tensor, dict[Tensor, Tensor]]:
-        views = packing.views(flat := packing.empty(self._gather.device))
+        flat = packing.empty(self._gather.device)
+        views = packing.views(flat)
         for parameter, view in views.items():
             self._group.rows_of(view).copy_(shard_of(parameter).rows)
         return flat, views
@@ -204,19 +206,19 @@ class Unsharder:
             with ExitStack() as stack:
                 for unit in self._needs.get(module, ()):
                     if not unit.is_open:
-                        self._open(unit, stack)
+                        self._unshard(unit, stack)
                 yield
         finally:
             self.depth -= 1
 
-    def _open(self, unit: _Unit, stack: ExitStack) -> None:
+    def _unshard(self, unit: _Unit, stack: ExitStack) -> None:
         if unit.is_root and unit.bucket not in self._held:
             self._free(unit.parameters)
         weights, unit.is_open = self.fetch(unit.bucket), True
         for parameter in unit.parameters:
             parameter.__class__ = UnshardedParameter
             set_data(parameter, weights[parameter])
-        stack.callback(self._close, unit, list(map(version_of, unit.parameters)))
+        stack.callback(self._reshard, unit, list(map(version_of, unit.parameters)))
         # Autocast would keep its copy of each weight until the whole forward is over.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
@@ -230,7 +232,7 @@ class Unsharder:
         slots = [(slot, alias) for p, alias in aliases.items() for slot in self._slots[p]]
         stack.enter_context(swapped_in(*zip(*slots, strict=True)))
 
-    def _close(self, unit: _Unit, versions: Sequence[int]) -> None:
+    def _reshard(self, unit: _Unit, versions: Sequence[int]) -> None:
         edited = [
             parameter
             for parameter, version in zip(unit.parameters, versions, strict=True)

@@ -7,13 +7,13 @@ from functools import partial
 
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_rtx import _notices
-from lightning_rtx._comm import Communicator, ProcessGroup, RingEngine, bypass_in, close_at_exit
+from lightning_rtx._comm import Communicator, ProcessGroup, RingEngine, attach_ring, bypass_in
 from lightning_rtx._config import RTXConfig, flatten, resolve_config
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._run import obstacles
+from lightning_rtx._health import Health, close_at_exit
+from lightning_rtx._run import notices, obstacles
 from lightning_rtx._session import World
-from lightning_rtx._session.start_line import start_line
+from lightning_rtx._session.start_line import say, start_line
 
 _LACKS = (
     "bare DDP. Its loop gets the ring alone: no agreed loss scale, no skipping of bad steps, no "
@@ -28,10 +28,11 @@ _rings: dict[ProcessGroup, RingEngine] = {}
 def obstacle(model: DistributedDataParallel) -> str | None:
     comm = Communicator.of(model.process_group) if model.process_group.size() > 1 else None
     if comm is None:
-        return _notices.ONE_DEVICE
+        return notices.ONE_DEVICE
     if feature := bypass_in(model):
         return f"its DistributedDataParallel has {feature}"
-    if (backend := comm.backends.get(model.device_type)) not in ("gloo", "nccl"):
+    backend = comm.backends.get(model.device_type)
+    if backend not in ("gloo", "nccl"):
         return f"it uses the backend {backend}"
     return obstacles.of_device(model.device_type)
 
@@ -40,14 +41,14 @@ def attach(model: DistributedDataParallel) -> None:
     """All ranks of the model's group call this together, as they have called its `__init__`."""
     config, group = resolve_config(None), model.process_group
     if not config.ring.enable:
-        _notices.say_left_alone("ring.enable is false, and a bare DDP loop gets only the ring")
+        notices.say_left_alone("ring.enable is false, and a bare DDP loop gets only the ring")
         return
     if group not in _rings:
         # A new group needs all ranks, and only those of the model's group are here.
         given = None if group is Communicator.of().group else group
-        _rings[group] = RingEngine(given, config.ring, is_monitored=True)
+        _rings[group] = RingEngine(given, config.ring, on_connected=Health().start)
         close_at_exit(_rings[group])
-    reducer = _rings[group].attach(model, is_provisional=True)
+    reducer = attach_ring(_rings[group], model, is_provisional=True)
     assert reducer is not None
     world = World(group.size(), device=model.device)
     reducer.on_first_use = partial(_begin, config, world, _rings[group])
@@ -63,6 +64,6 @@ def _begin(config: RTXConfig, world: World, ring: RingEngine) -> None:
                 "lightning-rtx run cannot see. Take it out of the config, or use Lightning or "
                 "Accelerate."
             )
-    _notices.note_training()
+    notices.note_training()
     if ring.comm.members[ring.comm.rank] == 0:
-        _notices.say(start_line(config.ring, world, ring, _LACKS))
+        say(start_line(config.ring, world, ring, _LACKS))

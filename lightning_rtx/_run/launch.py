@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from lightning_rtx import _notices
-from lightning_rtx._run import PID_VARIABLE
+from lightning_rtx._run import PID_VARIABLE, notices
 
 _STARTUP = str(Path(__file__).with_name("startup"))
 
@@ -20,7 +19,7 @@ def launch(program: str, command: Sequence[str]) -> NoReturn:
     """Replace this process, so that signals, streams and the exit status are the command's own."""
     folder = Path(tempfile.mkdtemp(prefix="lightning-rtx-run-"))
     os.environ.update(
-        {_notices.FOLDER_VARIABLE: str(folder), PID_VARIABLE: str(os.getpid())},
+        {notices.FOLDER_VARIABLE: str(folder), PID_VARIABLE: str(os.getpid())},
         PYTHONPATH=os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")])),
         LIGHTNING_RTX_STARTUP=_STARTUP,
     )
@@ -59,6 +58,6 @@ def _finish_later(folder: Path) -> None:
 
 def _finish(folder: Path) -> None:
     try:
-        _notices.say_if_unused(folder)
+        notices.say_if_unused(folder)
     finally:
         shutil.rmtree(folder)

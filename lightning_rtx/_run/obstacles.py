@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_rtx._notices import ONE_DEVICE
+from lightning_rtx._run.notices import ONE_DEVICE
 
 OWN_HOOK = "it brings its own communication hook"
 

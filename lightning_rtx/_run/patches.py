@@ -1,8 +1,8 @@
 """Hand a stock program's strategy, accelerator, Trainer or DDP over to our front ends.
 
-This is the one module that patches other libraries, each as the program imports it. The stock code
-runs first and settles what the program has asked for. If that is DDP, the object is given our class
-in place, so that it keeps its identity and its arguments.
+Each library is patched as the program imports it. The stock code runs first and settles what the
+program has asked for. If that is DDP, the object is given our class in place, so that it keeps its
+identity and its arguments.
 """
 
 import atexit
@@ -17,16 +17,16 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from lightning_rtx import _notices, _registry
 from lightning_rtx._compat import patched
-from lightning_rtx._run import PID_VARIABLE, obstacles
+from lightning_rtx._frontends import registry
+from lightning_rtx._run import PID_VARIABLE, notices, obstacles
 
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "lightning_rtx"}
 """A DDP that one of these makes has been decided on already."""
 
 
 def install() -> None:
-    if not _notices.is_under_run():
+    if not notices.is_under_run():
         return
     for framework, (module, connector) in patched.CONNECTORS.items():
         register_post_import_hook(partial(_patch_lightning, framework, connector), module)
@@ -34,13 +34,18 @@ def install() -> None:
     register_post_import_hook(_patch_transformers, "transformers.trainer")
     register_post_import_hook(_patch_ddp, "torch.nn.parallel.distributed")
     register_post_import_hook(_patch_backend, "torch.distributed")
-    atexit.register(_at_exit, Path(os.environ[_notices.FOLDER_VARIABLE]))
+    register_post_import_hook(_listen_for_training, "lightning_rtx._comm.activity")
+    atexit.register(_at_exit, Path(os.environ[notices.FOLDER_VARIABLE]))
+
+
+def _listen_for_training(module: ModuleType) -> None:
+    module.activity.on_training = notices.note_training
 
 
 def _at_exit(folder: Path) -> None:
     """If the command is this process, the notice comes before its exit, and not just after."""
     if str(os.getpid()) == os.environ.get(PID_VARIABLE):
-        _notices.say_if_unused(folder)
+        notices.say_if_unused(folder)
 
 
 def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -68,7 +73,7 @@ def _caller() -> str:
 
 def _is_taken(obstacle: str | None) -> bool:
     if obstacle:
-        _notices.say_left_alone(obstacle)
+        notices.say_left_alone(obstacle)
     return not obstacle
 
 
@@ -103,7 +108,7 @@ def _patch_lightning(framework: str, connector: Any, module: ModuleType) -> None
     @_around(connector(module), "__init__")
     def connect(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
-        strategy, ours = self.strategy, _registry.strategy_class(framework)
+        strategy, ours = self.strategy, registry.strategy_class(framework)
         if not isinstance(strategy, ours) and _is_taken(obstacles.of_strategy(strategy, ours)):
             _add_class(strategy, ours)
             strategy._take_over(None)
@@ -112,11 +117,11 @@ def _patch_lightning(framework: str, connector: Any, module: ModuleType) -> None
 def _patch_accelerate(module: ModuleType) -> None:
     @_around(module.Accelerator, "__init__")
     def initialise(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        from lightning_rtx._comm import Communicator
         from lightning_rtx._config import resolve_config
+        from lightning_rtx._session import has_other_ranks
         from lightning_rtx.accelerate import RTXAccelerator
 
-        had_group = Communicator.of().size > 1
+        had_group = has_other_ranks()
         stock(self, *args, **kwargs)
         is_decided = isinstance(self, RTXAccelerator) or _caller() == "transformers.trainer"
         if not is_decided and _is_taken(obstacles.of_accelerator(self)):
@@ -157,7 +162,7 @@ def _patch_ddp(module: ModuleType) -> None:
         from lightning_rtx._comm import hand_over
 
         if hand_over(self, partial(hook, state)):
-            _notices.say_left_alone(obstacles.OWN_HOOK)
+            notices.say_left_alone(obstacles.OWN_HOOK)
         else:
             stock(self, state, hook)
 

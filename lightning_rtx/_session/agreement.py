@@ -1,17 +1,19 @@
 """The message in which the ranks decide on a step, and all that travels in it."""
 
+import itertools
 import warnings
-import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_rtx import _notices
+from lightning_rtx._comm import Communicator, activity
+from lightning_rtx._comm.activity import AGREEMENT
 from lightning_rtx._compat.autograd import has_pre_step_hooks
-from lightning_rtx._session.pace import Pace, Row
+from lightning_rtx._errors import WarnOnce
+from lightning_rtx._session.backward import BackwardPasses
+from lightning_rtx._session.loop_traits import LoopTraits
 from lightning_rtx._session.solo import Solo
 from lightning_rtx._session.world import check_device
 from lightning_rtx._step import gradients
@@ -24,20 +26,14 @@ from lightning_rtx._step.decision import (
     decide,
     decide_again,
 )
+from lightning_rtx._step.extension import PendingStep, StepExtension
 from lightning_rtx._step.grad_state import GradState, Phase
-
-if TYPE_CHECKING:
-    from lightning_rtx._session.session import Session
 
 _NOT_AVERAGED = (
     "DDP has not averaged this step's gradients. If the ranks' gradients differ, the replicas will "
     "drift apart. DDP averages only the parameters of a prepared model, in a backward that follows "
     "a call of that model itself. Call that model, and not its parts; or, before each step, pass "
     "the gradients to ring.all_reduce."
-)
-_NOT_ELASTIC = (
-    "elasticity.shares and elasticity.recover_oom do not act, since elasticity is off. Set "
-    "elasticity.enabled, and give elasticity.global_batch_size."
 )
 _NOT_SCALED = (
     "An optimizer's gradients were divided by the loss scale, but no loss was multiplied by it. "
@@ -53,22 +49,20 @@ _SOME_UNCOUNTED = (
 class Agreement:
     """Measures an optimizer's gradients, and gathers one row of numbers from each rank."""
 
-    def __init__(self, session: "Session") -> None:
-        self._session: Session = weakref.proxy(session)  # a cycle would keep models alive
-        self._models, self._grads, self._passes = session.models, session.grads, session.passes
-        self._run, self._pace, self._warned = (
-            session.state,
-            Pace(session.models),
-            _notices.Warnings(),
-        )
+    def __init__(
+        self,
+        passes: BackwardPasses,
+        solo: Solo,
+        traits: LoopTraits,
+        extensions: Iterable[StepExtension],
+    ) -> None:
+        self._passes, self._solo, self._traits, self._extensions = passes, solo, traits, extensions
+        self._models, self._grads, self._run = passes.models, passes.grads, passes.state
+        self._warn = WarnOnce()
         self.requests = Request(0)
         """What this rank is to ask of all in the next agreement."""
         self.joint_steps = 0
         """The agreements so far in which all ranks have taken part."""
-
-    @property
-    def _solo(self) -> Solo:
-        return self._session.solo
 
     def agree(self, optimizer: Optimizer, *, is_provisional: bool = False) -> StepDecision:
         """Decide with the other ranks whether to step. This is where the host waits for the card.
@@ -83,107 +77,116 @@ class Agreement:
             raise error
         state.is_aside = self._solo.is_aside(optimizer)
         state.is_alone = models.comm.size > 1 and self._solo.steps_alone(state)
-        comm, scale, last = self._solo.comm_of(state), self._run.scale.value, self._passes.last
         if not state.is_aside:
-            models.sync.complete_gradients(comm)
-        records, parameters = self._grads.records(state), state.parameters()
+            models.sync.finish_backward(self._solo.comm_of(state))
+        records = self._grads.records(state)
+        is_stale = state.phase is Phase.STEPPED and self._traits.runs_every_backward
+        measured = self._measure(state, records, is_stale=is_stale)
+        requests = self._take_requests(optimizer, is_provisional=is_provisional)
+        decision = self._gather_and_decide(
+            optimizer, measured, self._known(state, records, requests)
+        )
+        is_final = self.decides_once or decision.outcome is Outcome.EMPTY
+        state.agree(decision, is_final=is_final)
+        if is_final and decision.outcome in (Outcome.OVERFLOW, Outcome.BAD_LOSS):
+            for record in records:
+                record.overflowed = record.overflowed.union(state.parameters())
+        if not state.is_aside:
+            self.joint_steps += not state.is_alone
+            self._warn_of(state, decision, records, is_stale=is_stale)
+        return decision
+
+    def _measure(
+        self, state: GradState, records: Sequence[BackwardRecord], *, is_stale: bool
+    ) -> Tensor:
+        """Return the numbers of a `Report` that lie on the card.
+
+        With `is_stale`, the gradients are those that the last step has left, and are not scaled.
+        """
+        store, parameters, passes = self._models.store, state.parameters(), self._passes
         check_device(parameters[0].device)  # a scaler by itself has known no device until now
-        is_stale = state.phase is Phase.STEPPED and self._session.runs_every_backward
+        scale = 1.0 if is_stale else self._run.scale.value
         if state.phase is Phase.STEPPED:
-            state.accumulate(
-                self._passes.normaliser * last.accumulation / (1 if is_stale else scale)
-            )
-        self._grads.claim(state)
+            state.accumulate(passes.normaliser * passes.last.accumulation / scale)
+        self._grads.take_shared_params(state)
         # Half gradients stay scaled if they can, so that no fp32 copy of all of them is needed.
-        stays_scaled = models.store.steps_on_masters and not state.lent
-        models.store.masters.upcast(() if stays_scaled else parameters)
-        squares = state.squares(1.0 if is_stale or stays_scaled else 1 / scale)
-        local, loss = models.sync.local_parameters, loss_of(records)
+        stays_scaled = store.steps_on_masters and not state.shared_params
+        if not stays_scaled:
+            store.masters.upcast(parameters)
+        squares = state.squares(1.0 if stays_scaled else 1 / scale)
+        local, loss = self._models.local_parameters, loss_of(records)
         replicated = squares[[id(p) not in local for p in parameters]] if local else squares
         measured = [
             squares.new_zeros(()) if loss is None else loss.to(squares.device),
             *_sum_and_largest(squares),
             replicated.clamp(min=1e-300).log().sum() / 2,
         ]
-        overflowed = any(r.overflowed and not r.overflowed.isdisjoint(parameters) for r in records)
-        known = (
-            state.multiplier,
-            overflowed,
-            self._own_requests(optimizer, is_provisional=is_provisional),
-            scale,
-            self._passes.normaliser,
-            *counts_of(records),
-        )
-        pace = Row() if state.is_alone else self._pace.row(self._session.data, last.index)
-        added = models.sync.row(optimizer, self._passes.relative_share(last))
-        rows = comm.all_gather_numbers(torch.stack(measured), (*known, *pace, *added))
-        first = len(measured) + len(known)
-        second = first + len(pace)
+        return torch.stack(measured)
+
+    def _known(
+        self, state: GradState, records: Sequence[BackwardRecord], requests: Request
+    ) -> Sequence[float]:
+        """Return the other numbers of a `Report`, which the host knows."""
+        spoiled = (record.overflowed for record in records if record.overflowed)
+        overflowed = any(not each.isdisjoint(state.parameters()) for each in spoiled)
+        scale, normaliser = self._run.scale.value, self._passes.normaliser
+        return state.multiplier, overflowed, requests, scale, normaliser, *counts_of(records)
+
+    def _gather_and_decide(
+        self, optimizer: Optimizer, measured: Tensor, known: Sequence[float]
+    ) -> StepDecision:
+        """All-gather this rank's report, followed by those of the extensions, and decide."""
+        state, models, last = self._grads.of(optimizer), self._models, self._passes.last
+        comm = self._solo.comm_of(state)
+        step = PendingStep(optimizer, last, self._passes.relative_share(last), state.is_alone)
+        extensions = [] if state.is_aside else list(self._extensions)
+        parts = [known, *(extension.report(step) for extension in extensions)]
+        rows = _all_gather(comm, measured, list(itertools.chain(*parts)))
+        first, *ends = itertools.accumulate(map(len, parts[1:]), initial=len(measured) + len(known))
         reports = [Report.from_row(row[:first]) for row in rows]
-        self._pace.follow(self._session.data, [Row._make(row[first:second]) for row in rows])
-        groups = models.sync.groups(comm)
+        groups = models.sync.all_averaging_groups(comm)
         decision = decide(reports, comm.members, last, models.store.shards, groups, comm.rank)
-        decision = models.sync.follow(decision, reports, [row[second:] for row in rows], last)
-        is_final = self.decides_once or decision.outcome is Outcome.EMPTY
-        state.agree(decision, is_final=is_final)
-        if is_final and decision.outcome in (Outcome.OVERFLOW, Outcome.BAD_LOSS):
-            for record in records:
-                record.overflowed = record.overflowed.union(parameters)
-        if not state.is_aside:
-            self._warn_of(decision, records, is_stale=is_stale)
-            self._follow_replicas(state, decision, records)
+        for extension, start, end in zip(extensions, [first, *ends], ends, strict=False):
+            own_rows = [row[start:end] for row in rows]
+            decision = extension.after_decision(step, decision, reports, own_rows)
         return decision
 
     @property
     def decides_once(self) -> bool:
-        """`GradScaler` looks only as it unscales. Under local steps, a worker may omit a step."""
-        return self._run.scale.is_active or self._models.worker_ring is not None
+        """Whether the first decision on a step stands, as under `GradScaler`."""
+        return self._run.is_scaling or any(each.needs_one_decision for each in self._extensions)
 
-    def _own_requests(self, optimizer: Optimizer, *, is_provisional: bool) -> Request:
-        requests, state = Request(0), self._grads.of(optimizer)
+    def _take_requests(self, optimizer: Optimizer, *, is_provisional: bool) -> Request:
+        requests = Request(0)
         if not self.decides_once:
-            requests |= Request.LOOK_AGAIN if is_provisional else 0
-            requests |= Request.HAS_STEP_HOOKS if has_pre_step_hooks(optimizer) else 0
-        if state.is_aside:
-            return requests
-        requests |= self.requests | (0 if state.is_alone else self._session.replicas.requests())
-        self.requests &= ~Request.OVERFLOW
-        return requests | (Request.HAS_STEPPED_APART if self._run.has_stepped_apart else 0)
+            if is_provisional:
+                requests |= Request.LOOK_AGAIN
+            if has_pre_step_hooks(optimizer):
+                requests |= Request.HAS_STEP_HOOKS
+        if not self._grads.of(optimizer).is_aside:
+            requests |= self.requests
+            self.requests &= ~Request.OVERFLOW
+        return requests
 
     def _warn_of(
-        self, decision: StepDecision, records: Sequence[BackwardRecord], *, is_stale: bool
+        self,
+        state: GradState,
+        decision: StepDecision,
+        records: Sequence[BackwardRecord],
+        *,
+        is_stale: bool,
     ) -> None:
         may_be_scaled = decision.total.passes or is_stale or self._passes.has_run_unprepared
         if self._run.scale.value != 1 and decision.norm and not may_be_scaled:
             warnings.warn(_NOT_SCALED, stacklevel=1)
-        if not self._session.data and (
-            self._session.config.elasticity.shares or self._session.config.elasticity.recover_oom
-        ):
-            self._warned.warn_once(_NOT_ELASTIC)
         if decision.total.stated and any(r.counts.weight and not r.counts.stated for r in records):
-            self._warned.warn_once(_SOME_UNCOUNTED)
-
-    def _follow_replicas(
-        self, state: GradState, decision: StepDecision, records: Sequence[BackwardRecord]
-    ) -> None:
-        """Compare the replicas when that is due, unless the script lets them differ."""
-        self.joint_steps += not state.is_alone
-        self._run.has_stepped_apart |= Request.HAS_STEPPED_APART in decision.requests
-        is_due = Request.CHECK_REPLICAS in decision.requests and self._models.comm.size > 1
-        if is_due and not self._run.has_stepped_apart:
-            facts = {**self._session.position(), "the number of steps": self._run.steps}
-            if self._session.data and self._session.data.sampler is not None:
-                facts["the epoch and the step in the data"] = self._session.data.position
-            shared = [each for each in self._grads.optimizers if not self._solo.is_aside(each)]
-            has_loaded = Request.HAS_LOADED in decision.requests
-            self._session.replicas.run(self._models, shared, facts, has_loaded=has_loaded)
+            self._warn(_SOME_UNCOUNTED)
         is_unsynced = bool(records) and not any(record.is_synced for record in records)
         is_under_no_sync = is_unsynced and self._models.ddp_sync.has_called_model
         if not is_under_no_sync and (decision.ranks_differ or (state.is_alone and is_unsynced)):
-            self._warned.warn_once(_NOT_AVERAGED)
-        self._run.has_stepped_apart |= state.is_alone or decision.ranks_differ
+            self._warn(_NOT_AVERAGED)
 
-    def decide(self, optimizer: Optimizer) -> StepDecision:
+    def final_decision(self, optimizer: Optimizer) -> StepDecision:
         """Agree on the gradients that the optimizer would get now."""
         decision = self.agree(optimizer)
         return self.look_again(optimizer) if Request.LOOK_AGAIN in decision.requests else decision
@@ -193,7 +196,7 @@ class Agreement:
         decision, state = self.agree_and_unscale(optimizer), self._grads.of(optimizer)
         parameters, comm = state.parameters(), self._solo.comm_of(state)
         squares = gradients.squares(parameters, parameters[0].device)
-        rows = comm.all_gather_numbers(torch.stack(_sum_and_largest(squares)), ())
+        rows = _all_gather(comm, torch.stack(_sum_and_largest(squares)), ())
         state.decision = decide_again(decision, rows, comm.members)
         return state.decision
 
@@ -201,10 +204,16 @@ class Agreement:
         self, optimizer: Optimizer, *, is_provisional: bool = False
     ) -> StepDecision:
         decision = self.agree(optimizer, is_provisional=is_provisional)
-        if (state := self._grads.of(optimizer)).multiplier != 1:
-            self._models.store.masters.upcast(state.held)
+        state = self._grads.of(optimizer)
+        if state.multiplier != 1:
+            self._models.store.masters.upcast(state.own_params)
         state.unscale()
         return decision
+
+
+def _all_gather(comm: Communicator, measured: Tensor, known: Sequence[float]) -> list[list[float]]:
+    with activity.waiting(AGREEMENT):
+        return comm.all_gather_numbers(measured, known)
 
 
 def _sum_and_largest(squares: Tensor) -> list[Tensor]:

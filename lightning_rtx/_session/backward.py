@@ -1,6 +1,5 @@
 """Scale and weigh each loss, and record its backward pass in the gradients' states."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,16 +10,17 @@ import torch
 from torch import Tensor
 
 from lightning_rtx._comm import Communicator, SingleRank, activity
+from lightning_rtx._comm.activity import AGREEMENT, BACKWARD
 from lightning_rtx._compat import autograd
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._session.models import Models
-from lightning_rtx._session.state import RunState
 from lightning_rtx._step import optimizers
 from lightning_rtx._step.accumulation import BackwardRecord, counts_of
-from lightning_rtx._step.counts import Counts, MicroBatch, Part, is_fp16_safe, snapped
+from lightning_rtx._step.counts import Counts, MicroBatch, is_fp16_safe, snapped
 from lightning_rtx._step.grad_state import GradStates, Phase
 from lightning_rtx._step.graph import EmptyLosses, reach_of
+from lightning_rtx._step.run_state import RunState
 
 
 class Observer(Protocol):
@@ -31,20 +31,21 @@ class Observer(Protocol):
     def after_backward(self) -> None: ...
 
 
-class InVainError(Exception):
+class RetryStep(Exception):
     """Leaves the user's code after a backward in which another rank has run out of memory."""
 
 
 class BackwardPasses:
-    """The half of a `Session` that runs up to the agreement.
+    """The half of a step that runs up to the agreement.
 
     A loss is multiplied by the loss scale and by its weight. A hook on it then enters the pass as
     autograd starts, so that it counts however the user calls `backward`.
     """
 
-    def __init__(self, models: Models, grads: GradStates, state: RunState) -> None:
-        self.models, self.grads, self.state = models, grads, state
-        self.data: ElasticData | None = None
+    def __init__(
+        self, models: Models, grads: GradStates, state: RunState, data: ElasticData | None
+    ) -> None:
+        self.models, self.grads, self.state, self.data = models, grads, state, data
         self.last = MicroBatch()
         """The micro-batch of the latest pass."""
         self.has_batch_norm = False
@@ -52,13 +53,9 @@ class BackwardPasses:
         self._empty_losses = EmptyLosses()
         self._backward_id, self._first_record = -1, BackwardRecord(Counts())
         self._has_normaliser = False
-        self.part: Part | None = None
-        """While the runner calls a front end, what it knows better of the micro-batch."""
-        self.vote: Callable[[], bool] | None = None
-        """It is called at the end of a backward that exchanges. False says that it was in vain."""
         self.reached: set[Tensor] = set()
         """The leaves behind the loss of a backward that has run out of memory."""
-        self._is_in_vain = False
+        self._must_retry = False
         self.has_run_unprepared = False
         self._exchanges_before: int | None = None
         """It is set for a backward that follows no call of a DDP model, and may not exchange."""
@@ -72,7 +69,7 @@ class BackwardPasses:
         self, loss: Tensor, micro_batch: MicroBatch, backward: Callable[[Tensor], object]
     ) -> None:
         """Run a backward that reaches no prepared model, as a stock framework does."""
-        self.state.follow_scale_tensor()
+        self.state.sync_scale_tensor()
         scale, self.has_run_unprepared = self.state.scale.value, True
         for state in self.grads.states:
             if state.is_aside:
@@ -90,10 +87,8 @@ class BackwardPasses:
         observer: Observer | None,
         is_replaced: bool,
     ) -> None:
-        """Do the work of `Session.backward`."""
-        models, self._is_in_vain = self.models, False
-        if models.monitor:
-            models.monitor.advance()
+        """Scale and weigh the loss, and run its backward. See `Session.backward`."""
+        models, self._must_retry = self.models, False
         if loss is None:
             micro_batch = replace(micro_batch, num_items=0)
             loss = models.sync.complete_forward(self.empty_loss([]))
@@ -101,25 +96,36 @@ class BackwardPasses:
             loss = self.empty_loss([loss])
         weight = micro_batch.counts.weight
         with ExitStack() as stack:
-            late = 1.0 if models.store.has_full_fp32_gradients else None
-            if late and weight and self._is_out_of_range(weight):
-                # The ratio would leave the range of fp16, so it waits for the fp32 gradients.
-                late = weight / self.normaliser
-                for parameter in self.grads.parameters():
-                    if parameter.requires_grad:
-                        hook = parameter.register_hook(lambda g: None if g is None else g * late)
-                        stack.enter_context(hook)
-            (scaled,) = self.scale([loss], micro_batch, observer, late=late)
+            hook_factor = self._hook_gradients(weight, stack)
+            (scaled,) = self.scale([loss], micro_batch, observer, hook_factor=hook_factor)
             stack.enter_context(optimizers.forbidding_steps())
-            stack.enter_context(models.sync.backward(is_empty=not weight))
+            stack.enter_context(models.sync.around_backward(is_empty=not weight))
             stack.enter_context(models.transforms.backward())
             try:
                 backward(scaled)
             except torch.OutOfMemoryError:
                 self.reached = reach_of([scaled]).leaves
                 raise
-        if self._is_in_vain:
-            raise InVainError
+            finally:
+                activity.section = None
+        if self._must_retry:
+            raise RetryStep
+
+    def _hook_gradients(self, weight: float, stack: ExitStack) -> float | None:
+        """If the weight would leave the range of fp16, let hooks apply it to the fp32 gradients.
+
+        Returns the factor that they apply, or None if there are no such gradients.
+        """
+        if not self.models.store.has_full_fp32_gradients:
+            return None
+        if not (weight and self._is_out_of_range(weight)):
+            return 1.0
+        factor = weight / self.normaliser
+        for parameter in self.grads.parameters():
+            if parameter.requires_grad:
+                hook = parameter.register_hook(lambda g: None if g is None else g * factor)
+                stack.enter_context(hook)
+        return factor
 
     def empty_loss(self, roots: list[Tensor], *, touch_all: bool = False) -> Tensor:
         """The loss of a micro-batch that weighs nothing. Its forward is taken back."""
@@ -133,28 +139,28 @@ class BackwardPasses:
         micro_batch: MicroBatch,
         observer: Observer | None = None,
         *,
-        late: float | None = None,
+        hook_factor: float | None = None,
     ) -> list[Tensor]:
-        """The tensors to call backward on. The pass is entered if and when autograd reaches them.
+        """Return the tensors to call backward on. The pass is entered when autograd reaches them.
 
-        The losses of an empty micro-batch must come from `empty_loss`. A caller that can weigh the
-        parameters' gradients instead says which factor it applies so `late`.
+        The losses of an empty micro-batch must come from `empty_loss`. `hook_factor` is the part of
+        the loss's weight that gradient hooks apply, to keep fp16 in range.
         """
         self._empty_losses.remove_hooks()
         self._end_micro_batch(keep=True)
         self.models.warn_of_no_optimizer()
-        self.state.follow_scale_tensor()
+        self.state.sync_scale_tensor()
         counts = micro_batch.counts
         if self.models.ddp_sync.has_joined:
             self._check_join(counts)
-        if late is None:
+        if hook_factor is None:
             self.share_normaliser(counts, losses[0].device)
             if counts.weight > self.normaliser and self._is_out_of_range(counts.weight):
                 counts = counts._replace(out_of_range=1)
         multiplier = self.normaliser * micro_batch.accumulation / self.state.scale.value
         weight = counts.weight * micro_batch.divided_by
-        factor = snapped(weight / multiplier / (late or 1)) if weight else 1.0
-        record = BackwardRecord(counts, reached=self._trace(losses))
+        factor = snapped(weight / multiplier / (hook_factor or 1)) if weight else 1.0
+        record = BackwardRecord(counts, reached=self._reached_parameters(losses))
         if micro_batch.samples is not None and micro_batch.index is not None and not counts.stated:
             record.index = micro_batch.index, micro_batch.offset
         with autograd.without_autocast():  # or amp's white list could make these products half
@@ -165,9 +171,9 @@ class BackwardPasses:
         entered: set[int] = set()
 
         def enter(gradient: Tensor | None) -> None:
-            if (backward := autograd.backward_id()) not in entered:
+            backward = autograd.backward_id()
+            if backward not in entered:
                 entered.add(backward)
-                activity.backward_thread = threading.get_ident()
                 if not weight and gradient is not None and gradient.is_cuda:
                     # DDP's hooks run on the stream on which it was made. Autograd orders that
                     # behind this one only with a gradient, and an empty loss gives none.
@@ -184,7 +190,7 @@ class BackwardPasses:
             "num_items, or a loss of None": counts.stated or not counts.weight,
             "elasticity": self.data,
             "sharding": self.models.layout.stage,
-            "local_steps": self.models.worker_ring,
+            "local_steps": self.models.local_steps,
         }
         for name in filter(obstacles.get, obstacles):
             raise ConfigError(
@@ -211,10 +217,15 @@ class BackwardPasses:
                 is_ours = models.config.ring.enable and not models.store.sharded
                 if is_ours and not models.ddp_sync.awaits_backward:
                     self._exchanges_before = self.exchanges
-            autograd.at_end_of_backward(self._end_compute)  # before DDP waits for its exchange
+            activity.section = BACKWARD
+            # This comes before DDP waits for its exchange.
+            autograd.at_end_of_backward(partial(self._end_compute, micro_batch.vote))
             record.is_synced = models.sync.begin_backward(partial(self._end_backward, observer))
-            if record.is_synced and (models.store.sharded or not models.config.ring.enable):
-                activity.begin_exchange(models.comm.members)  # as the ring's hook does otherwise
+            is_hook_counting = (
+                models.ring and models.ring.config.enable and not models.store.sharded
+            )
+            if record.is_synced and not (is_hook_counting or models.ddp_sync.has_joined):
+                activity.count_exchange(models.comm.members)
         first = self._first_record
         if (
             bool(record.counts.weight) != bool(first.counts.weight)
@@ -224,7 +235,8 @@ class BackwardPasses:
                 "A loss with num_items=0 was added to one with weight, in a model with custom "
                 "autograd functions. Call backward on each by itself."
             )
-        self.last, record.is_synced = micro_batch, first.is_synced
+        self.last = replace(micro_batch, vote=None) if micro_batch.vote else micro_batch
+        record.is_synced = first.is_synced
         models.store.masters.downcast(self.grads.begin_backward(record, multiplier))
         if models.ring is not None and models.ring.config.error_feedback:
             # The step's total is not known yet, so each rank goes by its own share of it.
@@ -234,21 +246,22 @@ class BackwardPasses:
             self.state.residuals.begin_backward(unit, multiplier)
 
     def relative_share(self, micro_batch: MicroBatch) -> float:
-        """How many times an even share of the micro-batch's step this rank has."""
-        if self.data and (sampler := self.data.sampler) and micro_batch.index is not None:
-            return sampler.relative_share(sampler.step_of(micro_batch.index))
-        return 1.0
+        """Return how many times an even share of the micro-batch's step this rank has."""
+        return self.data.relative_share(micro_batch.index) if self.data else 1.0
 
-    def _end_compute(self) -> None:
+    def _end_compute(self, vote: Callable[[], bool] | None) -> None:
         self.models.stopwatch.stop()
-        self._is_in_vain = bool(self.vote and self._first_record.is_synced and not self.vote())
+        self._must_retry = bool(vote and self._first_record.is_synced and not vote())
 
     def _end_backward(self, observer: Observer | None) -> None:
+        activity.section = None
+        if self.models.local_steps is not None:
+            self.models.local_steps.check_all_steps_seen()
         if self._exchanges_before == self.exchanges:
             self._first_record.is_synced = False
         is_synced = self._first_record.is_synced or self.models.comm.size == 1
         is_in_flight = is_synced and self.models.sync.unfinished()
-        if is_synced and not (is_in_flight or self._is_in_vain):
+        if is_synced and not (is_in_flight or self._must_retry):
             self.make_gradients_true()
         if observer:
             observer.after_backward()
@@ -262,9 +275,11 @@ class BackwardPasses:
             return
         comm, width = self._comm, len(Counts._fields)
         states = [state for state in self.grads.states if not state.is_aside]
-        self.models.sync.complete_gradients(comm)
-        mine = [number for state in states for number in self.grads.counts(state)]
-        rows = self.all_gather(mine, comm := self.models.sync.averaging(comm))
+        self.models.sync.finish_backward(comm)
+        mine = [number for state in states for number in self.grads.pass_counts(state)]
+        comm = self.models.sync.averaging_group(comm)
+        with activity.waiting(AGREEMENT):
+            rows = self.all_gather(mine, comm)
         for index, state in enumerate(states):
             total = Counts.total(Counts._make(row[index * width :][:width]) for row in rows)
             if total.weight and state.phase is Phase.ACCUMULATING:
@@ -294,7 +309,7 @@ class BackwardPasses:
         self.models.buffers.end_micro_batch(keep=keep)
         self.models.transforms.end_micro_batch(keep=keep)
 
-    def _trace(self, losses: Sequence[Tensor]) -> set[Tensor] | None:
+    def _reached_parameters(self, losses: Sequence[Tensor]) -> set[Tensor] | None:
         if not self.grads.needs_tracing:
             return None
         reach = reach_of(losses)
@@ -316,7 +331,8 @@ class BackwardPasses:
         """
         if self.state.scale.is_active and not self._has_normaliser:
             self._has_normaliser = True
-            self.models.sync.end_forward()
+            if self.models.store.sharded:
+                self.models.store.sharded.end_forward()
             total = Counts.total(map(Counts._make, self.all_gather(counts, device=device)))
             if total.weight and self._is_out_of_range(total.heaviest):
                 self.state.normaliser = total.normaliser

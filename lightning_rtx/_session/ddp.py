@@ -1,8 +1,6 @@
 """How DDP is set up, and what a script gets in its place where it comes late or not at all."""
 
 import functools
-import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -81,7 +79,8 @@ def _shrinking(sizes: Sequence[float], most: float, least: float) -> list[float]
     left, room = sum(sizes[1:]), 0.0
     for size in reversed(sizes[1:]):
         if room <= 0:
-            limits.append(room := min(most, max(least, left / 2)))
+            room = min(most, max(least, left / 2))
+            limits.append(room)
         room, left = room - size, left - size
     return [*limits, least]
 
@@ -107,16 +106,6 @@ def check_static_graph(static_graph: object, accumulation: int | str) -> None:
         raise ConfigError(
             f"static_graph=True cannot be combined with an accumulation of {accumulation}: torch's "
             "DDP fails on that pair. Drop one of them."
-        )
-
-
-def warn_of_shared_store() -> None:
-    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
-    if restarts and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        warnings.warn(
-            "If this job is to grow or shrink, start torchrun with the variable "
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1. Without it, a restart can hang.",
-            stacklevel=1,
         )
 
 

@@ -1,142 +1,71 @@
-"""How and when the ranks' gradients meet: in DDP's buckets, or at the owners of shards.
-
-The third way, local steps, is in `local_sync`.
-"""
+"""How and when the ranks' gradients meet: in DDP's buckets, or at the owners of shards."""
 
 import contextlib
 import warnings
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 from lightning_rtx._comm import Communicator, Stopwatch
 from lightning_rtx._compat import ddp as private
 from lightning_rtx._errors import ConfigError
+from lightning_rtx._local_steps import Workers
 from lightning_rtx._params.sharded import ShardedModels
 from lightning_rtx._session.ddp import check_static_graph
 from lightning_rtx._session.reducer import Reducer
 from lightning_rtx._step import gradients
-from lightning_rtx._step.counts import MicroBatch
-from lightning_rtx._step.decision import Report, StepDecision
 
 _Model = weakref.ref[DistributedDataParallel]
 _MOST_FORWARDS = 64
 
 
-class GradSync:
-    """What a step needs to know of the exchange. This base is for ranks that exchange nothing."""
+class GradSync(ABC):
+    """What a step needs to know of the exchange of gradients."""
 
-    def __init__(self) -> None:
-        self.local_parameters: set[int] = set()
-        """The ids of those that the user has told DDP to leave to each rank."""
-
-    def complete_forward(self, loss: Tensor) -> Tensor:
-        """Join the collectives of a forward that this rank has left out, or left half way."""
-        return loss
-
-    def end_forward(self) -> None:
-        """Afterwards, no rank waits for another's parameters."""
-
-    def backward(self, *, is_empty: bool) -> AbstractContextManager[None]:
-        """The context in which a front end runs a backward."""
-        return contextlib.nullcontext()
-
+    @abstractmethod
     def begin_backward(self, then: Callable[[], None]) -> bool:
         """Call this as autograd starts. It calls `then` once the gradients are final.
 
         Returns whether all ranks exchange gradients in this backward.
         """
-        private.after_reducer(then)
-        return False
 
-    def unfinished(self) -> RuntimeError | None:
-        """If the exchange has begun and still waits for some gradients, an error that says so."""
-        return None
+    @abstractmethod
+    def finish_backward(self, comm: Communicator) -> None:
+        """Average the gradients that the exchange has left out. All ranks call this together."""
 
-    def complete_gradients(self, comm: Communicator) -> None:
-        """See to the gradients that the exchange has left out. All ranks call this together."""
-
-    def end_evaluation(self, *, only_if_begun: bool = False) -> None:
-        """Afterwards, no rank that had more batches to evaluate waits for this one's parameters."""
-
-    def calling(self, model: nn.Module) -> AbstractContextManager[None]:
-        """The context for a method of the model other than its `forward`."""
-        return contextlib.nullcontext()
-
-    def share_buffers(self) -> None:
-        """Take the first rank's buffers now, if the next forward would."""
-
-    def accumulating(self, *, syncs: bool) -> AbstractContextManager[None]:
-        """The context of a forward and its backward. Unless it `syncs`, nothing is exchanged."""
-        return contextlib.nullcontext()
-
-    # What matters only where not all ranks average their gradients
-
-    def groups(self, comm: Communicator) -> Sequence[range]:
-        """The runs of `comm`'s ranks that have one gradient each."""
-        return [range(comm.size)]
-
-    def averaging(self, comm: Communicator) -> Communicator:
-        """This rank's one of the `groups`."""
-        return comm
-
-    @property
-    def has_begun(self) -> bool:
-        """Whether the groups have trained apart, so that their weights may differ."""
-        return False
-
-    def row(self, optimizer: Optimizer, share: float) -> Sequence[float]:
-        """What to add to the agreement. This rank has `share` times an even part of the step."""
-        return ()
-
-    def follow(
-        self,
-        decision: StepDecision,
-        reports: Sequence[Report],
-        rows: Sequence[Sequence[float]],
-        last: MicroBatch,
-    ) -> StepDecision:
-        """Take what all ranks have added to the agreement, and give the final decision."""
-        return decision
-
-    def stepping(self, optimizer: Optimizer) -> AbstractContextManager[None]:
-        """The context of a step that is not skipped."""
-        return contextlib.nullcontext()
-
-    def end_batch(self, decisions: Sequence[StepDecision]) -> None:
-        """All optimizers have stepped or skipped."""
-
-    def synchronize(self, *, is_joint: bool = False, may_defer: bool = False) -> None:
-        """Give all groups one model. Unless the call `is_joint`, some ranks may never make it.
-
-        With `may_defer`, it does nothing between a forward and its backward.
-        """
-
-    def check_replicas(self) -> None:
-        """Raise on all ranks if they differ in what the groups share."""
-
-    def expect(self, steps: float) -> None:
-        """The run will end after so many steps."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """An empty state stands for a checkpoint that has none."""
-
-    def end_run(self) -> None:
-        """The run ends without an error."""
-
+    @abstractmethod
     def close(self) -> None:
         """Remove the hooks."""
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Return a context for a forward and its backward that exchanges nothing, if it can."""
+        return contextlib.nullcontext()
+
+    def averaging_group(self, comm: Communicator) -> Communicator:
+        """Return the ranks of `comm` with which this one averages its gradients."""
+        return comm
+
+    def all_averaging_groups(self, comm: Communicator) -> Sequence[range]:
+        return [range(comm.size)]
+
+    def around_backward(self, *, is_empty: bool) -> AbstractContextManager[None]:
+        """Return the context in which a front end runs a backward."""
+        return contextlib.nullcontext()
+
+    def unfinished(self) -> RuntimeError | None:
+        """If the exchange has begun and still waits for some gradients, return an error."""
+        return None
+
+    def complete_forward(self, loss: Tensor) -> Tensor:
+        """Join the collectives of a forward that this rank has left out, or left half way."""
+        return loss
 
 
 @dataclass
@@ -152,9 +81,10 @@ class DDPSync(GradSync):
     """DDP averages the gradients, through the ring or by its own all-reduce."""
 
     def __init__(self, stopwatch: Stopwatch) -> None:
-        super().__init__()
         self.shares_buffers_first = False
         """Whether to broadcast buffers ahead of DDP, so that the stopwatch can leave that out."""
+        self.workers: Workers | None = None
+        """If it is set, gradients are averaged only within each of these."""
         self.reducers: list[Reducer] = []
         self._stopwatch = stopwatch
         self._models: list[_Model] = []
@@ -166,14 +96,18 @@ class DDPSync(GradSync):
         self.has_called_model = False
         """Whether this batch has called a DDP model with gradients on."""
 
-    def watch(self, model: DistributedDataParallel) -> None:
+    def add_model(self, model: DistributedDataParallel) -> None:
         self._models.append(weakref.ref(model))
         self.reducers.append(Reducer(model))
         for name, parameter in model.module.named_parameters():
-            if name in model.parameters_to_ignore:
-                self.local_parameters.add(id(parameter))
-            elif not parameter.requires_grad:
+            if name not in model.parameters_to_ignore and not parameter.requires_grad:
                 self._frozen.append(gradients.weakly(parameter))
+
+    def averaging_group(self, comm: Communicator) -> Communicator:
+        return self.workers.inner.comm if self.workers else comm
+
+    def all_averaging_groups(self, comm: Communicator) -> Sequence[range]:
+        return self.workers.ranks if self.workers else [range(comm.size)]
 
     def before_call(self, model: DistributedDataParallel) -> None:
         self.has_called_model = True
@@ -182,9 +116,13 @@ class DDPSync(GradSync):
         self._forwards.append(_Forward(weakref.ref(model), model.require_backward_grad_sync))
         if self.shares_buffers_first:
             self._share_buffers_of(model)
-        (self._stopwatch.stop if private.will_broadcast_buffers(model) else self._stopwatch.start)()
+        if private.will_broadcast_buffers(model):
+            self._stopwatch.stop()
+        else:
+            self._stopwatch.start()
 
     def share_buffers(self) -> None:
+        """Take the first rank's buffers now, if the next forward would."""
         for model in self._living():
             self._share_buffers_of(model)
 
@@ -197,9 +135,9 @@ class DDPSync(GradSync):
         return [model for each in self._models if (model := each()) is not None]
 
     @contextlib.contextmanager
-    def accumulating(self, *, syncs: bool) -> Iterator[None]:
+    def no_sync(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for model in () if syncs else self._living():
+            for model in self._living():
                 stack.enter_context(model.no_sync())
             yield
 
@@ -212,13 +150,18 @@ class DDPSync(GradSync):
         return any(map(private.has_joined, self._living()))
 
     @property
+    def has_pending_forward(self) -> bool:
+        """Whether a DDP model has been called since the last backward."""
+        return bool(self._forwards)
+
+    @property
     def awaits_backward(self) -> bool:
-        """Whether a DDP model has been called since the last backward, or is being called."""
-        return bool(self._forwards) or private.running_model() is not None
+        """The same, or whether one is being called."""
+        return self.has_pending_forward or private.running_model() is not None
 
     def close(self) -> None:
         for reducer in self.reducers:
-            reducer.unfollow()
+            reducer.remove_hooks()
 
     def forget_forwards(self) -> None:
         self._forwards.clear()
@@ -256,7 +199,9 @@ class DDPSync(GradSync):
         """The other ranks are taken to call the models as this one did in earlier batches."""
         begun = tuple(forward.model for forward in self._forwards)
         models = [model for model in self._models if model() is not None]
-        known = self._seen or {tuple(models)[:1]} if len(models) < 2 else self._seen
+        known = self._seen
+        if not known and len(models) < 2:
+            known = {tuple(models)}
         rests = {calls[len(begun) :] for calls in known if calls[: len(begun)] == begun}
         is_finished = bool(begun) and self._forwards[-1].is_finished
         if len(models) < 2 or len(rests) == 1 or (is_finished and (not rests or () in rests)):
@@ -268,7 +213,7 @@ class DDPSync(GradSync):
         )
 
     def begin_backward(self, then: Callable[[], None]) -> bool:
-        super().begin_backward(then)
+        private.after_reducer(then)
         if self._forwards:  # otherwise this is one more backward of the same forward passes
             self._syncs = any(forward.syncs for forward in self._forwards)
             self._seen.add(tuple(forward.model for forward in self._forwards))
@@ -282,11 +227,14 @@ class DDPSync(GradSync):
         return next(filter(None, map(private.unfinished_reduction, self._living())), None)
 
     @torch.no_grad()
-    def complete_gradients(self, comm: Communicator) -> None:
+    def finish_backward(self, comm: Communicator) -> None:
         """DDP leaves out the parameters that were frozen when it was made."""
-        is_averaged, self._is_averaged = self._is_averaged or comm.size == 1, True
-        found = (reference() for reference in (() if is_averaged else self._frozen))
-        if not (unfrozen := [p for p in found if p is not None and p.requires_grad]):
+        comm, was_averaged, self._is_averaged = self.averaging_group(comm), self._is_averaged, True
+        if was_averaged or comm.size == 1:
+            return
+        found = (reference() for reference in self._frozen)
+        unfrozen = [p for p in found if p is not None and p.requires_grad]
+        if not unfrozen:
             return
         warnings.warn(
             "Some parameters were frozen when the model was wrapped, so DDP and the ring leave "
@@ -295,41 +243,37 @@ class DDPSync(GradSync):
             stacklevel=1,
         )
         has_gradient = [parameter.grad is not None for parameter in unfrozen]
-        comm.all_reduce(counts := torch.tensor(has_gradient, device=unfrozen[0].device).int())
+        counts = torch.tensor(has_gradient, device=unfrozen[0].device).int()
+        comm.all_reduce(counts)
         for parameter, count in zip(unfrozen, counts.tolist(), strict=True):
             if count:
                 own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                comm.all_reduce(mean := own.to_dense().contiguous() / comm.size)
+                mean = own.to_dense().contiguous() / comm.size
+                comm.all_reduce(mean)
                 parameter.grad = mean.to_sparse(1) if own.is_sparse else own.copy_(mean)
 
 
 class ShardedSync(GradSync):
     """In stages 2 and 3, every backward reduces the gradients to the ranks that own their rows."""
 
-    def __init__(self, sharded: ShardedModels, local_parameters: set[int]) -> None:
-        self._sharded, self.local_parameters = sharded, local_parameters
-        self._then: list[Callable[[], None]] = []
-
-    def end_forward(self) -> None:
-        self._sharded.end_forward()
-
-    def complete_gradients(self, comm: Communicator) -> None:
-        self._sharded.adopt_gradients()
-
-    def end_evaluation(self, *, only_if_begun: bool = False) -> None:
-        self._sharded.end_evaluation(only_if_begun=only_if_begun)
+    def __init__(self, sharded: ShardedModels) -> None:
+        self._sharded = sharded
+        self._then: Callable[[], None] | None = None
 
     @contextlib.contextmanager
-    def backward(self, *, is_empty: bool) -> Iterator[None]:
-        self._then.clear()
+    def around_backward(self, *, is_empty: bool) -> Iterator[None]:
+        self._then = None
         with self._sharded.backward(is_empty=is_empty):
             yield
-        for then in self._then:
-            then()
+        if self._then:
+            self._then()
 
     def begin_backward(self, then: Callable[[], None]) -> bool:
-        self._then[:] = [then]
+        self._then = then
         return True
 
-    def calling(self, model: nn.Module) -> AbstractContextManager[None]:
-        return self._sharded.calling(model)
+    def finish_backward(self, comm: Communicator) -> None:
+        self._sharded.adopt_gradients()
+
+    def close(self) -> None:
+        self._then = None  # the parameter store removes the hooks, as it makes the models whole

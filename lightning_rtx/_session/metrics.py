@@ -3,33 +3,32 @@
 from lightning_rtx._comm import RingEngine, RingStats
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._data.sampler import UnevenSampler
-from lightning_rtx._session.state import RunState
+from lightning_rtx._step.run_state import RunState
 
 
-def of_steps(state: RunState) -> dict[str, float]:
-    return {"rtx/loss_scale": state.scale.value, "rtx/skipped_steps": state.skips.total}
+class Metrics:
+    """Reads the figures of each batch from a run's totals."""
 
-
-def of_data(data: ElasticData, index: int, recoveries: int) -> dict[str, float]:
-    """`index` is that of the step's last micro-batch."""
-    found: dict[str, float] = {}
-    if isinstance(sampler := data.sampler, UnevenSampler):
-        fractions = sampler.shares(sampler.step_of(index)).fractions
-        found |= {f"rtx/share_rank{rank}": each for rank, each in enumerate(fractions)}
-    if data.config.recover_oom:
-        found["rtx/oom_recoveries"] = recoveries
-    return found
-
-
-class Traffic:
-    """Turns a ring's totals into the figures of one batch."""
-
-    def __init__(self, ring: RingEngine | None) -> None:
+    def __init__(self, state: RunState, data: ElasticData | None, ring: RingEngine | None) -> None:
+        self.latest: dict[str, float] = {}
+        self._state, self._data = state, data
         self._stats = ring.stats if ring else RingStats()
         self._host_seconds = ring.host_seconds if ring else 0.0
 
-    def read(self, ring: RingEngine) -> dict[str, float]:
-        """Give the figures since the last call."""
+    def end_batch(self, ring: RingEngine | None, index: int, recoveries: int) -> None:
+        """`index` is that of the step's last micro-batch."""
+        state, data = self._state, self._data
+        found = {"rtx/loss_scale": state.scale.value, "rtx/skipped_steps": state.skips.total}
+        if data and isinstance(data.sampler, UnevenSampler):
+            fractions = data.sampler.shares(data.sampler.step_of(index)).fractions
+            found |= {f"rtx/share_rank{rank}": each for rank, each in enumerate(fractions)}
+        if data and data.config.recover_oom:
+            found["rtx/oom_recoveries"] = recoveries
+        if ring is not None:
+            found |= self._traffic_since_last_read(ring)
+        self.latest = found
+
+    def _traffic_since_last_read(self, ring: RingEngine) -> dict[str, float]:
         stats, host_seconds = self._stats, self._host_seconds
         self._stats, self._host_seconds = ring.stats, ring.host_seconds
         batch = self._stats - stats

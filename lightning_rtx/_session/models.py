@@ -4,7 +4,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,44 +15,36 @@ from torch.optim import Optimizer
 from lightning_rtx._comm import (
     Communicator,
     Hierarchy,
-    Monitor,
-    ProcessGroup,
     Residuals,
     RingEngine,
     SingleRank,
     Stopwatch,
-    StoreBarrier,
     activity,
+    attach_ring,
     check_link,
-    close_at_exit,
     parameter_facts,
     timeout_for,
     wait_for_cards,
 )
+from lightning_rtx._comm.activity import FORWARD
 from lightning_rtx._comm.groups import end_abandoned_groups
 from lightning_rtx._comm.timeouts import START_SECONDS
+from lightning_rtx._compat.ddp import will_broadcast_buffers
+from lightning_rtx._compat.hooks import RunHook
 from lightning_rtx._compat.modules import outside_compiled_code
 from lightning_rtx._config import RTXConfig, check, flatten
-from lightning_rtx._errors import ConfigError, RingError, RTXError
-from lightning_rtx._hooks import RunHook
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._health import Health, close_at_exit
+from lightning_rtx._local_steps import LocalSteps, check_local_steps
 from lightning_rtx._params import ParameterStore, ShardingLayout, ignored_by_ddp
 from lightning_rtx._session.ddp import LazyDDP, ddp_arguments, shares_buffers
 from lightning_rtx._session.grad_sync import DDPSync, GradSync, ShardedSync
-from lightning_rtx._session.local_sync import LocalSync
 from lightning_rtx._session.world import World
 from lightning_rtx._step.rollback import BufferSnapshot
 from lightning_rtx._transforms import Amp, ModelTransforms
 
-
-def _check_local_steps(config: RTXConfig) -> None:
-    check(config.local_steps)
-    conflicts = {
-        "ring.enable=False, since the ring carries its exchanges": not config.ring.enable,
-        "sharding.enable, since each rank steps the whole model": config.sharding.enable,
-        "tuning.enable, which times an exchange of all ranks at every step": config.tuning.enable,
-    }
-    for conflict in filter(conflicts.get, conflicts) if config.local_steps.enable else ():
-        raise ConfigError(f"local_steps.enable cannot be used with {conflict}. Drop one of them.")
+Wrap = Callable[[dict[str, Any]], nn.Module]
+"""Takes DDP's keywords. Returns the DDP that it has made, or the model if it makes none."""
 
 
 class Models:
@@ -73,11 +65,19 @@ class Models:
         check(config.tuning)
         if config.tuning.enable and not config.ring.enable:
             raise ConfigError("tuning times the ring's settings, so it needs ring.enable.")
-        _check_local_steps(config)
+        check_local_steps(config)
         self.config, self.amp, self.world = config, amp, world
+        self.health = Health()
+        """It is started with the first model, if there are other ranks."""
+        weakref.finalize(self, self.health.close, lingers=False).atexit = False
         self.transforms = ModelTransforms(config, amp)
         self.store = ParameterStore(
-            config, self.layout, world.comm(), level=amp.level, steps_in_fp32=amp.steps_in_fp32
+            config,
+            self.layout,
+            world.comm(),
+            self.health,
+            level=amp.level,
+            steps_in_fp32=amp.steps_in_fp32,
         )
         self.buffers = BufferSnapshot()
         self.stopwatch = Stopwatch(world.device)
@@ -86,15 +86,11 @@ class Models:
         self.sync: GradSync = self.ddp_sync
         self.ring = ring
         """It is made when first needed. With `ring.enable` off, only sharding needs it."""
-        self.worker_ring: RingEngine | None = None
-        """Under local steps, the ring in which this rank's gradients are averaged."""
-        self.group: ProcessGroup | None = None
-        """The ranks that average gradients and agree on steps, if those are not all."""
-        self.monitor: Monitor | None = None
-        """It is made with the first model, if there are other ranks."""
-        self.barrier = StoreBarrier()
-        """Until `allow_lone_saves`, it takes for granted that all ranks come to each save."""
-        self._allows_lone_saves = False
+        self.local_steps: LocalSteps | None = None
+        self.local_parameters: set[int] = set()
+        """The ids of those that the user has told DDP to leave to each rank."""
+        self._group = world.group
+        self._comm: Communicator | None = None
         self._residuals = residuals
         self._models: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
@@ -124,17 +120,15 @@ class Models:
         """The ranks that agree on each step."""
         if self.ring is not None:
             return self.ring.comm
-        return self.world.comm(self.group, timeout_for(self.config.ring, self.group))
-
-    @property
-    def local_parameters(self) -> set[int]:
-        """The ids of those that the user has told DDP to leave to each rank."""
-        return self.ddp_sync.local_parameters
-
-    @property
-    def maps_checkpoints(self) -> bool:
-        """Whether to load by mmap. Windows could not replace such a file at the next save."""
-        return self.store.moves_state and sys.platform != "win32"
+        comm = self.world.comm(self._group, timeout_for(self.config.ring, self._group))
+        if comm.size == 1:
+            return comm
+        # The group may be another by now. While it is not, its communicator keeps one thread.
+        known = self._comm
+        if known is None or known.group is not comm.group or known.timeout != comm.timeout:
+            self._comm, comm.keeps_helper = comm, self.ring is None
+        assert self._comm is not None
+        return self._comm
 
     def parameters(self) -> Iterator[Tensor]:
         return (parameter for model in self for parameter in model.parameters())
@@ -151,32 +145,24 @@ class Models:
             check_link(self.world.device)
         facts = flatten(self.config) | {"precision": self.amp.precision} | facts
         comm.require_same(facts | parameter_facts(model), self.world.device)
-        if comm.size > 1 and self.monitor is None:
-            self.monitor = Monitor(self.world.comm(timeout=timeout), self.world.device)
-            weakref.finalize(self, self.monitor.close, lingers=False).atexit = False
+        self.health.start(self.world.comm(timeout=timeout), self.world.device)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """The context for a framework's own collective, whose failure then names its cause."""
-        with self.stopwatch.paused(), self.monitor.explaining() if self.monitor else nullcontext():
+        """Enter this around code that may call a framework's collective, to name a lost rank."""
+        with self.stopwatch.paused(), self.health.explaining():
             yield
 
-    @contextmanager
-    def collective(self) -> Iterator[None]:
-        """As `explaining`, for a call that all ranks make, and that may follow an evaluation."""
-        self.sync.end_evaluation(only_if_begun=True)
-        with self.explaining():
-            yield
+    def synchronize_workers(self, *, is_joint: bool = False, may_defer: bool = False) -> None:
+        """See `LocalSteps.synchronize`. With `may_defer`, a forward's backward comes first."""
+        if self.local_steps is not None:
+            is_due = may_defer and self.ddp_sync.has_pending_forward
+            with self.explaining():
+                self.local_steps.synchronize(is_joint=is_joint, is_backward_due=is_due)
 
-    def synchronize(self, *, is_joint: bool = False, may_defer: bool = False) -> None:
-        """See `GradSync.synchronize`."""
-        with self.explaining():
-            self.sync.synchronize(is_joint=is_joint, may_defer=may_defer)
-
-    def close_monitor(self, error: BaseException | None = None) -> None:
-        monitor, self.monitor, self._allows_lone_saves = self.monitor, None, False
-        if monitor:
-            monitor.close(error)
+    def calling(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Return the context for a method of the model other than its `forward`."""
+        return self.store.sharded.calling(model) if self.store.sharded else nullcontext()
 
     def convert(self, model: nn.Module, others: Sequence[nn.Module] = ()) -> None:
         """Apply amp, recompute and qat. `others` are models of the run that are still to come."""
@@ -185,7 +171,7 @@ class Models:
             self._models.append(weakref.ref(model))
             self.store.materialise(model)
             self.store.add_model(model, self.transforms.apply(model, others))
-            self.buffers.watch(model)
+            self.buffers.add_module(model)
 
     def broadcast(self, model: nn.Module) -> None:
         """Give all ranks the first one's weights, where DDP will do that only later."""
@@ -193,17 +179,8 @@ class Models:
         for tensor in (*model.parameters(), *model.buffers()):
             comm.take_first(tensor)
 
-    def distribute(
-        self,
-        model: nn.Module,
-        ddp_kwargs: Mapping[str, Any],
-        wrap: Callable[[dict[str, Any]], nn.Module],
-    ) -> None:
-        """Join a converted model to the other ranks.
-
-        Unless sharding takes DDP's place, `wrap` gets DDP's keywords. It returns the DDP that it
-        has made, or the model if the front end makes none.
-        """
+    def distribute(self, model: nn.Module, ddp_kwargs: Mapping[str, Any], wrap: Wrap) -> None:
+        """Join a converted model to the other ranks. In stages 2 and 3, `wrap` is not called."""
         config, layout = self.config, self.layout
         is_hierarchical = layout.local_size < (self.world.size or 1)
         if (layout.stage or is_hierarchical) and ddp_kwargs.get("process_group") is not None:
@@ -216,19 +193,7 @@ class Models:
         wrapper = model if layout.stage > 1 else wrap(keywords)
         wait_for_cards()
         if isinstance(wrapper, DistributedDataParallel):
-            if wrapper.process_group is not Communicator.of().group:
-                self.group = wrapper.process_group
-            if config.local_steps.enable and self.comm.size > 1:
-                self.allow_lone_saves()
-                self.begin_local_steps(self.barrier, self.world.device)
-            self.watch(wrapper)
-            self.stopwatch.is_on = True
-            if config.ring.enable:
-                streams = config.sharding.grad_comm_stream_num
-                hierarchy = Hierarchy(layout.local_size, streams) if is_hierarchical else None
-                self.open_ring().attach(wrapper, hierarchy, self._attached, within=self.worker_ring)
-                self.open_ring().on_last_bucket = self.stopwatch.stop
-                self._attached += 1
+            self._add_ddp(wrapper, is_hierarchical=is_hierarchical)
         engine = self.open_ring() if layout.stage else None
         self.store.layout = layout  # which tuning may have changed
         self.store.distribute(
@@ -236,59 +201,78 @@ class Models:
             self.comm,
             engine,
             self.world.device,
-            monitor=self.monitor,
             buckets_mb=keywords.get("bucket_cap_mb_list") or [keywords.get("bucket_cap_mb") or 25],
             shares_buffers=shares_buffers(ddp_kwargs),
         )
         if self.store.sharded is not None:
             self.local_parameters.update(map(id, ignored_by_ddp(model)))
-            self.sync = ShardedSync(self.store.sharded, self.local_parameters)
+            self.sync = ShardedSync(self.store.sharded)
 
-    def begin_local_steps(self, barrier: StoreBarrier, device: torch.device) -> None:
-        """All ranks call this together, before the first model is watched."""
-        if self.worker_ring is None:
-            sync = LocalSync(
-                self.config.local_steps,
-                self.open_ring(),
-                self.store.masters,
-                barrier,
-                self.stopwatch,
-                device,
+    def _add_ddp(self, wrapper: DistributedDataParallel, *, is_hierarchical: bool) -> None:
+        config = self.config
+        if wrapper.process_group is not Communicator.of().group:
+            self._group = wrapper.process_group
+        if config.local_steps.enable and self.comm.size > 1:
+            self.begin_local_steps(self.world.device)
+        self.hook_forward(wrapper)
+        self.stopwatch.is_on = True
+        if not config.ring.enable:
+            return
+        streams, ring = config.sharding.grad_comm_stream_num, self.open_ring()
+        hierarchy = Hierarchy(self.layout.local_size, streams) if is_hierarchical else None
+        within = self.local_steps.workers.inner if self.local_steps else None
+        attach_ring(ring, wrapper, hierarchy, self._attached, within)
+        ring.on_last_bucket = self.stopwatch.stop
+        self._attached += 1
+
+    def begin_local_steps(self, device: torch.device) -> LocalSteps:
+        """All ranks call this together, before the first model is hooked."""
+        if self.local_steps is None:
+            self.local_steps = LocalSteps(
+                self.config.local_steps, self.open_ring(), self.store.masters, self.health, device
             )
-            self.sync = self.ddp_sync = sync
-            self.worker_ring = sync.workers.inner
+            self.ddp_sync.workers = self.local_steps.workers
+        return self.local_steps
 
-    def watch(self, wrapper: Any) -> None:
-        """Follow the calls of `wrapper`, in which the forward passes of a model start."""
+    def hook_forward(self, wrapper: Any) -> None:
+        """Hook the calls of `wrapper`, in which the forward passes of a model start."""
         # Hooks hold this object weakly, or a deleted model's memory would wait for the collector.
         reference = weakref.ref(self)
         is_ddp = isinstance(wrapper, DistributedDataParallel) and not isinstance(wrapper, LazyDDP)
 
         def before(module: Any, _: object) -> None:
-            activity.begin_forward(trains=torch.is_grad_enabled())
-            if (models := reference()) is not None and torch.is_grad_enabled():
-                if module.training:
-                    models.buffers.remember()
-                if is_ddp:
-                    models.ddp_sync.before_call(module)
+            models, trains = reference(), torch.is_grad_enabled()
+            if is_ddp and (trains or will_broadcast_buffers(module)):
+                activity.section = FORWARD
+            if models is not None and trains and module.training:
+                models.buffers.remember()
+            if models is not None and trains and is_ddp:
+                models.ddp_sync.before_call(module)
 
         def after(module: Any, *_: object) -> None:
             if (models := reference()) is not None:
                 models.ddp_sync.after_call(module)
 
-        def after_failure(*_: object) -> None:
-            if (models := reference()) is not None and models.monitor:
-                models.monitor.annotate(sys.exc_info()[1])
+        def always_after(*_: object) -> None:
+            if (models := reference()) is not None:
+                models.health.annotate(sys.exc_info()[1])
+            activity.section = None
 
-        if is_ddp or self.buffers or self.layout.stage:
+        if is_ddp or self.buffers:
             hook = RunHook(outside_compiled_code(before))
             self._hooks.enter_context(wrapper.register_forward_pre_hook(hook))
-        if is_ddp:
-            self.ddp_sync.watch(wrapper)
-            hook = RunHook(outside_compiled_code(after))
-            self._hooks.enter_context(wrapper.register_forward_hook(hook))
-            hook = RunHook(outside_compiled_code(after_failure))
-            self._hooks.enter_context(wrapper.register_forward_hook(hook, always_call=True))
+        if not is_ddp:
+            return
+        for name, parameter in wrapper.module.named_parameters():
+            if name in wrapper.parameters_to_ignore:
+                self.local_parameters.add(id(parameter))
+        self.ddp_sync.add_model(wrapper)
+        if self.local_steps is not None:
+            self.local_steps.add_model(wrapper)
+        hook = RunHook(outside_compiled_code(after))
+        self._hooks.enter_context(wrapper.register_forward_hook(hook))
+        hook = RunHook(outside_compiled_code(always_after))
+        self._hooks.enter_context(wrapper.register_forward_hook(hook, always_call=True))
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizers:
@@ -302,7 +286,7 @@ class Models:
             ring.bucket_mb = None
             if sharding.enable and sharding.stage == 1:  # whose transfers are the ring's own
                 ring.streams = max(ring.streams, sharding.grad_comm_stream_num)
-            group = SingleRank() if self.world.size == 1 else self.group
+            group = SingleRank() if self.world.size == 1 else self._group
             if group is None:
                 end_abandoned_groups(self.world.device)
             self.ring = RingEngine(group, ring, self.world.machine_size)
@@ -310,40 +294,29 @@ class Models:
             close_at_exit(self.ring)
         return self.ring
 
+    def open_users_ring(self) -> RingEngine:
+        """As `open_ring`, where no framework has told us the device or the machines."""
+        self.ring = RingEngine(self._group, self.config.ring, on_connected=self.health.start)
+        return self.ring
+
     def drop_ring(self) -> None:
         """Close a ring whose settings have changed, before any model was attached to it."""
-        self.close_ring()
-        self.ring = None
+        ring, self.ring = self.ring, None
+        if ring is not None:
+            ring.close()
 
-    def close_ring(self, error: BaseException | None = None) -> None:
-        if self.ring is not None:
-            self.ring.close(error)
-
-    def allow_lone_saves(self) -> None:
-        """Prepare for a script that saves on some ranks only. Call it after `prepare_model`."""
-        if not self._allows_lone_saves:
-            self._allows_lone_saves, self.barrier = True, StoreBarrier(self.monitor)
-
-    def check_all_ranks_save(self) -> None:
-        """Raise within seconds where gathering the shards would wait for ever."""
-        if self.layout.stage and (absent := self._absent_rank()):
-            if (
-                self.monitor
-                and self.monitor.finds_failure()
-                and (why := self.monitor.explain(None))
-            ):
-                raise RingError(why)
-            raise RTXError(
-                "With sharding, each rank holds a part of the state, so all must save together. "
-                f"{absent} has not made the same call. Move the call out of `if "
-                "accelerator.is_main_process`: only the main process writes the shared files."
-            )
-
-    def _absent_rank(self) -> str | None:
-        if not self._allows_lone_saves:
-            return None if self.monitor is None or self.store.have_all_come() else "Another rank"
-        self.barrier.check_none_lost(meeting := self.barrier.meet(""))
-        return f"Rank {meeting.missing[0]}" if meeting.missing else None
+    def close(self, error: BaseException | None = None) -> None:
+        """End the exchange. After an `error` of this rank alone, the others are not waited for."""
+        try:
+            if error is None and self.local_steps is not None:
+                with self.explaining():
+                    self.local_steps.end_run()
+        finally:
+            self.health.close(error)
+            if self._comm is not None:
+                self._comm.end_helper()
+            if self.ring is not None:
+                self.ring.close(error)
 
     def warn_of_no_optimizer(self) -> None:
         if self.store.moves_state and not self._optimizers:
@@ -353,14 +326,16 @@ class Models:
                 stacklevel=1,
             )
 
-    def release(self, *, orderly: bool) -> None:
+    def release_models(self, *, orderly: bool) -> None:
         """Remove our hooks, and make the models whole unless the ranks are out of step.
 
         The masters stay, for a checkpoint.
         """
+        self.sync.close()
         self.sync = self.ddp_sync
         self.buffers.clear()
-        self.ddp_sync.close()
+        if self.local_steps is not None:
+            self.local_steps.close()
         self.store.close(orderly=orderly)
         self.transforms.close()
         self._hooks.close()

@@ -42,7 +42,7 @@ class Reducer:
         assert model is not None
         return model
 
-    def follow(self) -> None:
+    def register_hooks(self) -> None:
         """Hook each parameter behind the reducer's own hook, unless that is done."""
         if self.model.static_graph:
             raise ElasticityConfigError(
@@ -55,7 +55,7 @@ class Reducer:
                     node = get_gradient_edge(parameter).node
                     self._hooks[index] = node.register_hook(partial(_note, self._ready, index))
 
-    def unfollow(self) -> None:
+    def remove_hooks(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1].remove()
 
@@ -64,12 +64,12 @@ class Reducer:
         self._syncs = syncs and self.model.require_backward_grad_sync
 
     @property
-    def _has_begun(self) -> bool:
+    def _is_exchanging(self) -> bool:
         return self._syncs and bool(self._ready)
 
     def expect_backward(self) -> None:
         """Unless the exchange has begun, do as a forward that uses every parameter and syncs."""
-        if not self._has_begun:
+        if not self._is_exchanging:
             self.model.require_forward_param_sync = False  # the step has had its broadcast
             with torch.enable_grad():
                 output = EmptyLosses().make([], [self.model], (), touch_all=True)
@@ -77,7 +77,7 @@ class Reducer:
 
     def is_stuck(self, reached: Collection[Tensor]) -> bool:
         """Whether all buckets were sent, so that the failure has dropped the reducer's callback."""
-        return self._has_begun and not self._missing(reached)
+        return self._is_exchanging and not self._missing(reached)
 
     def send_rest(self, reached: Collection[Tensor]) -> None:
         """Call this inside a backward. `reached` are the leaves of the one that has failed."""
@@ -87,7 +87,7 @@ class Reducer:
                 parameter.grad = empty_sparse(parameter.detach())
             private.mark_ready(self.model, index)
 
-    def reset(self) -> None:
+    def reset_buckets(self) -> None:
         private.reset_reducer(self.model)
 
     def _trained(self) -> dict[int, Tensor]:
@@ -97,11 +97,11 @@ class Reducer:
     def _missing(self, reached: Collection[Tensor]) -> dict[int, Tensor]:
         """They come last parameter first, as in a backward."""
         # At its first gradient, the reducer has marked by itself those that it has found unused.
-        has_marked = self._has_begun and self.model.find_unused_parameters
+        has_marked = self._is_exchanging and self.model.find_unused_parameters
         return {
             index: parameter
             for index, parameter in reversed(self._trained().items())
-            if not (self._has_begun and index in self._ready)
+            if not (self._is_exchanging and index in self._ready)
             if not has_marked or parameter in reached
         }
 

@@ -16,8 +16,12 @@ from torch.optim import Optimizer
 from lightning_rtx._comm import as_real
 from lightning_rtx._compat.autograd import is_dense, local_shard
 from lightning_rtx._errors import AgreedRingError
+from lightning_rtx._session.backward import BackwardPasses
+from lightning_rtx._session.loop_traits import LoopTraits
 from lightning_rtx._session.models import Models
-from lightning_rtx._step.decision import Request
+from lightning_rtx._session.solo import Solo
+from lightning_rtx._step.decision import Report, StepDecision
+from lightning_rtx._step.extension import PendingStep, StepExtension
 from lightning_rtx._step.gradients import checksum, parameters_of
 from lightning_rtx._step.optimizers import is_from_torch
 
@@ -28,46 +32,77 @@ _Values = dict[_Key, Any]
 _FROZEN, _TRAINED, _MASTER = "the frozen weights", "the weights", "the fp32 master"
 
 
-class ReplicaCheck:
+class _Wishes(NamedTuple):
+    """What a rank adds to the agreement. The ranks may differ in each."""
+
+    is_due: float
+    has_loaded: float
+    """The run has just started or resumed, so replicas that differ are an error."""
+    has_stepped_apart: float
+    """The rank has taken a step on gradients of its own, so the replicas are meant to differ."""
+
+
+class ReplicaCheck(StepExtension):
     """Compares checksums at a run's first step, after a load, and then now and then."""
 
-    def __init__(self) -> None:
-        self.has_loaded = True
-        """Whether the next comparison is the first since the start or a load."""
+    def __init__(
+        self, passes: BackwardPasses, solo: Solo, traits: LoopTraits, *, has_loaded: bool
+    ) -> None:
+        self._passes, self._solo, self._traits = passes, solo, traits
+        self._has_loaded = has_loaded
         self._steps_left, self._deadline, self._has_warned = 0, 0.0, False
         self._last: _Values = {}
         """This rank's checksums at the last check."""
         self._written: set[_Key] = set()
         """The frozen weights that the script writes by itself, such as a codebook or an average."""
 
-    def request(self) -> None:
-        self.has_loaded, self._steps_left = True, 0
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._has_loaded, self._steps_left = True, 0
+        self._passes.state.has_stepped_apart = False
 
-    def requests(self) -> Request:
-        """Count a step. The ranks may differ in this, so it travels in their agreement."""
-        has_loaded, self.has_loaded = self.has_loaded, False
+    def report(self, step: PendingStep) -> _Wishes:
+        is_apart = self._passes.state.has_stepped_apart
+        if step.is_alone:
+            return _Wishes(False, False, is_apart)
+        has_loaded, self._has_loaded = self._has_loaded, False
         self._steps_left -= 1
-        if has_loaded:
-            return Request.CHECK_REPLICAS | Request.HAS_LOADED
-        is_due = self._steps_left < 0 or time.monotonic() > self._deadline
-        return Request.CHECK_REPLICAS if is_due and not self._has_warned else Request(0)
+        is_time = self._steps_left < 0 or time.monotonic() > self._deadline
+        return _Wishes(has_loaded or (is_time and not self._has_warned), has_loaded, is_apart)
 
-    def run(
+    def after_decision(
         self,
-        models: Models,
-        optimizers: Sequence[Optimizer],
-        facts: Mapping[str, Any],
-        *,
-        has_loaded: bool,
-    ) -> None:
+        step: PendingStep,
+        decision: StepDecision,
+        reports: Sequence[Report],
+        rows: Sequence[Sequence[float]],
+    ) -> StepDecision:
+        state, wishes = self._passes.state, _Wishes._make(map(any, zip(*rows, strict=True)))
+        if wishes.is_due and len(rows) > 1 and not wishes.has_stepped_apart:
+            self.compare(has_loaded=bool(wishes.has_loaded))
+        state.has_stepped_apart = bool(
+            wishes.has_stepped_apart or step.is_alone or decision.ranks_differ
+        )
+        return decision
+
+    def _counters(self) -> dict[str, Any]:
+        data, steps = self._passes.data, self._passes.state.steps
+        counters = {**self._traits.counters(), "the number of steps": steps}
+        if data and data.sampler is not None:
+            counters["the epoch and the step in the data"] = data.position
+        return counters
+
+    def compare(self, *, has_loaded: bool) -> None:
         """Warn once if the ranks differ. All call this together.
 
-        If a rank `has_loaded`, all raise where they differ in the `facts` or the trained weights.
+        If a rank `has_loaded`, all raise where they differ in a counter or the trained weights.
         """
+        models, facts = self._passes.models, self._counters()
+        optimizers = [o for o in self._passes.grads.optimizers if not self._solo.is_aside(o)]
         self._steps_left, self._deadline = EVERY_STEPS - 1, time.monotonic() + _EVERY_SECONDS
         models.store.wait()
         try:
-            models.sync.check_replicas()
+            if models.local_steps is not None:
+                models.local_steps.check_replicas()
         except AgreedRingError as error:
             if has_loaded:
                 raise
@@ -79,7 +114,8 @@ class ReplicaCheck:
         tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
         mine = values | dict(zip(tensors, _numbers(map(checksum, tensors.values())), strict=True))
         degree = models.layout.degree if models.layout.stage else 1
-        firsts = [group.start + i % degree for group in models.sync.groups(comm) for i in group]
+        groups = models.sync.all_averaging_groups(comm)
+        firsts = [group.start + i % degree for group in groups for i in group]
         parts = ([item for item in mine.items() if item[0][1] == s] for s in (False, True))
         digest = b"".join(hashlib.sha256(repr(part).encode()).digest() for part in parts)
         found, last, self._last = comm.gather(digest, models.world.device), self._last, mine
@@ -129,12 +165,13 @@ def _differences(
 ) -> Iterator[tuple[_Key, tuple[int, int]]]:
     for key in dict.fromkeys(key for row in rows for key in row.sums):
         for rank, row in enumerate(rows):
-            if repr(row.sums.get(key)) != repr(rows[first := firsts[rank] * key[1]].sums.get(key)):
+            first = firsts[rank] if key[1] else 0
+            if repr(row.sums.get(key)) != repr(rows[first].sums.get(key)):
                 yield key, (first, rank)
 
 
 def _replicated(models: Models, optimizers: Sequence[Optimizer]) -> _Values:
-    is_split = bool(models.layout.stage or models.worker_ring)
+    is_split = bool(models.layout.stage or models.local_steps)
     names = dict(_named_parameters(models))
     values: _Values = {}
     for number, optimizer in enumerate(optimizers):
@@ -142,21 +179,24 @@ def _replicated(models: Models, optimizers: Sequence[Optimizer]) -> _Values:
             if not models.has_been_used:  # otherwise, the others are each rank's own
                 names.setdefault(parameter, f"{index} of optimizer {number}")
         for index, group in enumerate(optimizer.param_groups):
-            if isinstance(rate := group.get("lr"), float | Tensor):
-                values[f"the learning rate of group {index} of optimizer {number}", False] = float(
-                    rate
-                )
+            if isinstance(group.get("lr"), float | Tensor):
+                name = f"the learning rate of group {index} of optimizer {number}"
+                values[name, False] = float(group["lr"])
         # Another optimizer may deal its state out over the ranks, as distributed Muon does.
-        compared = parameters_of(optimizer) if is_from_torch(optimizer) else ()
-        for parameter in filter(names.__contains__, compared):
-            state = optimizer.state.get(parameter, {})
-            for kind in sorted(state, key=str) if isinstance(state, dict) else ():
+        if not is_from_torch(optimizer):
+            continue
+        for parameter in filter(names.__contains__, parameters_of(optimizer)):
+            state = optimizer.state.get(parameter)
+            if not isinstance(state, dict):
+                continue
+            for kind in sorted(state, key=str):
                 name = f"optimizer {number}'s '{kind}' for parameter {names[parameter]}"
                 values[name, is_split] = state[kind]
     # Lightning freezes trained parameters too, while another optimizer has its turn.
     stepped = {parameter for optimizer in optimizers for parameter in optimizer.state}
+    workers_differ = models.local_steps is not None and models.local_steps.has_stepped
     for parameter, name in names.items():
-        is_own = local_shard(parameter) is not parameter or models.sync.has_begun
+        is_own = local_shard(parameter) is not parameter or workers_differ
         is_frozen = not parameter.requires_grad and parameter not in stepped
         values[f"{_FROZEN if is_frozen else _TRAINED} of parameter {name}", is_own] = parameter
         if not is_frozen:
@@ -177,14 +217,17 @@ def _named_parameters(models: Models) -> Iterator[tuple[Tensor, str]]:
             }
             for name, parameter in model.named_parameters():
                 if id(parameter) not in rescaled and id(parameter) not in models.local_parameters:
-                    yield parameter, f"'{name}'" + f" of model {number}" * (number > 0)
+                    yield parameter, f"'{name}' of model {number}" if number else f"'{name}'"
 
 
 def _plain(value: object) -> Tensor | float | None:
     """A number, or a dense tensor without a subclass. Other values are not compared."""
     if not isinstance(value, Tensor):
         return value if isinstance(value, int | float) else None
-    if nn.parameter.is_lazy(value) or not is_dense(value := local_shard(value)):
+    if nn.parameter.is_lazy(value):
+        return None
+    value = local_shard(value)
+    if not is_dense(value):
         return None
     with torch.no_grad():
         return as_real(Tensor.as_subclass(value, Tensor).detach())

@@ -5,36 +5,33 @@ step again by itself. One that fails in it sends the buckets that the others wai
 hold. The ranks then vote, and all start the step again.
 """
 
+import contextlib
 import copy
 import gc
 import logging
 import traceback
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from lightning_rtx._comm import activity, wait_for_cards
 from lightning_rtx._compat import autograd
-from lightning_rtx._data import splitting
+from lightning_rtx._data import merging, splitting
 from lightning_rtx._data.elastic import ElasticData
 from lightning_rtx._data.sampler import UnevenSampler
+from lightning_rtx._data.size_limit import SizeLimit
 from lightning_rtx._errors import AgreedError, ElasticityConfigError, RingError
-from lightning_rtx._session.backward import InVainError
+from lightning_rtx._session.backward import RetryStep
 from lightning_rtx._session.reducer import Reducer
-from lightning_rtx._step import merging
+from lightning_rtx._session.steps import Steps
 from lightning_rtx._step.accumulation import BackwardRecord
 from lightning_rtx._step.counts import Counts, Part
 from lightning_rtx._step.graph import in_backward
-from lightning_rtx._step.size_limit import SizeLimit
-
-if TYPE_CHECKING:
-    from lightning_rtx._session.session import Session
 
 _REMEDIES = "To need less memory, turn on recompute, sharding or offload in the config."
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
@@ -81,10 +78,12 @@ class OutOfMemoryError(torch.OutOfMemoryError, AgreedError):
 class Runner:
     """Keeps a step's batches until it is over, and this rank's limit on their size."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, steps: Steps) -> None:
+        self.part: Part | None = None
+        """While it calls a front end, what it knows better of the micro-batch."""
         self.recoveries = 0
         """How often this rank has run a step again."""
-        self._session: Session = weakref.proxy(session)  # a cycle would keep models alive
+        self._steps = steps
         self._limit = SizeLimit()
         self._earlier: list[Sequence[Batch]] = []
         self._records: set[BackwardRecord] = set()
@@ -96,8 +95,8 @@ class Runner:
 
     @property
     def _data(self) -> ElasticData:
-        assert self._session.data is not None
-        return self._session.data
+        assert self._steps.data is not None
+        return self._steps.data
 
     def run(
         self,
@@ -116,8 +115,8 @@ class Runner:
             begin()
             return self._train(batches, closes_step)
         for reducer in self._reducers:
-            reducer.follow()
-        can_repeat = self._follow_step(batches)
+            reducer.register_hooks()
+        can_repeat = self._can_repeat_step(batches)
         earlier: list[list[Batch]] = []
         # The user's code may edit a batch in place, so each further try gets a copy of a copy.
         kept = _copies(batches)
@@ -130,19 +129,19 @@ class Runner:
             self._take_back(is_reset=any(vote.needs_reset for vote in votes))
             earlier, batches = list(map(_copies, self._earlier)), _copies(kept)
         self._earlier.append(kept)
-        self._records = set(self._session.grads.accumulation.records) if can_repeat else set()
+        self._records = set(self._steps.grads.accumulation.records) if can_repeat else set()
         self._say_what_changed()
         if closes_step:
-            self._limit.end_step()
+            self._limit.count_good_step()
         return results
 
-    def end_step(self) -> None:
-        if not self._session.grads.accumulation.records:
+    def forget_finished_step(self) -> None:
+        if not self._steps.grads.accumulation.records:
             self._earlier = []
 
-    def _follow_step(self, batches: Sequence[Batch]) -> bool:
-        """Give whether running the earlier batches again would restore all that `.grad` holds."""
-        accumulation, sampler = self._session.grads.accumulation, self._data.sampler
+    def _can_repeat_step(self, batches: Sequence[Batch]) -> bool:
+        """Return whether running the earlier batches again would restore all that `.grad` holds."""
+        accumulation, sampler = self._steps.grads.accumulation, self._data.sampler
         accumulation.drop_used()
         indices = [group[0].index or 0 for group in (*self._earlier[-1:], batches)]
         if not accumulation.records or (sampler and len(set(map(sampler.step_of, indices))) > 1):
@@ -158,28 +157,28 @@ class Runner:
         can_repeat: bool,
         begin: Callable[[], None],
     ) -> tuple[list[Result], _Failure | None, list[_Vote]]:
-        passes, reducers = self._session.passes, self._reducers
+        passes, reducers = self._steps.passes, self._reducers
         results: list[Result] = []
         failure: _Failure | None = None
         votes: list[_Vote] = []
         is_stuck = False
 
         def vote() -> bool:
+            """Return false if any rank has run out of memory, so that the step must be retried."""
             gives_up = not can_repeat or bool(failure and failure.obstacle)
             mine = _Vote(bool(failure), gives_up, is_stuck)
             votes[:] = map(_Vote._make, passes.all_gather(mine)) if closes_step else [mine]
             if any(each.needs_reset for each in votes):
-                raise InVainError  # before the reducer's own callback, which another rank has lost
+                raise RetryStep  # before the reducer's own callback, which another rank has lost
             return not any(each.has_failed for each in votes)
 
         try:
             try:
-                passes.vote = vote
                 for group in earlier:
                     self._train(group, closes_step=False)
                 begin()
                 # With several models, a rank that fails could not tell the order of their buckets.
-                results = self._train(batches, closes_step, overlaps=len(reducers) < 2)
+                results = self._train(batches, closes_step, vote, overlaps=len(reducers) < 2)
             except torch.OutOfMemoryError as error:
                 # After a vote the others have gone on. The ring's buffers do not depend on a batch.
                 if votes or isinstance(error, RingError):
@@ -187,25 +186,23 @@ class Runner:
                 traceback.clear_frames(error.__traceback__)  # which hold the activations
                 failure = _Failure(error, self._obstacle)
             if failure:
-                self._free_memory()
+                self._free_activations()
                 is_stuck = any(reducer.is_stuck(passes.reached) for reducer in reducers)
             if not votes and closes_step and reducers:
                 self._exchange_rest(vote)
             elif not votes:
                 vote()
-        except InVainError:
+        except RetryStep:
             pass
-        finally:
-            passes.vote = None
         return results, failure, votes
 
     @property
     def _reducers(self) -> list[Reducer]:
-        return [each for each in self._session.models.ddp_sync.reducers if each.is_alive]
+        return [each for each in self._steps.models.ddp_sync.reducers if each.is_alive]
 
     def _exchange_rest(self, vote: Callable[[], bool]) -> None:
         """Take part in what is left of a backward in which the ranks exchange gradients."""
-        passes, models = self._session.passes, self._session.models
+        passes, models = self._steps.passes, self._steps.models
         if not models.store.has_full_fp32_gradients:
             passes.share_normaliser(Counts(), models.world.device)
         is_good: list[bool] = []
@@ -217,13 +214,14 @@ class Runner:
                 autograd.at_end_of_backward(lambda: is_good.append(vote()))
             reducer.send_rest(passes.reached)
 
-        for reducer in (reducers := self._reducers):
+        reducers = self._reducers
+        for reducer in reducers:
             reducer.expect_backward()
             in_backward(partial(send, reducer, reducer is reducers[-1]))
         if all(is_good):
             passes.note_exchange()
 
-    def _free_memory(self) -> None:
+    def _free_activations(self) -> None:
         self._collectives = None
         wait_for_cards()  # autograd has not joined the streams of a backward that has failed
         gc.collect()
@@ -233,10 +231,15 @@ class Runner:
             self._limit.fail(self._failed_size)
 
     def _train(
-        self, batches: Sequence[Batch], closes_step: bool, *, overlaps: bool = True
+        self,
+        batches: Sequence[Batch],
+        closes_step: bool,
+        vote: Callable[[], bool] | None = None,
+        *,
+        overlaps: bool = True,
     ) -> list[Result]:
-        session, results = self._session, []
-        session.models.sync.share_buffers()
+        steps, results = self._steps, []
+        steps.models.ddp_sync.share_buffers()
         for batch in batches:
             samples = self._data.samples_in(batch.index or 0)
             size = splitting.samples_of(batch.content) or 1 if samples is None else samples
@@ -247,23 +250,22 @@ class Runner:
                 is_last = closes_step and batch is batches[-1] and span.stop == size
                 fraction = (len(span) / size if size else 1) / len(batches)
                 known = None if samples is None else len(span)
-                part = Part(batch.index, span.start, known, fraction, is_last, len(span))
+                part = Part(batch.index, span.start, known, fraction, is_last, len(span), vote)
                 self._failed_size = len(span)
                 self._obstacle = obstacle if len(span) > 1 else _ONE_SAMPLE
                 value = self._train_part(batch, content, part, syncs=is_last and overlaps)
-                results.append(Result(value, part, session.passes.last.counts.weight))
+                results.append(Result(value, part, steps.passes.last.counts.weight))
         return results
 
     def _train_part(self, batch: Batch, content: Any, part: Part, *, syncs: bool) -> Any:
-        session = self._session
         for reducer in self._reducers:
             reducer.begin_pass(syncs=syncs)
-        session.passes.part = part
+        self.part = part
         try:
-            with session.models.sync.accumulating(syncs=syncs):
+            with contextlib.nullcontext() if syncs else self._steps.models.sync.no_sync():
                 return batch.train(content)
         finally:
-            session.passes.part = None
+            self.part = None
 
     def _parts(self, batch: Batch, size: int) -> list[tuple[range, Any]]:
         data, spans = self._data, self._limit.split(size)
@@ -275,26 +277,27 @@ class Runner:
                 for span in spans
             ]
         except splitting.CannotSplitError:
-            if (read := data.read_again(batch.index or 0, spans)) is not None:
+            read = data.read_again(batch.index or 0, spans)
+            if read is not None:
                 return list(zip(spans, map(batch.place, read), strict=True))
         self._obstacle = _NOT_SPLIT
         return [(range(size), batch.content)]
 
     def _take_back(self, *, is_reset: bool) -> None:
-        session = self._session
-        session.models.ddp_sync.forget_forwards()
+        steps = self._steps
+        steps.models.ddp_sync.forget_forwards()
         if is_reset:
-            session.models.world.comm().barrier()  # behind DDP's own transfers, still in flight
+            steps.models.world.comm().barrier()  # behind DDP's own transfers, still in flight
             for reducer in self._reducers:
-                reducer.reset()
-        for optimizer in session.grads.optimizers:
-            session.abort_step(optimizer)
-        session.grads.forget_passes()
-        session.models.stopwatch.reset()
+                reducer.reset_buckets()
+        for optimizer in steps.grads.optimizers:
+            steps.abort_step(optimizer)
+        steps.grads.forget_passes()
+        steps.models.stopwatch.reset()
         self.recoveries += 1
 
     def _give_up(self, failure: _Failure | None, *, is_agreed: bool) -> None:
-        comm = self._session.models.comm
+        comm = self._steps.models.comm
         mine = failure and (
             f"Rank {comm.members[comm.rank]} has run out of memory"
             f"{failure.obstacle or _NOT_REPEATED} {_REMEDIES} torch said: {failure.error}"
@@ -303,11 +306,12 @@ class Runner:
             found = comm.all_gather_object((bool(failure and failure.obstacle), mine or ""))
             _, text = max(found)
             raise OutOfMemoryError(text) from (failure and failure.error)
-        self._session.close(error := torch.OutOfMemoryError(mine))  # which tells the other ranks
+        error = torch.OutOfMemoryError(mine)
+        self._steps.models.close(error)  # which tells the other ranks
         raise error from (failure and failure.error)
 
     def _say_what_changed(self) -> None:
-        samples, comm = self._limit.samples, self._session.models.comm
+        samples, comm = self._limit.samples, self._steps.models.comm
         if samples and (not self._smallest_said or samples < self._smallest_said):
             self._smallest_said = samples
             _log.warning(
@@ -318,24 +322,29 @@ class Runner:
             )
 
     def _check_first_use(self) -> None:
-        self._has_run, session = True, self._session
-        layers = {type(layer) for model in session.models for layer in model.modules()}
+        self._has_run, steps = True, self._steps
+        layers = {type(layer) for model in steps.models for layer in model.modules()}
         if self._data.config.recover_oom:
-            if nn.SyncBatchNorm in layers and session.models.comm.size > 1:
+            if nn.SyncBatchNorm in layers and steps.models.comm.size > 1:
                 raise _refusal("SyncBatchNorm")
             if any(issubclass(kind, _BATCH_NORMS) for kind in layers):
                 warnings.warn(_BATCH_NORM, stacklevel=1)
-        session.models.sync.share_buffers()
-        self._collectives = None if session.untuned else activity.on_default_group()
+        steps.models.ddp_sync.share_buffers()
+        self._collectives = activity.on_default_group()
 
-    def end_forward(self) -> None:
+    def skip_first_forward_check(self) -> None:
+        """The tuner runs inside the first forward, and its collectives are not the model's."""
+        self._collectives = None
+
+    def check_first_forward(self) -> None:
         """After the run's first forward, see whether it has waited for the other ranks."""
         before, self._collectives = self._collectives, None
-        if before in (None, activity.on_default_group()) or self._session.models.comm.size == 1:
+        if before in (None, activity.on_default_group()) or self._steps.models.comm.size == 1:
             return
         if self._data.config.recover_oom:
             raise _refusal("a forward or a loss that gathers from the other ranks")
-        if isinstance(sampler := self._data.sampler, UnevenSampler):
+        sampler = self._data.sampler
+        if isinstance(sampler, UnevenSampler):
             if len(set(sampler.initial.micro_batches)) > 1:
                 raise ElasticityConfigError(_UNEQUAL_COUNTS.format(sampler.initial.micro_batches))
             sampler.limits = replace(sampler.limits, may_differ=False)

@@ -23,9 +23,11 @@ class StopSignals:
         self._on_signal, self._pid = on_signal, os.getpid()
         self._previous: dict[int, Any] = {}
         self._received: int | None = None
-        slurm = [signal.SIGUSR1] if "SLURM_JOB_ID" in os.environ else []
-        for number in [signal.SIGTERM, *slurm] if _is_main_thread() else []:
-            if not only_unhandled or is_unhandled(number):
+        numbers = [signal.SIGTERM]
+        if "SLURM_JOB_ID" in os.environ:
+            numbers.append(signal.SIGUSR1)
+        for number in numbers:
+            if _is_main_thread() and (is_unhandled(number) or not only_unhandled):
                 self._previous[number] = signal.signal(number, self._handle)
         if self._previous.get(signal.SIGTERM) == signal.SIG_DFL:
             end_on_second_sigterm()
@@ -86,7 +88,8 @@ def end_on_second_sigterm() -> None:
     signal.signal(signal.SIGTERM, handle_once)
     # Python runs no handler while the thread is stuck in a collective. With System V's semantics,
     # the kernel itself resets the signal as it delivers it.
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "sysv_signal"):
+    libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if hasattr(libc, "sysv_signal"):
         get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
             ("PyOS_getsig", ctypes.pythonapi)
         )

@@ -18,9 +18,11 @@ from lightning_rtx._config import RTXConfig
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._params import clone_optimizer
 from lightning_rtx._session.ddp import LazyDDP
-from lightning_rtx._session.session import Session
-from lightning_rtx._session.state import RunState
+from lightning_rtx._session.loop_traits import LoopTraits
+from lightning_rtx._session.models import Models
+from lightning_rtx._session.steps import Steps
 from lightning_rtx._step.counts import MicroBatch
+from lightning_rtx._step.run_state import RunState
 from lightning_rtx._transforms import Amp
 
 _WARM_UP = 2  # DDP rebuilds its buckets in the second step
@@ -59,25 +61,26 @@ class _Called(nn.Module):
 
 
 def time_steps(
-    run: Session, subject: Subject, config: RTXConfig, ddp_kwargs: Mapping[str, Any]
+    run: Models, subject: Subject, config: RTXConfig, ddp_kwargs: Mapping[str, Any]
 ) -> list[float]:
     """The seconds that each step up to `profile_end_step` takes on the slowest rank."""
     world, comm, device = run.world, run.world.comm(), run.world.device
-    model, optimizers = _copy(subject, run.models.optimizers)
-    # Its state has no loss scale, with which early steps would be skipped.
-    session = Session(config, Amp(run.amp.config, run.amp.precision), world, RunState())
-    models, wrapper, half = session.models, LazyDDP(_Called(model, subject.call)), session.amp.dtype
+    model, optimizers = _copy(subject, run.optimizers)
+    state = RunState()  # which has no loss scale, with which early steps would be skipped
+    models = Models(config, Amp(run.amp.config, run.amp.precision), world, state.residuals)
+    steps = Steps(models, state, LoopTraits())
+    wrapper, half = LazyDDP(_Called(model, subject.call)), models.amp.dtype
     seconds = []
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        stack.push(lambda _, error, __: session.close(error))
+        stack.push(lambda _, error, __: models.close(error))
         for parameter in subject.model.parameters():
             if parameter.requires_grad:
                 stack.enter_context(parameter.register_hook(_raise_for_original))
         models.convert(model, others=[subject.model])
         models.distribute(model, ddp_kwargs, partial(wrapper.wrap, device))
         for optimizer in optimizers:
-            session.prepare_optimizer(optimizer)
+            steps.add_optimizer(optimizer)
         for _ in range(_WARM_UP + config.tuning.profile_end_step):
             comm.barrier()
             started = time.perf_counter()
@@ -85,17 +88,18 @@ def time_steps(
                 args, kwargs = _fresh(subject.batch)
                 wrapper.require_backward_grad_sync = index == subject.accumulation - 1
                 autocast = torch.autocast(device.type, half, half is not None)
-                with models.transforms.autocast(autocast, device.type), models.sync.calling(model):
+                with models.transforms.autocast(autocast, device.type), models.calling(model):
                     loss = wrapper(*args, **kwargs)
-                session.backward(loss, MicroBatch(closes_step=False))
+                steps.backward(loss, MicroBatch(closes_step=False))
             for optimizer in optimizers:
-                session.step(optimizer)
-            session.end_batch()
+                steps.step(optimizer)
+            steps.end_batch()
             model.zero_grad()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
             seconds.append(time.perf_counter() - started)
-    comm.all_reduce(slowest := torch.tensor(seconds, dtype=torch.float64, device=device), "max")
+    slowest = torch.tensor(seconds, dtype=torch.float64, device=device)
+    comm.all_reduce(slowest, "max")
     return slowest[_WARM_UP:].tolist()
 
 

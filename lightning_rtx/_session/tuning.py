@@ -5,23 +5,24 @@ import copy
 import gc
 import json
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from torch import nn
 
 from lightning_rtx._config import RTXConfig
-from lightning_rtx._durable import replacing
+from lightning_rtx._config.storage import replacing
+from lightning_rtx._data.random_states import RandomStates
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._notices import say
-from lightning_rtx._random import RandomStates
 from lightning_rtx._session.ddp import BUCKET_MB, bucket_settings
-from lightning_rtx._session.session import Session
+from lightning_rtx._session.models import Models, Wrap
+from lightning_rtx._session.start_line import say
 from lightning_rtx._session.trial import Subject, time_steps
 
 WINNER_FILE, RECORD_FILE = "rtx_tuned.yaml", "rtx_tuning.json"
@@ -48,25 +49,30 @@ class Candidate:
         config.tuning.enable = config.sharding.enable_tuning = False
 
 
-def tune(session: Session, subject: Subject, folder: Path) -> bool:
+class Untuned(NamedTuple):
+    """The arguments of `Models.distribute` for a model that waits for the tuner."""
+
+    model: nn.Module
+    ddp_kwargs: Mapping[str, Any]
+    wrap: Wrap
+
+
+def tune(models: Models, waiting: Sequence[Untuned], subject: Subject, folder: Path) -> bool:
     """Write the fastest settings into the config, and distribute the models that wait for them.
 
     All ranks call this together, on the first batch. It returns whether to go on and train.
     """
-    waiting, session.untuned = session.untuned, []
-    if not waiting:
-        return True
-    _search(session, subject, waiting[0][1], folder)
-    session.models.drop_ring()  # one that the script has asked for has the old settings
-    for arguments in waiting if session.config.tuning.run_after_tuning else ():
-        session.models.distribute(*arguments)
-    return session.config.tuning.run_after_tuning
+    _search(models, subject, waiting[0].ddp_kwargs, folder)
+    models.drop_ring()  # one that the script has asked for has the old settings
+    if not models.config.tuning.run_after_tuning:
+        return False
+    for each in waiting:
+        models.distribute(*each)
+    return True
 
 
-def _search(
-    session: Session, subject: Subject, ddp_kwargs: Mapping[str, Any], folder: Path
-) -> None:
-    config, ring, comm = session.config, session.config.ring, session.world.comm()
+def _search(models: Models, subject: Subject, ddp_kwargs: Mapping[str, Any], folder: Path) -> None:
+    config, ring, comm = models.config, models.config.ring, models.world.comm()
     best = Candidate(config.sharding.stage, ring.bucket_mb, ring.buffer_size, ring.streams)
     steps: dict[Candidate, list[float]] = {}
     refusals: dict[Candidate, str] = {}
@@ -74,11 +80,12 @@ def _search(
     def seconds(candidate: Candidate) -> float:
         return statistics.median(steps[candidate][config.tuning.profile_start_step - 1 :])
 
-    for name, values in _choices(session, ddp_kwargs).items() if comm.size > 1 else ():
+    choices = _choices(models, ddp_kwargs) if comm.size > 1 else {}
+    for name, values in choices.items():
         for candidate in (replace(best, **{name: value}) for value in values):
             if candidate not in steps:
                 try:
-                    steps[candidate] = _try(session, subject, ddp_kwargs, candidate)
+                    steps[candidate] = _try(models, subject, ddp_kwargs, candidate)
                 except ConfigError as error:  # on all ranks alike
                     refusals[candidate] = str(error)
         if not steps:
@@ -98,30 +105,31 @@ def _search(
     comm.barrier()  # the files are there when any rank goes on
 
 
-def _choices(session: Session, ddp_kwargs: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+def _choices(models: Models, ddp_kwargs: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
     """The codec is not among them, so no candidate is lossier than the user's own."""
-    sharding = session.config.sharding
+    sharding = models.config.sharding
     stages = (sharding.tuning_range or (1, 2, 3)) if sharding.enable_tuning else (sharding.stage,)
-    is_bucket_free = bucket_settings(session.config, ddp_kwargs).keys() <= {BUCKET_MB}
+    is_bucket_free = bucket_settings(models.config, ddp_kwargs).keys() <= {BUCKET_MB}
     return {
         "stage": tuple(stages),
         "bucket_mb": _BUCKETS_MB if is_bucket_free else (),
-        "buffer_size": _BUFFER_SIZES[session.world.device.type],
+        "buffer_size": _BUFFER_SIZES[models.world.device.type],
         "streams": _STREAMS,
     }
 
 
 def _try(
-    session: Session, subject: Subject, ddp_kwargs: Mapping[str, Any], candidate: Candidate
+    models: Models, subject: Subject, ddp_kwargs: Mapping[str, Any], candidate: Candidate
 ) -> list[float]:
-    candidate.write_to(config := copy.copy(session.config))
+    config = copy.copy(models.config)
+    candidate.write_to(config)
     config.elasticity.enabled = False
     try:
         with (
-            _keeping_random_state(session.world.device),
-            torch.autocast(session.world.device.type, enabled=False),
+            _keeping_random_state(models.world.device),
+            torch.autocast(models.world.device.type, enabled=False),
         ):
-            return time_steps(session, subject, config, ddp_kwargs)
+            return time_steps(models, subject, config, ddp_kwargs)
     except torch.OutOfMemoryError as error:
         advice = f"The tuner was trying {candidate}. Leave that stage out of tuning_range."
         error.args = (f"{error}\n{advice}",)
@@ -153,7 +161,8 @@ def _show(
     for each, taken in seconds.items():
         values = (each.bucket_mb or "auto", each.buffer_size or "auto", each.streams)
         stage = each.stage if config.sharding.enable else "off"
-        table.add_row(*map(str, (stage, *values)), f"{taken * 1e3:.1f}", "winner" * (each == best))
+        verdict = "winner" if each == best else ""
+        table.add_row(*map(str, (stage, *values)), f"{taken * 1e3:.1f}", verdict)
     Console(stderr=True).print("lightning-rtx: tuning", table, highlight=False)
     for reason in dict.fromkeys(refusals.values()):
         say(f"Left out: {reason}")

@@ -23,6 +23,8 @@ class World:
     size: int | None = 1
     machine_size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    group: ProcessGroup | None = None
+    """The ranks that average gradients and agree on steps, if the user has named those."""
 
     def __post_init__(self) -> None:
         check_device(self.device)

@@ -45,7 +45,7 @@ class Accumulation:
     def reached(self) -> set[Tensor]:
         return {parameter for record in self.records for parameter in record.reached or ()}
 
-    def add(self, record: BackwardRecord) -> None:
+    def add_pass(self, record: BackwardRecord) -> None:
         """Enter a pass. An empty one that an optimizer has stepped on is taken to be its alone.
 
         A loss of None reaches every parameter, so it would otherwise count for the next optimizer.
@@ -68,7 +68,7 @@ class Accumulation:
             )
         ]
 
-    def release(self, optimizer: int, parameters: Collection[Tensor]) -> None:
+    def mark_stepped(self, optimizer: int, parameters: Collection[Tensor]) -> None:
         """Note that the optimizer has used up the gradients of its parameters."""
         for record in self.held_by(optimizer, parameters):
             record.stepped_by.add(optimizer)

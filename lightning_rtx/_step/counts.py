@@ -6,7 +6,7 @@ total weight, one factor turns what was summed into the mean.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -50,6 +50,7 @@ class Part(NamedTuple):
     closes_step: bool
     size: int
     """Its samples as they are seen in the batch, also where the sampler is the user's."""
+    vote: Callable[[], bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,18 @@ class MicroBatch:
     """Where it starts in the loader's batch, if that was cut into smaller ones."""
     fraction: float = 1
     """How much it is of one of the `window`'s micro-batches."""
+    vote: Callable[[], bool] | None = None
+    """If the step can be run again, this is called at the end of a backward that exchanges.
+
+    It returns false if any rank has run out of memory.
+    """
+
+    def with_num_items(self, given: Any) -> "MicroBatch":
+        """Return a copy with the count that the user has given, once that is checked."""
+        return replace(self, num_items=as_num_items(given))
 
     def narrowed(self, part: Part | None) -> "MicroBatch":
+        """Return the micro-batch that is this `part` of the front end's batch."""
         if part is None:
             return self
         return replace(
@@ -87,6 +98,7 @@ class MicroBatch:
             samples=part.samples,
             fraction=part.fraction,
             closes_step=self.closes_step and part.closes_step,
+            vote=part.vote,
         )
 
     @property
@@ -97,6 +109,10 @@ class MicroBatch:
         return Counts(
             self.fraction, weight, is_stated and weight > 0, 0, weight, weight or math.inf
         )
+
+    @property
+    def has_weight(self) -> bool:
+        return bool(self.counts.weight)
 
     def factor(self, total: Counts, world_size: int) -> float:
         """What turns the ranks' mean of their weighted sums into the step's gradient.

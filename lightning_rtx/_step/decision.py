@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, IntFlag
 from typing import NamedTuple
 
-from lightning_rtx._errors import AgreedRingError, DivergenceError
+from lightning_rtx._errors import AgreedRingError, DivergenceError, plural
 from lightning_rtx._step.counts import Counts, MicroBatch
 
 _FP32_MAX = (2 - 2.0**-23) * 2.0**127
@@ -32,16 +32,11 @@ class Request(IntFlag):
 
     STOP = 1
     REQUEUE = 2
-    CHECK_REPLICAS = 4
-    HAS_LOADED = 8
-    """The run has just started or resumed, so replicas that differ are an error."""
-    HAS_STEPPED_APART = 16
-    """The rank has taken a step on gradients of its own, so the replicas are meant to differ."""
-    LOOK_AGAIN = 32
+    LOOK_AGAIN = 4
     """The user's code gets the gradients after this agreement, and may change them."""
-    HAS_STEP_HOOKS = 64
+    HAS_STEP_HOOKS = 8
     """The same, for hooks that run inside the optimizer's `step`."""
-    OVERFLOW = 128
+    OVERFLOW = 16
     """The gradients of an optimizer that the rank steps by itself have overflowed."""
 
 
@@ -202,9 +197,9 @@ class Skips:
         self.at_min_scale[optimizer] += not (is_curable or decision.outcome is Outcome.EMPTY)
         self._seen[decision.outcome] += 1
         ranks = decision.non_finite_ranks
+        culprits = f"{plural('rank', len(ranks))} {', '.join(map(str, ranks))}"
         reason = {
-            Outcome.BAD_LOSS: f"the loss was not finite on rank{'s' * (len(ranks) > 1)} "
-            + ", ".join(map(str, ranks)),
+            Outcome.BAD_LOSS: f"the loss was not finite on {culprits}",
             Outcome.EMPTY: "every micro-batch was None or had num_items=0",
             Outcome.OVERFLOW: f"the gradient of {worst} overflowed or was not finite",
         }[decision.outcome]
@@ -216,7 +211,7 @@ class Skips:
             )
         return reason if self._seen[decision.outcome].bit_count() == 1 else None
 
-    def log(self, reason: str) -> None:
+    def warn(self, reason: str) -> None:
         _log.warning(
             "lightning-rtx skipped a step on all ranks: %s. Skipped so far: %d.", reason, self.total
         )

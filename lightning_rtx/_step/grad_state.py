@@ -31,8 +31,8 @@ class GradState:
     def __init__(self, number: int, parameters: Callable[[], list[Tensor]]) -> None:
         self.number, self.parameters = number, parameters
         self.phase, self.multiplier = Phase.STEPPED, 1.0
-        self.lent: set[Tensor] = set()
-        """The parameters that it shares with another optimizer, whose units they are in."""
+        self.shared_params: set[Tensor] = set()
+        """The parameters whose `.grad` is scaled by another optimizer's multiplier."""
         self.decision: StepDecision | None = None
         """It is set from the agreement until the step."""
         self.is_true = True
@@ -43,10 +43,10 @@ class GradState:
         """Whether the optimizer is outside the prepared models. Other ranks may not have it."""
 
     @property
-    def held(self) -> list[Tensor]:
+    def own_params(self) -> list[Tensor]:
         """The parameters whose gradients are in this state's units."""
         found = self.parameters()
-        return [p for p in found if p not in self.lent] if self.lent else found
+        return [p for p in found if p not in self.shared_params] if self.shared_params else found
 
     def accumulate(self, multiplier: float) -> None:
         """Bring `.grad` to the units of the backward pass that is about to add to it."""
@@ -59,23 +59,26 @@ class GradState:
 
     def rescale(self, multiplier: float) -> None:
         """Change the multiplier, and `.grad` with it, so that their product stays."""
-        self._expect(Phase.ACCUMULATING, Phase.AGREED)
-        if (factor := snapped(self.multiplier / multiplier)) != 1:
-            gradients.multiply(self.held, factor)
+        self._require_phase(Phase.ACCUMULATING, Phase.AGREED)
+        factor = snapped(self.multiplier / multiplier)
+        if factor != 1:
+            gradients.multiply(self.own_params, factor)
         self.multiplier = multiplier
 
     def squares(self, factor: float) -> Tensor:
         """Each gradient's sum of squares. The same pass multiplies `.grad` by `factor`."""
-        self._expect(Phase.ACCUMULATING)
+        self._require_phase(Phase.ACCUMULATING)
         self.multiplier /= factor
         parameters = self.parameters()
-        if self.lent:
-            gradients.multiply(self.held, factor)
-        return gradients.squares(parameters, parameters[0].device, 1.0 if self.lent else factor)
+        if self.shared_params:
+            gradients.multiply(self.own_params, factor)
+        return gradients.squares(
+            parameters, parameters[0].device, 1.0 if self.shared_params else factor
+        )
 
     def agree(self, decision: StepDecision, *, is_final: bool = True) -> None:
         """Take the ranks' decision. If it is a final one to skip, the true gradient is zero."""
-        self._expect(Phase.ACCUMULATING)
+        self._require_phase(Phase.ACCUMULATING)
         self.phase, self.decision = Phase.AGREED, decision
         self.multiplier = snapped(self.multiplier * decision.factor)
         if is_final and not decision.is_clean:
@@ -84,23 +87,23 @@ class GradState:
 
     def clip(self, coefficient: float) -> None:
         """Multiply the true gradient. That costs no pass of its own."""
-        self._expect(Phase.AGREED)
+        self._require_phase(Phase.AGREED)
         self.multiplier *= coefficient
-        gradients.multiply(self.lent, coefficient)
+        gradients.multiply(self.shared_params, coefficient)
 
     def unscale(self, *, in_step: bool = False) -> float:
         """Make `.grad` the true gradient. With `in_step`, the caller applies what is returned."""
-        self._expect(Phase.AGREED, Phase.UNSCALED)
-        if self.phase is Phase.AGREED and (self.lent or not in_step):
+        self._require_phase(Phase.AGREED, Phase.UNSCALED)
+        if self.phase is Phase.AGREED and (self.shared_params or not in_step):
             self.rescale(1.0)
         left, self.phase, self.multiplier = self.multiplier, Phase.UNSCALED, 1.0
         return left
 
-    def finish(self) -> None:
+    def end_step(self) -> None:
         """End the step, whether it was taken, skipped or given up."""
         self.phase, self.multiplier, self.decision, self.is_true = Phase.STEPPED, 1.0, None, True
 
-    def _expect(self, *phases: Phase) -> None:
+    def _require_phase(self, *phases: Phase) -> None:
         if self.phase not in phases:
             raise RTXError(
                 f"The gradients of optimizer {self.number} are {self.phase.name.lower()}, and this "
@@ -154,7 +157,8 @@ class GradStates:
     def of(self, optimizer: Optimizer) -> GradState:
         for state, reference in self._optimizers.items():
             # A front end's wrapper stands for the optimizer whose groups it shows.
-            if (known := reference()) is not None and known.param_groups is optimizer.param_groups:
+            known = reference()
+            if known is not None and known.param_groups is optimizer.param_groups:
                 return state
         check_steps_after_backward(optimizer)
         if optimizer not in self._numbers:
@@ -162,7 +166,7 @@ class GradStates:
         state = GradState(self._numbers[optimizer], _ParametersOf(optimizer))
         state.phase, state.multiplier = self._unclaimed.phase, self._unclaimed.multiplier
         state.is_true = self._unclaimed.is_true
-        state.lent = set(self.others(state)).intersection(state.parameters())
+        state.shared_params = set(self.others(state)).intersection(state.parameters())
         self._optimizers[state] = weakref.ref(optimizer)
         return state
 
@@ -173,23 +177,24 @@ class GradStates:
             each is not optimizer and each.param_groups is groups for each in self.optimizers
         )
 
-    def claim(self, state: GradState) -> None:
+    def take_shared_params(self, state: GradState) -> None:
         """Take over shared parameters before the agreement, unless their gradients are true ones.
 
         An optimizer that is left with none, as after a change of optimizer, is forgotten until it
         is used again.
         """
         mine = set(state.parameters()) if len(self._optimizers) > 1 else set()
-        state.lent = set()
+        state.shared_params = set()
         for other in list(self._optimizers):
-            if other is state or not (shared := mine.intersection(other.held)):
+            shared = set() if other is state else mine.intersection(other.own_params)
+            if not shared:
                 continue
             if other.phase is not Phase.ACCUMULATING:
-                state.lent |= shared
+                state.shared_params |= shared
                 continue
             gradients.multiply(shared, snapped(other.multiplier / state.multiplier))
-            other.lent |= shared
-            if not other.held:
+            other.shared_params |= shared
+            if not other.own_params:
                 del self._optimizers[other]
 
     def records(self, state: GradState) -> list[BackwardRecord]:
@@ -198,7 +203,7 @@ class GradStates:
         records = self.accumulation.records
         return self.accumulation.sharing(records[-1]) if records else []
 
-    def counts(self, state: GradState) -> Counts:
+    def pass_counts(self, state: GradState) -> Counts:
         return counts_of(self.records(state))
 
     def begin_backward(self, record: BackwardRecord, multiplier: float) -> list[Tensor]:
@@ -211,19 +216,19 @@ class GradStates:
                 reopened += state.parameters()
             # Also a state that the pass does not reach here, since it may on another rank.
             state.accumulate(multiplier)
-        self.accumulation.add(record)
+        self.accumulation.add_pass(record)
         return reopened
 
     def end_batch(self) -> None:
         self.accumulation.merge()
         self.knows_optimizers, self._has_leftovers = True, bool(self.accumulation.records)
         if not self._has_leftovers:
-            self._unclaimed.finish()
+            self._unclaimed.end_step()
 
     def forget_passes(self) -> None:
         """After a step was given up, clear the gradients that belong to no known optimizer too."""
         gradients.zero(self._unclaimed.parameters())
-        self._unclaimed.finish()
+        self._unclaimed.end_step()
         self.accumulation.records = []
 
     def _unclaimed_parameters(self) -> list[Tensor]:

@@ -44,15 +44,17 @@ def full_tensor(tensor: Any) -> Tensor:
 
 def checksum(tensor: Tensor) -> Tensor:
     """The sum of the values' bits, which wraps round. It copies nothing, and any one bit shows."""
-    return (bits := _bits(tensor)).sum(dtype=bits.dtype)
+    bits = bits_of(tensor)
+    return bits.sum(dtype=bits.dtype)
 
 
 def have_same_bits(first: Tensor, second: Tensor) -> bool:
     """Compare tensors on the CPU, where `torch.equal` takes two to five times as long."""
-    return np.array_equal(_bits(first).numpy(), _bits(second).numpy())
+    return np.array_equal(bits_of(first).numpy(), bits_of(second).numpy())
 
 
-def _bits(tensor: Tensor) -> Tensor:
+def bits_of(tensor: Tensor) -> Tensor:
+    """Return a view of the values as integers of their own width."""
     values = as_real(tensor.detach())
     return values.view(_INTEGERS[values.itemsize])
 
@@ -104,10 +106,10 @@ def squares(parameters: Sequence[Tensor], device: torch.device, factor: float = 
     for group in _groups(parameters):
         first = next(iter(group.values()))
         with torch.autocast(first.device.type, enabled=False):
-            if first.is_cpu and (
-                small := [i for i, t in group.items() if t.numel() <= _SMALL_NUMEL]
-            ):
-                parts.append((small, _small_squares([group.pop(i) for i in small], factor)))
+            if first.is_cpu:
+                small = [i for i, tensor in group.items() if tensor.numel() <= _SMALL_NUMEL]
+                if small:
+                    parts.append((small, _small_squares([group.pop(i) for i in small], factor)))
             if group:
                 parts.append((list(group), _squares(list(group.values()), factor)))
     if len(parts) == 1 and len(parts[0][0]) == len(parameters):
@@ -179,5 +181,6 @@ def clip_by_norm(parameters: Sequence[Tensor], max_norm: float, found: Tensor) -
 @torch.no_grad()
 def clip_by_value(parameters: Iterable[Tensor], limit: float) -> None:
     for group in _groups(parameters):
-        foreach("clamp_min_", tensors := list(group.values()), -limit)
+        tensors = list(group.values())
+        foreach("clamp_min_", tensors, -limit)
         foreach("clamp_max_", tensors, limit)

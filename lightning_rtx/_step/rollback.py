@@ -71,7 +71,7 @@ class BufferSnapshot:
     def __bool__(self) -> bool:
         return bool(self._slots)
 
-    def watch(self, module: nn.Module, owners: set[int] | None = None) -> None:
+    def add_module(self, module: nn.Module, owners: set[int] | None = None) -> None:
         if owners is None or any(p.requires_grad for p in module.parameters()):
             owners = set(map(id, module.parameters()))
         held = (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False))
@@ -80,12 +80,12 @@ class BufferSnapshot:
                 is_small = tensor.numel() <= _SMALL_NUMEL or name.startswith("running_")
                 self._slots.append(_Slot(weakref.ref(module), name, owners, is_small))
         for child in module.children():
-            self.watch(child, owners)
+            self.add_module(child, owners)
 
     def remember(self) -> None:
         """Call this before a forward. Only the first call after a backward or a step copies."""
         if self._before_forward is None and self._slots:
-            self._before_forward = self._copy()
+            self._before_forward = self._take_snapshot()
             self._after_any_step = self._after_any_step or self._before_forward
             self._after_own_step = self._before_forward | self._after_own_step
 
@@ -121,16 +121,17 @@ class BufferSnapshot:
         """Forget the copies, when no step is under way that they could be restored for."""
         self._before_forward, self._after_any_step, self._after_own_step = None, {}, {}
 
-    def rewind(self, model: nn.Module, state_dict: dict[str, Tensor]) -> None:
+    def put_saved_into(self, model: nn.Module, state_dict: dict[str, Tensor]) -> None:
         """Put the buffers as they were after the last step into the model's `state_dict`."""
-        prefixes = {module: name + "." * bool(name) for name, module in model.named_modules()}
+        prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
         for slot, saved in self._after_any_step.items():
-            if (module := slot.module()) in prefixes and saved.values is not None:
+            module = slot.module()
+            if module in prefixes and saved.values is not None:
                 key = prefixes[module] + slot.name
                 if key in state_dict and _has_changed(slot, saved):
                     state_dict[key] = saved.values
 
-    def _copy(self) -> _Snapshot:
+    def _take_snapshot(self) -> _Snapshot:
         found = {slot: tensor for slot in self._slots if (tensor := slot.get()) is not None}
         found = {slot: tensor for slot, tensor in found.items() if not _is_trained(tensor)}
         self._slots = list(found)
@@ -146,7 +147,8 @@ class BufferSnapshot:
         if self._steps in (0, 8, 64, 512, 4096):
             room = _HOST_BYTES
             for slot in sorted(found.keys() - values.keys(), key=lambda slot: found[slot].nbytes):
-                if (room := room - found[slot].nbytes) >= 0:
+                room -= found[slot].nbytes
+                if room >= 0:
                     values[slot] = found[slot].detach().to("cpu", copy=True)
         return {
             slot: _Saved(

@@ -10,7 +10,7 @@ from lightning_rtx._compat import require_version
 from lightning_rtx._compat.modules import is_batch_or_instance_norm, parameter_dict
 from lightning_rtx._config import CASTING_FIELDS, AmpConfig, changed
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._modules import HALF_TYPES, outermost, retype, select, submodules
+from lightning_rtx._params.modules import HALF_TYPES, outermost, retype, select, submodules
 from lightning_rtx._transforms.casts import Casts
 
 _DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}

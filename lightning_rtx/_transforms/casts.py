@@ -16,7 +16,7 @@ from lightning_rtx._compat.autograd import is_in_backward
 from lightning_rtx._compat.modules import aten_schemas
 from lightning_rtx._config import AmpConfig, check_op_lists, near_names
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._modules import HALF_TYPES, Slot, add_scope
+from lightning_rtx._params.modules import HALF_TYPES, Slot, add_scope
 
 # Python functions whose inner ops a mode would not see. Backward's are those of a recompute.
 _COMPOSITES = (functional.multi_head_attention_forward, Tensor.backward, torch.autograd.backward)
@@ -96,7 +96,8 @@ class Casts(TorchFunctionMode):
             yield
             return
         self._is_on, self._device_type = True, device_type or self._device_type
-        _guarded.extend([self] * self._is_guarded)
+        if self._is_guarded:
+            _guarded.append(self)
         try:
             # A loop of the user's may put the guard around the call of the model.
             is_inside = self._is_guarded and device_type and _open_guards

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._config import RTXConfig, check
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._modules import add_scope
+from lightning_rtx._params.modules import add_scope
 from lightning_rtx._transforms import qat, recompute
 from lightning_rtx._transforms.amp import Amp
 
@@ -49,7 +49,7 @@ class ModelTransforms:
         self._models.add(model)
         self.quantize(model)
         if self.config.qat.enable:
-            self._ranges.watch(model)
+            self._ranges.add_model(model)
         if self.config.recompute.enable:
             self._undo.enter_context(recompute.apply(model, self.config.recompute, others))
         return self.amp.apply(model, others, self._undo)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._compat.autograd import foreach, is_in_backward
+from lightning_rtx._compat.hooks import NO_OP, RunHook, reduce_if_installed
 from lightning_rtx._compat.modules import (
     buffer_dict,
     forward_pre_hooks,
@@ -20,8 +21,7 @@ from lightning_rtx._compat.modules import (
 )
 from lightning_rtx._config import SKIP_QUANT, QatConfig
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._hooks import NO_OP, RunHook, reduce_if_installed
-from lightning_rtx._modules import Scope, Slot, matches, submodules, swapped_in
+from lightning_rtx._params.modules import Scope, Slot, matches, submodules, swapped_in
 from lightning_rtx._step.gradients import full_tensor
 
 CHECKPOINT_KEY = "lightning_rtx_ranges"
@@ -210,7 +210,7 @@ class InputRanges:
     def __init__(self) -> None:
         self._layers: dict[nn.Module, Quantizer] = {}
 
-    def watch(self, model: nn.Module) -> None:
+    def add_model(self, model: nn.Module) -> None:
         self._layers |= {m: each for m, each in _layers(model).values() if _RANGE in buffer_dict(m)}
 
     def end_micro_batch(self, *, keep: bool) -> None:

@@ -20,8 +20,10 @@ from lightning_rtx._compat.modules import (
     tensors_in,
 )
 from lightning_rtx._config import RecomputeConfig
+from lightning_rtx._data.random_states import RandomStates
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._modules import (
+from lightning_rtx._params.averages import Average
+from lightning_rtx._params.modules import (
     outermost,
     repeated_blocks,
     sample_of,
@@ -31,8 +33,6 @@ from lightning_rtx._modules import (
     swapped_in,
     untracked,
 )
-from lightning_rtx._params.averages import Average
-from lightning_rtx._random import RandomStates
 
 _SMALL_BUFFER, _SMALL_CONTAINER = 1 << 16, 64
 _TORCHS_ATTRIBUTES = vars(nn.Module()).keys() - {"training"}
@@ -53,7 +53,8 @@ def apply(model: nn.Module, config: RecomputeConfig, others: Sequence[nn.Module]
         )
     undo = ExitStack()
     for block in blocks:
-        if not isinstance(own := vars(block).get("forward"), _Recomputed):
+        own = vars(block).get("forward")
+        if not isinstance(own, _Recomputed):
             vars(block)["forward"] = _Recomputed(block, own)
             undo.callback(_restore, block, own)
     return undo

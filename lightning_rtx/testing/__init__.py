@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from lightning_rtx import _lazy
+from lightning_rtx._compat import lazy_imports as _lazy_imports
 from lightning_rtx.testing._spawn import spawn
 
 if _typing.TYPE_CHECKING:
@@ -12,7 +12,7 @@ if _typing.TYPE_CHECKING:
 __all__ = ["Cause", "assert_loss_parity", "compare_losses", "spawn"]
 
 # These import Lightning, which `spawn` does not need.
-__getattr__, __dir__ = _lazy.lazy_names(
+__getattr__, __dir__ = _lazy_imports.lazy_names(
     __name__,
     {
         "Cause": "testing._causes",

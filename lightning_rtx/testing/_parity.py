@@ -221,7 +221,8 @@ class _Comparison:
             gap, new_gap = before._gaps[step], after._gaps[step]
             if new_gap <= min(delta, gap / 2) or after.first_divergent_step is None:
                 causes.append(describe(step, gap, new_gap))
-            if (step := (before := after).first_divergent_step) is None:
+            before, step = after, after.first_divergent_step
+            if step is None:
                 return replace(report, causes=causes)
         causes += _causes.recorded(single, multi, world_size, step)
         causes += self._call(self._one, probe, self._exact, world_size, step)[0]

@@ -170,7 +170,8 @@ def merged(ranks: Sequence[Run], steps: int) -> Run:
     for step, loss, weight in (each for run in ranks for each in run.micro_batches):
         totals[step] += loss * weight
         weights[step] += weight
-    if (done := len({step for step, *_ in ranks[0].micro_batches})) != steps:
+    done = len({step for step, *_ in ranks[0].micro_batches})
+    if done != steps:
         raise RTXError(
             f"The run on {len(ranks)} rank(s) ended after {done} of {steps} steps. Remove "
             "the callback or the Trainer limit that stopped it."

@@ -183,7 +183,7 @@ def keep_the_own(self, bucket):
 def test_each_check_of_the_training_can_fail(target, fault, failed):
     with (
         mock.patch(target, fault or mock.DEFAULT),
-        mock.patch("lightning_rtx._session.replicas.ReplicaCheck.run"),
+        mock.patch("lightning_rtx._session.replicas.ReplicaCheck.compare"),
         mock.patch.object(training, "_SMALL", training._Size(1, 32, 8, 64)),
         mock.patch.object(logging.Logger, "setLevel"),
     ):

@@ -135,7 +135,7 @@ def test_the_transfers_of_two_communicators_take_turns(nccl_device):
         shared.add_(1)
 
     with rtx.Ring(streams=1) as one, rtx.Ring(streams=1) as other:
-        routes = [ring._engine.route(shared.device) for ring in (one, other)]
+        routes = [ring._session._models.ring.route(shared.device) for ring in (one, other)]
         layouts = [tiling.tensor_layout((64, 64), INT8)]
         jobs = [
             (each.planner.plan(layouts, torch.float32), shared.new_ones(4096)) for each in routes

@@ -1,4 +1,4 @@
-"""Over NCCL, no transfer fails when a peer is lost. The monitor must notice, wherever we wait."""
+"""Over NCCL, no transfer fails when a peer is lost. The watchdog must notice, wherever we wait."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import lightning_rtx as rtx
-from lightning_rtx._comm import monitor
+from lightning_rtx._health import watchdog
 from lightning_rtx.testing import spawn
 from tests.compare import gathered
 from tests.harness import Job, accelerator_for, loops, sharded
@@ -34,8 +34,8 @@ def test_a_frozen_rank_is_reported_and_waited_for(run, config, device, rank):
 
     (failsafe := threading.Timer(20, os.kill, (frozen, signal.SIGCONT))).start()
     with (
-        mock.patch.object(monitor, "NOTICE_SECONDS", 1),
-        mock.patch.object(monitor._log, "warning", thaw),
+        mock.patch.object(watchdog, "NOTICE_SECONDS", 1),
+        mock.patch.object(watchdog._log, "warning", thaw),
     ):
         run(Job(loss=loss), config, device)
     failsafe.cancel()
@@ -44,8 +44,8 @@ def test_a_frozen_rank_is_reported_and_waited_for(run, config, device, rank):
 
 def outlive(rank, how, log):
     """Rank 1 is lost in its third step. The launcher here would end rank 0 if rank 1 ended."""
-    handler = monitor.logging.FileHandler(log.with_suffix(f".{rank}"))
-    monitor._log.addHandler(handler)
+    handler = watchdog.logging.FileHandler(log.with_suffix(f".{rank}"))
+    watchdog._log.addHandler(handler)
     net = torch.nn.Sequential(Net(), torch.nn.BatchNorm1d(5))
     with accelerator_for(
         {"ring": {"timeout": 600 if how == "fails" else 2}}, "cuda"
@@ -56,7 +56,7 @@ def outlive(rank, how, log):
                 os.kill(os.getpid(), signal.SIGSTOP)
             loss = model(random_tokens(step, rank).cuda()).sum()
             if (step, rank) == (2, 1):
-                monitor.Monitor._open[-1].close(KeyError("a bad sample"))
+                accelerator._session._models.health.close(KeyError("a bad sample"))
                 time.sleep(100)
             accelerator.backward(loss)
             optimizer.step()

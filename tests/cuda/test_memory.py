@@ -22,7 +22,7 @@ FEEDBACK = {"compression": "int8", "error_feedback": True, "timeout": 20}
 @contextlib.contextmanager
 def full_in_the_hook(is_full):
     """While `is_full(bucket)`, the card has no room beyond what it holds as the hook begins."""
-    stock, errors = hook.BucketReducer._prepare, []
+    stock, errors = hook.BucketReducer._allocate, []
 
     def prepare(reducer, index, *arguments):
         if is_full(index, len(errors)):
@@ -35,7 +35,7 @@ def full_in_the_hook(is_full):
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
 
-    with mock.patch.object(hook.BucketReducer, "_prepare", prepare):
+    with mock.patch.object(hook.BucketReducer, "_allocate", prepare):
         yield errors
 
 

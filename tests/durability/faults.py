@@ -20,21 +20,38 @@ class Injected(Exception):
 
 
 @dataclass
+class StopBefore(Events):
+    """Each rank gets a SIGTERM in the step before this one."""
+
+    next_step: int | None
+
+    def step(self, step, net):
+        if step + 1 == self.next_step:
+            self.next_step = None  # a second signal would end the process
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+@dataclass
 class Fault(Events):
     """It counts calls from the start of a step or of a save, `delay` steps after the first."""
 
     kind: str
-    rank: int
+    rank: int | None
     delay: int
     calls: int = 0
     in_save: bool = False
     mark: Path | None = None
     """A file that is made when it strikes."""
+    starts: Path | None = None
+    """A folder that gets a file named for the step at which the script has started."""
     first: int | None = None
     is_armed: bool = False
 
     def step(self, step, net):
-        self.first = step if self.first is None else self.first
+        if self.first is None:
+            self.first = step
+            if self.starts:
+                (self.starts / str(step)).touch()
         if not self.in_save and self.kind != "failed write" and self._is_due(step):
             sys.setprofile(self._count)
 

@@ -7,7 +7,6 @@ import pickle
 import signal
 import sys
 import tempfile
-import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from tests.harness.threads import noting_our_threads
 from tests.package.scripts import START_METHOD, free_port
 
 
@@ -27,7 +27,9 @@ class Ending:
     result: object = None
     error: str = ""
     threads: tuple = ()
-    """Ours that were left when the script returned."""
+    """Those that the package had started, and that were left when the script returned."""
+    time: float = 0.0
+    """When the script returned or raised."""
 
     def __repr__(self):
         return f"exit code {self.code}: {self.error}\n{self.log[-4000:]}"
@@ -105,16 +107,17 @@ def _run(rank, job, environment, logs):
     torch.set_num_threads(1)
     script, arguments = pickle.loads(job)
     try:
-        result = script(*arguments)
+        with noting_our_threads() as started:
+            result = script(*arguments)
         sys.setprofile(None)
-        names = (thread.name for thread in threading.enumerate())
-        outcome = {"result": result, "threads": tuple(n for n in names if n.startswith("rtx"))}
+        left = tuple(name for thread, name in started.items() if thread in sys._current_frames())
+        outcome = {"result": result, "threads": left}
     except BaseException as error:
         sys.setprofile(None)
         outcome = {"error": f"{type(error).__name__}: {error}"}
         raise
     finally:
-        torch.save(outcome, logs / f"draft{rank}")
+        torch.save(outcome | {"time": time.time()}, logs / f"draft{rank}")
         (logs / f"draft{rank}").rename(logs / f"outcome{rank}")
 
 

@@ -8,6 +8,7 @@ import itertools
 import multiprocessing
 import random
 import shutil
+import signal
 import tempfile
 import time
 from collections import Counter
@@ -19,7 +20,7 @@ import torch
 
 from tests.compare import error
 from tests.durability import scripts
-from tests.durability.faults import KINDS, Fault
+from tests.durability.faults import KINDS, Fault, StopBefore
 from tests.durability.launcher import launch, partial_files, weights_of
 
 EPOCHS, TIMEOUT = 6, 6
@@ -71,6 +72,7 @@ def soak(seed, folder, faults=6):
         steps, places = range(EPOCHS * scripts.STEPS_PER_EPOCH), ["forward", "backward"]
         run.shortages = frozenset(draw.sample(list(itertools.product(steps, range(4), places)), 24))
     struck, mark = Counter({"NaN batch": 1, "overflow": 1}), folder / "struck"
+    (starts := folder / "starts").mkdir()
     for attempt in range(faults + 1):
         if is_resized:
             size, run.config = (
@@ -81,9 +83,11 @@ def soak(seed, folder, faults=6):
             run.config = recovering(draw, run.config, size)
         kind, calls = draw.choice(KINDS), int(2 ** draw.uniform(4, 14))
         victim = 0 if kind == "failed write" or draw.random() < 0.3 else draw.randrange(size)
-        fault = Fault(kind, victim, draw.randrange(4), calls, draw.random() < 0.5, mark)
+        fault = Fault(kind, victim, draw.randrange(4), calls, draw.random() < 0.5, mark, starts)
         config = run.config | {"ring": run.config["ring"] | {"timeout": TIMEOUT}}
-        faulty = run if attempt == faults else replace(run, config=config, events=fault)
+        faulty = replace(run, config=config, events=fault)
+        if attempt == faults:
+            faulty = replace(run, events=replace(fault, rank=None))
         endings = launch(size, script, faulty, thaws=(thaws := draw.random() < 0.5))
         if "Start the script again" in endings[0].error:
             # Rank 0 was lost just before a save into a new folder, which the others have made.
@@ -99,9 +103,12 @@ def soak(seed, folder, faults=6):
         check_survivors(endings, victim, story)
     found = list(endings[0].result.values())
     if is_local:
-        check_local_steps(endings, None if is_resized else expected, story)
-    else:
-        tolerance = {"atol": 1e-5 * is_resized, "rtol": 0}
+        check_one_model(endings, None if is_resized else expected, story)
+    if is_local and not is_resized:
+        steps = sorted(int(path.name) for path in starts.iterdir())
+        expected = with_orderly_stops(size, script, replace(run, folder=folder / "orderly"), steps)
+    if not (is_local and is_resized):
+        tolerance = {"atol": 1e-5 if is_resized else 0, "rtol": 0}
         torch.testing.assert_close(found, expected, **tolerance, msg=lambda text: f"{text} {story}")
     assert not any(each.threads for each in endings), story
     assert not partial_files(run.folder), story
@@ -110,8 +117,20 @@ def soak(seed, folder, faults=6):
     return struck
 
 
-def check_local_steps(endings, expected, story):
-    """A resume gives all workers rank 0's optimizer state, so the run can only end close."""
+def with_orderly_stops(size, script, run, steps):
+    """Give the weights of a run that is asked to stop before each of these steps, and resumed.
+
+    Under local steps a resume gives all workers rank 0's optimizer state. So a broken run has the
+    bits of this one, and not those of an unbroken one.
+    """
+    for step in filter(None, steps):
+        endings = launch(size, script, replace(run, events=StopBefore(step)))
+        assert all(each.code in (0, -signal.SIGTERM) for each in endings), endings
+    return weights_of(launch(size, script, run))
+
+
+def check_one_model(endings, expected, story):
+    """All workers end with the same weights, which are near those of the unbroken run."""
     start = scripts.Net(None, None).state_dict().values()
     first, *others = (
         torch.cat([(new - old).flatten() for new, old in zip(weights, start, strict=True)])

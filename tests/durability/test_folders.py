@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import lightning_rtx as rtx
 from lightning_rtx._checkpoint import manifest, recovery, saving
-from lightning_rtx._durable import Draft, replacing
+from lightning_rtx._config.storage import Draft, replacing
 
 OWN = "optimizer.bin", "random_states_0.pkl"
 HOOKS = "ema/weights.pt", "extra.pt"

@@ -125,7 +125,7 @@ def test_state_that_is_meant_to_differ_gives_stocks_weights_and_no_warning(rank,
                         optimizer.zero_grad()
                         local.step()
             if config:
-                accelerator._loop.release_signals()
+                accelerator._session.release_signals()
         return net
 
     with (

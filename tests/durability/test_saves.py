@@ -21,7 +21,7 @@ from torch import nn
 import lightning_rtx as rtx
 from lightning_rtx._checkpoint import receiving
 from lightning_rtx._comm import Communicator
-from lightning_rtx._comm.barrier import StoreBarrier
+from lightning_rtx._health import Health
 from lightning_rtx.testing import spawn
 from tests.compare import bits
 from tests.durability import scripts
@@ -266,14 +266,14 @@ def test_a_stock_folder_on_a_shared_disk_is_loaded_in_place_while_it_changes(ran
         prepared(accelerator, 0)
         accelerator.register_load_state_pre_hook(hook := mock.Mock())
         accelerator.wait_for_everyone()
-        stock = receiving._Copy.at
+        stock = receiving._Copy.on_disk
 
         def look_in_turn(path):
             time.sleep(0.2 * rank)
             torch.save(torch.full((9 + rank,), rank), tmp_path / "samples.pt")
             return stock(path)
 
-        with mock.patch.object(receiving._Copy, "at", look_in_turn):
+        with mock.patch.object(receiving._Copy, "on_disk", look_in_turn):
             accelerator.load_state(tmp_path)
         assert hook.call_args.args[1] == str(tmp_path)
 
@@ -411,7 +411,7 @@ class LostBeforeASave(scripts.Events):
         """Rank 1 fails after the framework's own collectives, which would tell rank 0."""
         if os.environ["RANK"] != "1":
             return contextlib.nullcontext()
-        return mock.patch.object(StoreBarrier, "meet", side_effect=OSError("just before the save"))
+        return mock.patch.object(Health, "arrivals", side_effect=OSError("just before the save"))
 
 
 @pytest.mark.slow

@@ -17,14 +17,17 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch import nn
 
 import lightning_rtx as rtx
-from lightning_rtx._comm import monitor
-from lightning_rtx._comm.diagnosis import Status, suspected_deadlock
-from lightning_rtx._comm.waits import BARRIER, COLLECTIVE, FORWARD
+from lightning_rtx._comm.activity import BARRIER, EXCHANGE, FORWARD
+from lightning_rtx._health import arrivals, watchdog
+from lightning_rtx._health.diagnosis import Status, rank_out_of_the_loop
+from lightning_rtx._params import optimizer_state
 from tests.durability import scripts
 from tests.durability.faults import Fault
 from tests.durability.launcher import launch, weights_of
 from tests.durability.test_saves import FEEDBACK
 
+DIAGNOSIS_SECONDS = 10
+"""The manual allows so long for asking the other ranks, after the timeout."""
 RING = {"ring": {"algorithm": "ring", "timeout": 30}}
 
 
@@ -39,10 +42,11 @@ def test_every_survivor_names_the_first_cause(script, kind, victim, tmp_path):
 
 @pytest.mark.parametrize(("victim", "calls"), [(0, 300), (1, 300), (1, 0)])
 def test_a_rank_that_freezes_in_a_save_is_named_soon_after_the_timeout(victim, calls, tmp_path):
-    fault = Fault("SIGSTOP", victim, 1, calls, in_save=True)
+    fault = Fault("SIGSTOP", victim, 1, calls, in_save=True, mark=tmp_path / "frozen")
     run = scripts.Run(tmp_path, {"ring": {"timeout": 2}}, events=fault)
     survivor = launch(2, scripts.transformers, run, limit=30)[1 - victim]
     assert (survivor.code, f"lost contact with rank {victim} " in survivor.error) == (1, True)
+    assert 2 < survivor.time - fault.mark.stat().st_mtime < 2 + DIAGNOSIS_SECONDS
 
 
 def test_ranks_in_a_frameworks_own_collective_name_it_too():
@@ -62,7 +66,7 @@ def die_before_a_forward():
 @dataclass
 class Dawdling(scripts.Events):
     def step(self, step, net):
-        monitor.NOTICE_SECONDS = 1
+        watchdog.NOTICE_SECONDS = 1
         if (step, os.environ["RANK"]) == (2, "1"):
             time.sleep(5)
 
@@ -72,7 +76,9 @@ def test_a_long_wait_is_reported_once_with_its_rank_and_the_run_goes_on(tmp_path
     weights_of(endings := launch(4, scripts.accelerate, replace(run, layout="by step")))
     said = [re.findall("lightning-rtx: rank . has waited.*", each.log) for each in endings]
     assert list(map(len, said)) == [1, 0, 1, 1]
-    pattern = r"in the exchange of gradients at scripts.py:\d+, for rank 1, which is at test_waits"
+    pattern = (
+        r"in the exchange of gradients, for rank 1, which is in DDP's forward after 2 exchange"
+    )
     assert all(re.search(pattern, line) for lines in said for line in lines), said
 
 
@@ -112,19 +118,21 @@ def test_unequal_batch_counts_are_named_in_the_notice_and_in_the_timeouts_error(
     assert case[-1] == "its exit" or "unequal numbers of training batches" in short.error, short
 
 
-def test_only_ranks_that_can_never_go_on_are_suspected():
-    ahead = Status(exchanges=5, collectives=8, collectives_before=8, is_in_step=True, seconds=9)
-    behind = Status(exchanges=4, collectives=9, wait=BARRIER, seconds=9)
-    assert suspected_deadlock({0: ahead, 1: behind}).ranks == [1]
-    for mine, theirs in [
-        ({}, {"wait": None}),  # it works alone
-        ({}, {"collectives": 8, "wait": COLLECTIVE}),  # it still receives an earlier broadcast
-        ({}, {"exchanges": 5}),  # its share of the exchange has ended sooner
-        ({}, {"seconds": 0.5}),
-        ({"is_in_step": False}, {}),  # the other has run a backward by itself
-        ({"exchanges": 4, "wait": FORWARD}, {}),  # it has had the buffers sooner
+def test_only_a_rank_that_has_left_the_loop_while_another_trains_is_suspected():
+    ahead, behind = Status(exchanges=5, wait=EXCHANGE), Status(exchanges=4, wait=BARRIER)
+    for mine, theirs, suspect in [
+        ({}, {}, 1),
+        ({"wait": FORWARD, "exchanges": 4}, {}, 1),
+        ({}, {"wait": None, "is_closed": True}, 1),
+        ({}, {"wait": None}, None),  # it works alone
+        ({}, {"wait": FORWARD}, None),
+        ({}, {"wait": None, "is_closed": True, "exchanges": 5}, None),
+        ({"wait": None}, {}, None),  # the other has yet to come to the barrier
+        ({"wait": BARRIER}, {}, None),
+        ({"wait": None, "has_lost_contact": True}, {}, 1),  # its own wait has timed out first
     ]:
-        assert suspected_deadlock({0: ahead._replace(**mine), 1: behind._replace(**theirs)}) is None
+        statuses = {0: ahead._replace(**mine), 1: behind._replace(**theirs)}
+        assert rank_out_of_the_loop(statuses) == suspect
 
 
 def late_after_sends_of_its_own():
@@ -149,29 +157,31 @@ def test_a_wait_that_looks_like_a_deadlock_is_not_ended():
 
 class FreezesInAGather(scripts.Events):
     def saving(self, step):
-        def freeze(*_):
+        def freeze(*_, **__):
             os.kill(os.getpid(), signal.SIGSTOP)
 
         if os.environ["RANK"] != "0":
             return contextlib.nullcontext()
-        return mock.patch("lightning_rtx._params.masters.gather_shards", freeze)
+        return mock.patch.object(optimizer_state, "collect_states", freeze)
 
 
 @pytest.mark.slow
 def test_a_rank_that_freezes_while_a_save_gathers_shards_is_named(tmp_path):
     config = {"ring": {"timeout": 4}, "sharding": {"enable": True, "stage": 1}}
     run = scripts.Run(tmp_path, config, events=FreezesInAGather())
-    _, *survivors = launch(3, scripts.accelerate, run)
-    assert all("lost contact with rank 0 " in each.error for each in survivors), survivors
+    frozen, *survivors = launch(3, scripts.accelerate, run)
+    assert (frozen.code, frozen.error) == (-signal.SIGKILL, ""), frozen
+    for each in survivors:
+        assert re.search("lost contact with rank 0 .*has died or frozen", each.error), survivors
 
 
 class RankZeroFailsBeforeItsSecondSave(scripts.Events):
     def saving(self, step):
         if os.environ["RANK"] == "0" and step > scripts.SAVE_EVERY:
-            # Its store outlives its monitor, as when a loader's workers are slow to end.
+            # Its store outlives its heartbeat, as when a loader's workers are slow to end.
             multiprocessing.util.Finalize(None, time.sleep, (3,), exitpriority=-1)
             raise OSError("on the way to a save")
-        return mock.patch("lightning_rtx._comm.barrier._GONE_SECONDS", 5)
+        return mock.patch.object(arrivals, "_DOUBT_SECONDS", 5)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_rtx as rtx
 from lightning_rtx._data import splitting
-from lightning_rtx._step.size_limit import SizeLimit
+from lightning_rtx._data.size_limit import SizeLimit
 from tests.compare import assert_same_on_all_ranks, bits, gathered, noise
 from tests.elastic.cards import PLACES, SMALL_BUCKETS, Card, Deep, elastic, mine, on_card
 from tests.elastic.test_shares import every_front_end

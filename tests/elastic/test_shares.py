@@ -52,7 +52,7 @@ def test_the_ranks_cover_each_step_once_within_their_limits(data):
     ]
     speeds, since = data.draw(weights), data.draw(st.integers(0, 3))
     for each in () if shares else ranks:
-        each.change(since, limits.fastest(each.latest, speeds, each.fewest))
+        each.change_shares(since, limits.fastest(each.latest, speeds, each.fewest))
     for step in range(ranks[0].steps):
         spans = [list(map(each.span, each.window(step))) for each in ranks]
         covered = sorted(place for its in spans for span in its for place in span)

@@ -162,10 +162,7 @@ def run_accelerates_own_scripts(rank):
     from accelerate.test_utils.scripts import test_script, test_sync
 
     ours = partial(rtx.accelerate.RTXAccelerator, EXACT)
-    # Their 80 samples end in a short window, for which they expect a part of the mean gradient.
-    whole_windows = test_sync.RegressionDataset(length=128)
     with (
-        mock.patch.object(test_sync, "RegressionDataset", return_value=whole_windows),
         mock.patch.object(test_sync, "Accelerator", ours),
         mock.patch.object(test_script, "Accelerator", ours),
     ):

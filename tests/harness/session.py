@@ -1,4 +1,4 @@
-"""A `Job` on a bare `Session`. It is also the shortest example of a front end."""
+"""A `Job` on a `Session` alone. It is also the shortest example of a front end."""
 
 import os
 from functools import partial
@@ -7,13 +7,11 @@ import torch
 import torch.distributed as dist
 
 from lightning_rtx._config import resolve_config
-from lightning_rtx._frontends.ddp import Faces
-from lightning_rtx._frontends.loop import Loop
+from lightning_rtx._frontends.loss_scaler import scaler_of
 from lightning_rtx._frontends.precision import Given, configure
-from lightning_rtx._session import RunState, Session, World, tuning
+from lightning_rtx._frontends.ring import ring_of
+from lightning_rtx._session import MicroBatch, RunState, Session, Subject, World
 from lightning_rtx._session.ddp import LazyDDP
-from lightning_rtx._session.trial import Subject
-from lightning_rtx._step.counts import MicroBatch, as_num_items
 from tests.harness.job import Result, shared_folder
 from tests.harness.loops import own_loader
 
@@ -44,16 +42,16 @@ def session(job, config, device="cpu"):
     if dist.get_rank() == 0:
         torch.save(saved, path)
     dist.barrier()
-    run.models.release(orderly=True)
+    run.release_models(orderly=True)
     run.close()
-    saved, faces = torch.load(path, "cpu", weights_only=True), Faces(Loop(run))
-    return Result(net, saved["weights"], saved["optimizer"], path, config, faces.ring, faces.scaler)
+    saved, ring = torch.load(path, "cpu", weights_only=True), ring_of(run, None)
+    return Result(net, saved["weights"], saved["optimizer"], path, config, ring, scaler_of(state))
 
 
 def _train(run, job, model, folder):
-    models, device, wrapper = run.models, run.world.device, LazyDDP(model)
-    models.convert(model)
-    if models.layout.stage < 2 or run.config.tuning.enable:
+    device, wrapper = run.world.device, LazyDDP(model)
+    run.convert_model(model)
+    if run.sharding_stage < 2 or run.config.tuning.enable:
         model.to(device)
     run.prepare_model(model, job.ddp, partial(wrapper.wrap, device))
     optimizer, scheduler = job.optimize(model)
@@ -64,30 +62,32 @@ def _train(run, job, model, folder):
         optimizer.load_state_dict(saved["optimizer"])
         if scheduler:
             scheduler.load_state_dict(saved["scheduler"])
-        run.checkpoint.load_run_state(saved["ours"])
+        run.checkpointer.load_run_state(saved["ours"])
     batches, size, half = list(own_loader(job)) * job.epochs, job.accumulation, run.amp.dtype
     subject = Subject(model, lambda twin, batch: twin(batch)[0], (batches[:1], {}), size)
-    tuning.tune(run, subject, folder)
+    run.tune(subject, folder)
     for first in range(0, len(batches), size):
         for index, batch in enumerate(window := batches[first : first + size], 1):
             wrapper.require_backward_grad_sync = is_last = index == len(window)
-            models.buffers.remember()
+            run.snapshot_buffers()
             autocast = torch.autocast(device.type, half, half is not None)
-            with models.transforms.autocast(autocast, device.type):
+            with run.autocast(autocast, device.type):
                 loss, count = wrapper(batch)
             known = {"accumulation": size, "window": index, "closes_step": is_last}
-            run.backward(loss, MicroBatch(num_items=as_num_items(count), **known))
+            run.backward(loss, MicroBatch(**known).with_num_items(count), is_observed=False)
         if job.clip:
-            run.clip([optimizer], job.clip)
+            run.clip([optimizer], job.clip, is_observed=False)
         run.step(optimizer)
         (decision,) = run.end_batch()
         job.watch(model.net, optimizer)
         optimizer.zero_grad()
         if scheduler and decision.is_clean:
             scheduler.step()
+    with run.checkpointer.saving("all", writes=True):
+        run_state = run.checkpointer.run_state()
     return {
-        "weights": run.checkpoint.model_state(model.net),
-        "optimizer": run.checkpoint.optimizer_state(optimizer),
+        "weights": run.checkpointer.model_state(model.net),
+        "optimizer": run.checkpointer.optimizer_state(optimizer),
         "scheduler": scheduler and scheduler.state_dict(),
-        "ours": run.checkpoint.run_state(),
+        "ours": run_state,
     }

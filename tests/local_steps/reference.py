@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from lightning_rtx._params.turns import deal
+from lightning_rtx._local_steps.fragments import deal
 from tests.harness import exact
 
 FIELDS = {"enable": True, "every": 3, "outer_lr": 0.8, "outer_momentum": 0.5, "overlap_steps": 1}

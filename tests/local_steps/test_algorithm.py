@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lightning_rtx as rtx
-from lightning_rtx._comm.workers import workers_of
-from lightning_rtx._params.turns import deal
+from lightning_rtx._local_steps.fragments import deal
+from lightning_rtx._local_steps.workers import workers_of
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered
 from tests.harness import Job, assert_close, loops, models, one_process
 from tests.harness.frameworks import on_machines_of

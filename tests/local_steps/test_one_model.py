@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import lightning_rtx as rtx
+from lightning_rtx._local_steps.edits import ValueWatch
 from tests.compare import assert_same_on_all_ranks, bits, gathered
 from tests.harness import (
     Job,
@@ -86,7 +88,6 @@ WAYS = {
     "the call": lambda accelerator, _: accelerator.synchronize_workers(),
     "the ring's call": lambda accelerator, _: accelerator.ring.synchronize_workers(),
     "a barrier": lambda accelerator, _: accelerator.wait_for_everyone(),
-    "an evaluation": lambda _, net: evaluate(net),
     "save_state": lambda accelerator, _: accelerator.save_state(shared_folder()),
     "save_model": lambda accelerator, net: accelerator.save_model(net, shared_folder()),
     "get_state_dict": lambda accelerator, net: accelerator.get_state_dict(net),
@@ -109,12 +110,34 @@ def test_a_loop_of_ones_own_gets_one_model_and_goes_on(device, way):
 @pytest.mark.ranks(4)
 @pytest.mark.usefixtures("movable_ranks")
 def test_the_ranks_of_a_machine_share_buffers_at_each_step(device):
-    with on_machines_of(2), script(device) as (_, net, train):
+    with on_machines_of(2), script(device) as (accelerator, net, train):
         train(4)
         a, b, c, d = gathered(bits(values(net)))
         assert a == b != c == d
-        evaluate(net)
+        accelerator.synchronize_workers()
         assert is_one_model(net)
+
+
+def test_an_evaluation_makes_no_exchange_by_itself_and_says_so(device):
+    with script(device) as (_, net, train):
+        train(4)
+        before = bits(values(net))
+        with pytest.warns(UserWarning, match=f"{ONE_WORKER}.* synchronize_workers"):
+            evaluate(net)
+        assert bits(values(net)) == before
+
+
+def test_a_save_gives_the_same_bits_however_late_a_rank_comes(device, rank):
+    def run(seconds):
+        with script(device) as (accelerator, net, train):
+            train(5)
+            time.sleep(seconds * rank)
+            accelerator.save_state(folder)
+            assert is_one_model(net)
+            return bits(values(net))
+
+    folder = shared_folder()
+    assert run(2) == run(0)
 
 
 def test_a_lone_save_gets_one_model_if_the_others_wait_at_the_barrier(device):
@@ -186,6 +209,44 @@ def test_an_occasional_edit_is_not_repeated_by_the_momentum(device, edit, is_one
         train(12)
         accelerator.synchronize_workers()
         assert net[0].weight.mean().item() == pytest.approx(50, abs=0.1)
+
+
+@pytest.mark.parametrize("place", [(3,), (7, 5), (slice(None), 2)], ids=["row", "value", "column"])
+@pytest.mark.parametrize("is_through_data", [False, True])
+def test_an_edit_of_a_few_values_is_not_repeated_either(device, place, is_through_data):
+    def make():
+        net = network()
+        net.unused = nn.Parameter(torch.zeros(512, 8))
+        net.register_forward_hook(lambda net, _, outputs: outputs + 0 * net.unused.sum())
+        return net
+
+    with script(device, make=make) as (accelerator, net, train):
+        train(5)
+        with torch.no_grad():
+            (net.unused.data if is_through_data else net.unused)[place] = 0.5
+        expected = net.unused.detach().clone()
+        train(12)
+        accelerator.synchronize_workers()
+        assert net.unused.equal(expected)
+
+
+CANCELLING = {
+    "a row's signs": lambda rows: rows[3].neg_(),
+    "all signs": lambda rows: rows.neg_(),
+    "the rows' order": lambda rows: rows.copy_(rows.roll(1, 0)),
+    "one's last bit": lambda rows: rows[-1, -1].copy_(rows[-1, -1].nextafter(rows.new_tensor(9))),
+}
+
+
+@pytest.mark.parametrize("edit", CANCELLING)
+def test_an_edit_whose_changes_cancel_in_a_sum_is_seen(device, edit):
+    weight, watch = nn.Parameter(torch.randn(512, 512, device=device)), ValueWatch()
+    watch.after_write([weight])
+    watch.look()
+    assert watch.edits_of(weight) == 0
+    CANCELLING[edit](weight.data)
+    watch.look()
+    assert watch.edits_of(weight) == 1
 
 
 @pytest.mark.parametrize("at", [4, 5, 6])
@@ -269,9 +330,9 @@ def test_validating_at_each_step_warns():
     def run():
         for _ in range(6):
             train(1)
-            evaluate(net)
+            accelerator.synchronize_workers()
 
-    with script("cpu", local(every=8)) as (_, net, train), pytest.warns(match="undoes the saving"):
+    with script("cpu", local(every=8)) as (accelerator, _, train), pytest.warns(match="undoes the"):
         run()
 
 
@@ -388,7 +449,9 @@ def test_the_trainer_validates_and_ends_with_one_model(device, kind):
     trainer.fit(module := kind(), DataLoader(range(20)), DataLoader(range(2)))
     assert module.seen == [True] * len(module.seen) != []
     assert all(getattr(module, "gaps", ()))
-    assert len(strategy._session.models.ddp_sync._outer.parameters) == len([*module.parameters()])
+    assert len(strategy._session._models.local_steps._outer.parameters) == len(
+        [*module.parameters()]
+    )
 
 
 def test_the_workers_averages_of_weights_end_as_one(device):

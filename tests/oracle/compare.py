@@ -16,8 +16,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_rtx import _notices
-from lightning_rtx._run import patches
+from lightning_rtx._run import notices, patches
 from tests.durability.launcher import launch
 from tests.oracle.parts import Script, Start
 from tests.oracle.scripts import SCRIPTS, weights_of
@@ -28,7 +27,7 @@ _OURS = re.compile(r"lightning_rtx\.(pt|manifest\.json)|\.rtx-files-\d+\.json")
 def run_rank(script, resumes, folder, is_ours):
     os.chdir(folder)
     if is_ours and script.through_run:
-        os.environ[_notices.FOLDER_VARIABLE] = str(folder.parent / "notices")
+        os.environ[notices.FOLDER_VARIABLE] = str(folder.parent / "notices")
         patches.install()
     start = Start(script, resumes)
     with contextlib.redirect_stdout(io.StringIO()) as printed:

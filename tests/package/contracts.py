@@ -1,13 +1,17 @@
-"""A contract for import-linter, whose own kinds see an external package only as a whole."""
+"""Contracts for import-linter that its own kinds cannot state."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 from importlinter import Contract, ContractCheck, fields, output
 
 
 class ForbiddenSubmodule(Contract):
-    """The source modules neither import the forbidden one nor reach it as an attribute."""
+    """The source modules neither import the forbidden one nor reach it as an attribute.
+
+    import-linter itself sees an external package only as a whole.
+    """
 
     source_modules = fields.ListField(subfield=fields.StringField())
     forbidden_module = fields.StringField()
@@ -26,6 +30,21 @@ class ForbiddenSubmodule(Contract):
     def render_broken_contract(self, check):
         for place in check.metadata["found"]:
             output.print_error(f"{place} uses {self.forbidden_module}.")
+
+
+class NoCycles(Contract):
+    """No module imports itself through others, even for its annotations or inside a function."""
+
+    def check(self, graph, verbose):
+        imports = {each: graph.find_modules_directly_imported_by(each) for each in graph.modules}
+        try:
+            graphlib.TopologicalSorter(imports).prepare()
+        except graphlib.CycleError as error:
+            return ContractCheck(kept=False, metadata={"cycle": error.args[1]})
+        return ContractCheck(kept=True)
+
+    def render_broken_contract(self, check):
+        output.print_error(" is imported by ".join(check.metadata["cycle"]))
 
 
 def _named_by(node):

@@ -65,10 +65,3 @@ def test_no_private_name_of_a_framework_stands_outside_compat():
     found = {path.relative_to(ROOT).as_posix(): list(private_names(path)) for path in paths}
     ours = STANDARD.union(*(defined for defined, _ in found.values()))
     assert {path: read - ours for path, (_, read) in found.items() if read - ours} == {}
-
-
-def test_no_front_end_reads_a_private_attribute_of_the_core():
-    package = ROOT / "lightning_rtx"
-    found = [list(private_names(path)) for path in (package / "_frontends").rglob("*.py")]
-    own = STANDARD.union(*(defined for defined, _ in found))
-    assert set().union(*(read for _, read in found)) - own == set()

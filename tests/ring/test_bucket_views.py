@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 import lightning_rtx as rtx
-from lightning_rtx._comm import RingEngine
+from lightning_rtx._comm import RingEngine, attach_ring
 from lightning_rtx._compat.autograd import at_end_of_backward
 from lightning_rtx._config import RingConfig
 from tests.compare import bits, noise
@@ -156,7 +156,7 @@ def test_two_passes_in_a_step_with_a_caller_that_announces_each_backward(rank, d
             return grads(model)
 
         if engine:
-            engine.attach(model)
+            attach_ring(engine, model)
         for step in range(STEPS):
             inputs = noise(2 * step + rank, 4, 16)
             first = backward(inputs)[: 6 * (step > 1)]  # the first steps keep nothing

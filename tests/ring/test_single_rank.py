@@ -1,6 +1,6 @@
 import torch
 
-from lightning_rtx._comm import Communicator, RingEngine, SingleRank
+from lightning_rtx._comm import Communicator, RingEngine, SingleRank, TensorReducer
 from lightning_rtx._config import RingConfig
 
 
@@ -21,7 +21,7 @@ def test_without_a_group_each_collective_returns_its_input():
 
 def test_a_ring_of_one_rank_needs_no_group():
     ring, values = RingEngine(SingleRank(), RingConfig()), torch.tensor([1.0, 2.0])
-    ring.all_reduce([values])
+    TensorReducer(ring).all_reduce([values])
     assert (values.tolist(), ring.is_closed) == ([1, 2], False)
     ring.close(RuntimeError())
     assert ring.is_closed

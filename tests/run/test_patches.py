@@ -24,9 +24,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_rtx as rtx
-from lightning_rtx import _notices
-from lightning_rtx._comm.at_exit import _open_rings
-from lightning_rtx._run import bare_ddp, obstacles, patches
+from lightning_rtx._health.at_exit import _open_rings
+from lightning_rtx._run import bare_ddp, notices, obstacles, patches
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered
 from tests.harness import EXACT, fresh_accelerate, sharded, shared_folder
 from tests.harness.frameworks import training_arguments
@@ -38,7 +37,7 @@ def under_run(config=None):
     """Gives a list, which afterwards holds the lines that all ranks have printed in our name."""
     importlib.import_module("transformers.trainer")
     folder, around, lines = shared_folder(), patches._around, []
-    variables = {_notices.FOLDER_VARIABLE: str(folder)}
+    variables = {notices.FOLDER_VARIABLE: str(folder)}
     if config:
         rtx.RTXConfig(**config).save(path := Path(shared_folder(), f"{dist.get_rank()}.yaml"))
         variables["LIGHTNING_RTX_CONFIG"] = str(path)
@@ -55,14 +54,14 @@ def under_run(config=None):
             utilities = importlib.import_module(f"{name}.utilities")
             say = partial(print, file=printed if dist.get_rank() == 0 else io.StringIO())
             stack.enter_context(mock.patch.object(utilities, "rank_zero_info", say))
-        _notices.say_left_alone.cache_clear()
-        _notices.note_training.cache_clear()
+        notices.say_left_alone.cache_clear()
+        notices.note_training.cache_clear()
         with mock.patch.object(patches, "_around", until_the_end), mock.patch("atexit.register"):
             patches.install()
         yield lines
         dist.barrier()
         if dist.get_rank() == 0:
-            _notices.say_if_unused(folder)
+            notices.say_if_unused(folder)
     everyones = "".join(gathered(printed.getvalue())).splitlines()
     lines += [line for line in everyones if line.startswith("lightning-rtx:")]
 

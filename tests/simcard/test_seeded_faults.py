@@ -39,7 +39,7 @@ FAULTS = {
         "_comm.links:CollectiveLink.wait", "for work in works:", "for work in ():", {}, "race"
     ),
     "no wait for the weights": Fault(
-        "_comm.executors:SideStreams.follow", "in mark:", "in ():", sharded(3), "race"
+        "_comm.executors:SideStreams.wait_for", "in mark:", "in ():", sharded(3), "race"
     ),
     "a CPU tensor to NCCL": Fault(
         "_comm.communicator:Communicator.comm_device",
@@ -52,21 +52,21 @@ FAULTS = {
         "_comm.communicator:Communicator.gather", ".cpu()", "", {}, "to numpy"
     ),
     "an event read early": Fault(
-        "_comm.stopwatch:Stopwatch.end_step",
+        "_comm.stopwatch:Stopwatch.read_speed",
         "(is_card and not",
         "(False and not",
         {"amp": {"enable": True}},
         "must be completed",
     ),
     "pinned state read early": Fault(
-        "_params.outer:OuterOptimizer.wait",
+        "_local_steps.outer:OuterOptimizer.wait",
         "torch.cuda.synchronize(self._device)",
         "pass",
         LOCAL_STEPS,
         "The workers differ in the shared weights",
     ),
     "offload steps early": Fault(
-        "_params.masters:Masters.copy",
+        "_params.masters:Masters.copy_for_step",
         ".copy_(rows.detach())",
         ".copy_(rows.detach(), True)",
         {"offload": {"enable": True}},

@@ -1,4 +1,4 @@
-"""`Session.abort_step`, which gives up a step that is under way."""
+"""`Steps.abort_step`, which gives up a step that is under way."""
 
 import os
 from functools import partial
@@ -29,7 +29,7 @@ def train(config, rank, world_size, device, *, aborts):
     run = Session(config, configure(state, "32-true", config.amp, Given("the job")), world, state)
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(96, 96), nn.BatchNorm1d(96), nn.Linear(96, 96))
-    run.models.convert(net)
+    run.convert_model(net)
     net.to(device)
     run.prepare_model(net, {}, partial((wrapper := LazyDDP(net)).wrap, device))
     run.prepare_optimizer(optimizer := torch.optim.Adam(net.parameters(), 0.01))
@@ -37,7 +37,7 @@ def train(config, rank, world_size, device, *, aborts):
     def accumulate(seed, passes):
         for index in range(1, passes + 1):
             wrapper.require_backward_grad_sync = is_last = index == 2
-            run.models.buffers.remember()
+            run.snapshot_buffers()
             loss = (
                 wrapper(noise(seed + 10 * index + rank, 8, 96).to(device)).float().square().mean()
             )
@@ -48,14 +48,14 @@ def train(config, rank, world_size, device, *, aborts):
             accumulate(1000, passes)
             if agrees:
                 run.clip([optimizer], 0.01)
-            run.abort_step(optimizer)
+            run._steps.abort_step(optimizer)
             assert run.end_batch() == []
         accumulate(100 * step, 2)
         run.step(optimizer)
         run.end_batch()
         optimizer.zero_grad()
-    tensors = [*run.checkpoint.model_state(net).values(), *state.residuals.kept.values()]
-    run.models.release(orderly=True)
+    tensors = [*run.checkpointer.model_state(net).values(), *state.residuals.kept.values()]
+    run.release_models(orderly=True)
     run.close()
     return bits(tensors), state.scale, state.steps, state.skips.total
 

@@ -103,10 +103,6 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.is_weighted or len(self.groups) == 1)
     @rule(counts=counts, is_none=per_rank(st.booleans()))
     def none(self, counts, is_none):
-        # Without counts, a first pass that is empty on all ranks leaves no gradient. So nothing
-        # could tell whether the script has zeroed since, and whether the pass still counts.
-        if not (self.is_weighted or self.sums[0].weight):
-            is_none = [False, *is_none[1:]]
         self.run_backward((0, 1), counts, is_none=is_none)
 
     @rule(

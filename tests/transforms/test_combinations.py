@@ -152,7 +152,7 @@ def test_each_setting_acts_or_is_refused(drawn, rank, device):
     assert result.scaler.skipped_steps == len(OVERFLOWS)
     if drawn["level"]:
         assert (result.scaler.get_scale() == SCALE) == drawn["consecutive_overflows"]
-    assert result.ring._engine.algorithm == drawn["algorithm"]
+    assert result.ring._session._models.ring.algorithm == drawn["algorithm"]
     assert (result.ring.stats.compression_ratio > 1) == bool(is_lossy)
     assert offloaded.called == drawn["offload"]
     assert any(gathered(probe.has_run_out)) == drawn["recover_oom"]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import lightning_rtx as rtx
-from lightning_rtx._modules import repeated_blocks
+from lightning_rtx._params.modules import repeated_blocks
 from tests.compare import noise
 from tests.harness import (
     Job,

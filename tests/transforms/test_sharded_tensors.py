@@ -14,6 +14,7 @@ from torch import nn
 import lightning_rtx as rtx
 from lightning_rtx._comm import Communicator
 from lightning_rtx._compat.autograd import local_shard
+from lightning_rtx._health import Health
 from lightning_rtx._params.comm_scheduler import CommScheduler
 from lightning_rtx._params.shard import ShardGroup
 from lightning_rtx._params.sharded_tensor import ShardedTensor
@@ -78,7 +79,7 @@ OPERATIONS = [
 
 @pytest.mark.ranks(3)
 def test_an_operation_on_a_sharded_tensor_is_that_of_the_whole(device):
-    group = ShardGroup(Communicator.of(device=torch.empty(0, device=device).device), 3)
+    group = ShardGroup(Communicator.of(device=torch.empty(0, device=device).device), 3, Health())
     for operation in OPERATIONS:
         tensor = ShardedTensor.of(group.cut(whole := noise(0, 5, 4).to(device)))
         torch.testing.assert_close(operation(tensor), operation(whole), allow_subclasses=True)

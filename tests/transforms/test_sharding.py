@@ -143,6 +143,10 @@ def test_gradients_are_compressed_and_transfer_settings_change_no_bit(device, st
         for fields in ({}, TRANSFERS)
     )
     assert_close(tuned.weights, plain.weights, 0)
+    exact_bytes = core(job, sharded(stage), device).ring.stats.bytes_sent
+    # Each step sends two thirds of the gradients, whose 4 bytes shrink to 1 and their scales.
+    values = len(job.steps) * sum(p.numel() for p in job.build(0).parameters()) * 2 / 3
+    assert sum(gathered(exact_bytes - plain.ring.stats.bytes_sent)) / 3 > 2.7 * values
     sharding = {"enable": True, "stage": stage, "param_compression": "int8"}
     assert core(job, {"sharding": sharding}, device).ring.stats.compression_ratio > 2.7
     start, expected = job.build(0).state_dict(), one_process(job, device).cpu().state_dict()

@@ -6,35 +6,13 @@
 
 import functools
 import warnings
-from typing import Protocol
 
 import torch
-from torch import Tensor
 
-from lightning_rtx._comm.codecs.wire import EXACT, Codec, Message, Mix, Op
+from lightning_rtx._comm.codecs.protocols import Kernels
+from lightning_rtx._comm.codecs.wire import EXACT, Codec, Op
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-
-
-class Kernel(Protocol):
-    """Runs the passes over one message."""
-
-    def __call__(self, op: Op, mix: Mix, data: Tensor, source: Tensor, target: Tensor) -> None:
-        """`data` is flat and contiguous, and `source` and `target` are distinct uint8 buffers.
-
-        Both are aligned to 16 bytes and hold the message. One that `op` does not use is ignored.
-        """
-
-
-class Kernels(Protocol):
-    """One library's implementation of the codecs."""
-
-    name: str
-
-    def supports(self, codec: Codec) -> bool: ...
-
-    def bind(self, message: Message, dtype: torch.dtype, device: torch.device) -> Kernel:
-        """Prepare a message's tables once, for a kernel that then runs at every step."""
 
 
 def kernel_name(device: torch.device) -> str:
@@ -55,9 +33,11 @@ def kernels_for(
     kernels = _load(device)
     if not kernels.supports(codec):
         return _fall_back(device, f"The {kernels.name} kernels do not implement {codec.name}")
+    if kernels.name == "torch":
+        return kernels
     try:
         # A message of exact tiles alone has a kernel of its own.
-        for each in dict.fromkeys([codec, EXACT]) if kernels.name != "torch" else ():
+        for each in dict.fromkeys([codec, EXACT]):
             try_kernels(kernels, device, each, dtype, ops)
     except torch.OutOfMemoryError:
         raise

@@ -15,14 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm.codecs import Kernel, formats
 from lightning_rtx._comm.codecs import cpu_rows as simd
+from lightning_rtx._comm.codecs import formats
 from lightning_rtx._comm.codecs.cpu_rows import BF16, FP16, FP32, FP64, at, f32, i32, spread
 from lightning_rtx._comm.codecs.formats import (
     MAX_EXPONENT,
     MIN_ROW_SCALE,
     NAN_ROW_SCALE,
 )
+from lightning_rtx._comm.codecs.protocols import Kernel
 from lightning_rtx._comm.codecs.wire import SIDE, Codec, Message, Mix, Op
 
 Row: TypeAlias = Any

@@ -19,7 +19,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_rtx._comm.codecs import Kernel, formats
+from lightning_rtx._comm.codecs import formats
+from lightning_rtx._comm.codecs.protocols import Kernel
 from lightning_rtx._comm.codecs.wire import ALIGNMENT, EXACT, SIDE, Codec, Message, Mix, Op, Tile
 
 # With 128 registers, two tiles share a multiprocessor, and one loads while the other computes. The

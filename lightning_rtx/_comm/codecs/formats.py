@@ -79,7 +79,7 @@ class ScaledCodec(LossyCodec):
         return bf16_bits
 
     def nbytes(self, rows: int, cols: int, itemsize: int) -> int:
-        padding = cols % 2 * (self.bits == 16)  # keeps the next tile's values aligned
+        padding = cols % 2 if self.bits == 16 else 0  # keeps the next tile's values aligned
         return rows * self.row_bytes(cols) + cols + 2 * rows + padding
 
     def encode(self, values: Tensor) -> Tensor:

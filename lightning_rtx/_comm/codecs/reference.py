@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm.codecs import Kernel
 from lightning_rtx._comm.codecs.formats import LossyCodec
+from lightning_rtx._comm.codecs.protocols import Kernel
 from lightning_rtx._comm.codecs.wire import Codec, Message, Mix, Op, Tile
 
 

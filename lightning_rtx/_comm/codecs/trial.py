@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm.codecs import Kernel, Kernels
+from lightning_rtx._comm.codecs.protocols import Kernel, Kernels
 from lightning_rtx._comm.codecs.reference import TorchKernels
 from lightning_rtx._comm.codecs.wire import ALIGNMENT, EXACT, SIDE, Codec, Message, Mix, Op, Tile
 

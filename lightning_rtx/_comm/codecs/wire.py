@@ -95,7 +95,7 @@ class Message:
         padding = start - sum(message.nbytes for message in messages)
         return cls(tuple(tiles), tuple(positions), start, raw_nbytes, padding)
 
-    def span(self, itemsize: int) -> slice | None:
+    def plain_range(self, itemsize: int) -> slice | None:
         """If the message is a plain copy of a run of the buffer, give that run in bytes."""
         start = self.tiles[0].offset * itemsize
         for tile, position in zip(self.tiles, self.positions, strict=True):

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import math
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -23,30 +21,36 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_rtx import _workers
-from lightning_rtx._checkpoint.recovery import recover_journalled
-from lightning_rtx._comm import (
-    Communicator,
-    check_link,
-    order_nccl_launches,
-    starting_group,
-    usable_backend,
-)
+from lightning_rtx._checkpoint import recover_journalled
 from lightning_rtx._compat import accelerate as private
+from lightning_rtx._compat.old_pickles import upgraded
 from lightning_rtx._config import ConfigSource, RTXConfig, accumulation_for, resolve_config
-from lightning_rtx._data import loaders
-from lightning_rtx._data.planner import BatchPlan
 from lightning_rtx._errors import ConfigError, ElasticityConfigError
 from lightning_rtx._frontends.accelerate import loader
 from lightning_rtx._frontends.accelerate.checkpoints import Checkpoints
 from lightning_rtx._frontends.accelerate.optimizer import GuardedOptimizer, SchedulerStart
-from lightning_rtx._frontends.ddp import Faces, Ring
-from lightning_rtx._frontends.grad_scaler import follows_assigned_scaler
-from lightning_rtx._frontends.loop import Loop
+from lightning_rtx._frontends.grad_scaler import absorbs_assigned_scaler
+from lightning_rtx._frontends.loss_scaler import scaler_of
 from lightning_rtx._frontends.precision import Given, check_precision, configure, like_stock
-from lightning_rtx._session import RunState, Session, World
-from lightning_rtx._session.ddp import check_no_other_hook, check_static_graph, warn_of_shared_store
-from lightning_rtx._step.counts import MicroBatch
+from lightning_rtx._frontends.ring import Ring, ring_of
+from lightning_rtx._session import (
+    Amp,
+    BatchPlan,
+    ElasticData,
+    MicroBatch,
+    RunState,
+    Session,
+    World,
+    check_link,
+    check_no_other_hook,
+    check_static_graph,
+    elastic_data,
+    has_other_ranks,
+    prepare_environment,
+    shelter_spawned_workers,
+    starting_group,
+    usable_backend,
+)
 
 FLAG = "gradient_accumulation_steps"
 _PRECISIONS = {"no": "32-true", "fp16": "16-mixed", "bf16": "bf16-mixed"}
@@ -95,7 +99,7 @@ class RTXAccelerator(Checkpoints):
     def __init__(self, rtx: ConfigSource = None, **accelerator_kwargs: Any) -> None:
         config = resolve_config(rtx)
         check_no_other_engine(accelerator_kwargs)
-        had_group = Communicator.of().size > 1
+        had_group = has_other_ranks()
         handlers = list(accelerator_kwargs.pop("kwargs_handlers", None) or ())
         with contextlib.ExitStack() as stack:
             if not any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers):
@@ -110,68 +114,85 @@ class RTXAccelerator(Checkpoints):
         """After tuning, it holds the winner."""
         if self._writes:
             recover_journalled()
-        warn_of_shared_store()
-        order_nccl_launches()
+        prepare_environment()
         if not had_group:  # otherwise, not all ranks need be here
             check_link(self.device)
         if self.ddp_handler and self.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
             check_no_other_hook(config, comm_hook=self.ddp_handler.comm_hook)
 
-        self._loop = Loop(Session.bare(RunState(), size=1))
-        self._loop.on_batch_end = self._after_step
-        self._faces = Faces(self._loop)
-        self.scaler = self._faces.scaler
-        self._set_precision()
+        state, size = RunState(), self.num_processes
+        amp = self._set_precision(state)
+        world = World(size, int(os.getenv("LOCAL_WORLD_SIZE") or size), self.device)
+        self._session = Session(
+            config,
+            amp,
+            world,
+            state,
+            self._plan_batches(world),
+            infer_batch_end=True,
+            on_batch_end=self._after_step,
+            print_banner=True,
+        )
+        self.scaler = scaler_of(state)
+        self.scaler._session = self._session
+        self._ring: Ring | None = None
         self._coming: list[nn.Module] = []
         """The models of the call of `prepare` that is under way."""
         self._evaluated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._has_warned_of_clipping = False
         self._copied_plan: BatchPlan | None = None
-        self._start_run()
-        self._accumulate(accumulation_for(getattr(self, FLAG), FLAG, config.gradient_merge))
+        self._forget_prepared()
+        self._set_accumulation(accumulation_for(getattr(self, FLAG), FLAG, config.gradient_merge))
         if data := self._session.data:
             data.check_not_hand_set(FLAG, getattr(self, FLAG))
-            self._accumulate(data.plan.accumulation_steps)
+            self._set_accumulation(data.plan.accumulation_steps)
 
-    def _set_precision(self) -> None:
+    def _set_precision(self, state: RunState) -> Amp:
         flag: str = _PRECISIONS.get(self.mixed_precision) or self.mixed_precision
         check_precision(flag)
         given = Given("GradScalerKwargs")
         if self.scaler_handler is not None:
             given = like_stock(given.to, self.scaler_handler.to_kwargs())
-        self._amp = amp = configure(self._session.state, flag, self.config.amp, given)
+        amp = configure(state, flag, self.config.amp, given)
         theirs = next(theirs for theirs, ours in _PRECISIONS.items() if ours == amp.precision)
         private.mixed_precision.set(self.state, theirs)
         # Accelerate leaves it off for fp16 on CPU. With a guard, the guard alone turns autocast on.
         self.native_amp = amp.dtype is not None and not amp.is_guarded
+        return amp
 
-    def _start_run(self) -> None:
-        size, data_seed = self.num_processes, self.dataloader_config.data_seed
-        world = World(size, int(os.getenv("LOCAL_WORLD_SIZE") or size), self.device)
-        self._loop.start_run(self.config, self._amp, world, seed=self._seed, data_seed=data_seed)
+    def _plan_batches(self, world: World) -> ElasticData | None:
+        if not self.config.elasticity.enabled:
+            return None
+        data_seed = self.dataloader_config.data_seed
+        return elastic_data(self.config, world, seed=self._seed, data_seed=data_seed)
+
+    def _forget_prepared(self) -> None:
         self._scheduler_starts, self._has_loaded = [], False
         self._training_loader: object = None
         self._stream_loader = None
         self._window = loader.Window()
 
-    def _accumulate(self, steps: int) -> None:
+    def _set_accumulation(self, steps: int) -> None:
         check_static_graph(self.ddp_handler and self.ddp_handler.static_graph, steps)
         setattr(self, FLAG, steps)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not follows_assigned_scaler(self, name, value):
+        if not absorbs_assigned_scaler(self, name, value):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         # A `WeakSet` cannot be pickled, and the copy of a session has no data.
-        return vars(self) | {"_evaluated": set(), "_copied_plan": self.plan}
+        return vars(self) | {"_evaluated": set(), "_copied_plan": self.plan, "_ring": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(upgraded(state))
 
     @property
     def ring(self) -> Ring | None:
         """None with `ring.enable` off. All ranks make it together, at the latest in `prepare`."""
         if self.config.ring.enable:
-            self._session.models.open_ring()
-        return self._faces.ring
+            self._session.open_ring()
+        self._ring = ring_of(self._session, self._ring)
+        return self._ring
 
     @property
     def plan(self) -> BatchPlan | None:
@@ -184,13 +205,13 @@ class RTXAccelerator(Checkpoints):
 
         The signal is caught from the first time that this is read.
         """
-        return self._loop.should_stop
+        return self._session.should_stop()
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         """With elasticity, the training loader is the first. In one call, the first shuffled."""
         found, data = [item for item in args if isinstance(item, DataLoader)], self._session.data
         if found and data and not data.has_loader:
-            self._training_loader = next(filter(loaders.is_shuffled, found), found[0])
+            self._training_loader = data.training_loader_among(found)
         self._coming = [item for item in args if isinstance(item, nn.Module)]
         try:
             return super().prepare(*args, device_placement=device_placement)
@@ -211,14 +232,12 @@ class RTXAccelerator(Checkpoints):
             self._evaluated.add(model)
         if evaluation_mode or is_prepared:
             return super().prepare_model(model, device_placement, evaluation_mode)
-        self._loop.convert(model, self._coming)
-        self._session.models.transforms.cast_calls(model, self.device.type)
-        prepare = self._prepare_lazily if self._loop.is_lazy else self._prepare_with_ddp
-        prepared = prepare(
-            model, device_placement, self.ddp_handler or DistributedDataParallelKwargs()
-        )
-        self._session.models.allow_lone_saves()
-        return prepared
+        self._session.convert_model(model, self._coming)
+        self._session.cast_calls(model)
+        handler = self.ddp_handler or DistributedDataParallelKwargs()
+        if self._session.needs_lazy_ddp:
+            return self._prepare_lazily(model, device_placement, handler)
+        return self._prepare_with_ddp(model, device_placement, handler)
 
     def _prepare_with_ddp(self, model: nn.Module, device_placement: Any, handler: Any) -> Any:
         made, given = [], self.ddp_handler
@@ -239,7 +258,7 @@ class RTXAccelerator(Checkpoints):
         called = super().prepare_model(model, is_placed, evaluation_mode=True)  # without DDP
         private.is_prepared.remove(model)  # as with DDP, only its wrapper is
         steps, folder = partial(getattr, self, FLAG), Path(self.project_dir or ".")
-        wrapper = self._loop.prepare_lazily(
+        wrapper = self._session.prepare_lazily(
             model, called, handler.to_kwargs(), _call_copy, steps, folder, **{FLAG: steps()}
         )
         private.is_prepared.set(wrapper, True)
@@ -248,15 +267,16 @@ class RTXAccelerator(Checkpoints):
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         if not private.is_prepared(optimizer, False):
             placement = self.device_placement if device_placement is None else device_placement
-            optimizer = GuardedOptimizer(optimizer, placement, self._loop)
+            optimizer = GuardedOptimizer(optimizer, placement, self._session)
             private.is_prepared.set(optimizer, True)
-        self._loop.prepare_optimizer(optimizer.optimizer)
+        self._session.prepare_optimizer(optimizer.optimizer)
         return super().prepare_optimizer(optimizer)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
         if prepared is not scheduler and self._session.data:
-            self._scheduler_starts.append(start := SchedulerStart(prepared))
+            start = SchedulerStart(prepared)
+            self._scheduler_starts.append(start)
             if self.num_processes > 1:
                 start.warn_of_pace(self.num_processes)
         return prepared
@@ -264,26 +284,26 @@ class RTXAccelerator(Checkpoints):
     def prepare_data_loader(
         self, data_loader: Any, device_placement: Any = None, **kwargs: Any
     ) -> Any:
-        _workers.shelter_spawned_workers(data_loader)
+        shelter_spawned_workers(data_loader)
         data, chosen = self._session.data, self._training_loader
         if not data or data.has_loader or not (chosen is None or chosen is data_loader):
             return super().prepare_data_loader(data_loader, device_placement, **kwargs)
         for name in ("split_batches", "use_stateful_dataloader"):
-            is_for_stream = name != "split_batches" and loaders.dataset_length(data_loader) is None
+            is_for_stream = name != "split_batches" and data.is_stream(data_loader)
             if getattr(self, name) and not is_for_stream:
                 raise ElasticityConfigError(
                     f"{name}=True is not allowed with elasticity, which deals out the batches and "
                     "keeps the place in them itself. Turn it off."
                 )
         ours, self._training_loader = self._session.prepare_loader(data_loader), None
-        self._accumulate(data.plan.accumulation_steps)
-        if ours is None or data.cursor is None:
+        self._set_accumulation(data.plan.accumulation_steps)
+        cursor = self._session.cursor
+        if ours is None or cursor is None:
             prepared = super().prepare_data_loader(data_loader, device_placement, **kwargs)
-            loader.follow_accepted(prepared, data)
-            self._stream_loader = prepared if data.stream else None
+            self._stream_loader = prepared if loader.wrap_accepted(prepared, data) else None
             return prepared
         is_placed = self.device_placement if device_placement is None else device_placement
-        shard = loader.ElasticShard(ours, data.cursor, device=self.device if is_placed else None)
+        shard = loader.ElasticShard(ours, cursor, device=self.device if is_placed else None)
         private.non_blocking.set(shard, self.non_blocking)
         private.is_prepared.set(shard, True)
         return super().prepare_data_loader(shard)
@@ -291,19 +311,19 @@ class RTXAccelerator(Checkpoints):
     @contextlib.contextmanager
     def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
         stock = super().autocast(autocast_handler)
-        with self._session.models.transforms.autocast(stock, self.device.type):
+        with self._session.autocast(stock, self.device.type):
             yield
 
     @private.do_sync.override
     def _decide_on_sync(self) -> None:
         if self._session.data:
-            self._session.data.follow_changes()
-        if not self._window.enter_accumulate(self._cursor):
+            self._session.data.allow_more_micro_batches()
+        if not self._window.enter_accumulate(self._session.cursor):
             private.do_sync(super())()
 
     def backward(self, loss: Tensor | None, num_items: Any = None, **kwargs: Any) -> None:
         """With `num_items`, the loss is a mean over that many items. 0, or None, weighs nothing."""
-        self._loop.backward(loss, self._micro_batch(num_items), **kwargs)
+        self._session.backward(loss, self._micro_batch(num_items), lambda x: x.backward(**kwargs))
 
     def retry_on_oom(self, train: Callable[[Any], Any], batch: Any) -> Any:
         """Call `train(batch)`, which runs forward and backward, and return its result detached.
@@ -312,15 +332,15 @@ class RTXAccelerator(Checkpoints):
         the batch, and the step's earlier calls are made again. So it must do nothing else.
         """
         place = partial(send_to_device, device=self.device)
-        with self._window.holding(self._cursor):
-            return self._loop.retry_on_oom(train, batch, place, syncs=self.sync_gradients)
+        with self._window.holding(self._session.cursor):
+            return self._session.retry_on_oom(train, batch, place, self.sync_gradients)
 
     def _micro_batch(self, num_items: Any) -> MicroBatch:
-        is_elastic = self._window.enter_backward(self._cursor)
+        is_elastic = self._window.enter_backward(self._session.cursor)
         steps, merge = getattr(self, FLAG), self.config.gradient_merge
         counted = self._window.micro_batches if is_elastic or steps > 1 else 1
         window = counted if self._session.data else steps  # in stock, a short one weighs less
-        return self._loop.micro_batch(
+        return self._session.micro_batch(
             num_items,
             accumulation=steps,
             window=window or steps,
@@ -330,7 +350,7 @@ class RTXAccelerator(Checkpoints):
 
     def _after_step(self) -> None:
         session = self._session
-        self._window.end_step(self._cursor)
+        self._window.end_step(self._session.cursor)
         for tracker in self.trackers:
             if tracker.name == "wandb":  # whose steps must never go back, so ours joins the user's
                 tracker.log(session.metrics, commit=False)
@@ -345,8 +365,9 @@ class RTXAccelerator(Checkpoints):
         ]
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        for inner in self._inner(optimizer) if self.sync_gradients else ():
-            self._loop.unscale(inner)
+        if self.sync_gradients:
+            for inner in self._inner(optimizer):
+                self._session.unscale(inner)
 
     def clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
@@ -358,35 +379,20 @@ class RTXAccelerator(Checkpoints):
         self._clip(parameters, clip_value, "value")
 
     def _clip(self, parameters: Tensor | Iterable[Tensor], limit: float, norm_type: Any) -> Any:
-        session = self._session
-        trained = session.trained([parameters] if isinstance(parameters, Tensor) else parameters)
+        chosen = [parameters] if isinstance(parameters, Tensor) else parameters
         if self.sync_gradients:
-            return self._loop.clip(self._inner(), limit, norm_type, trained)
-        if session.may_clip_partial_sums:
-            return self._loop.clip_partial_sums(trained, limit, norm_type)
-        order = math.inf if norm_type == "value" else norm_type
-        norm = session.norm(trained, order) / self.scaler.get_scale()
-        # In fp16 the stock Accelerator raises, since it would unscale twice.
-        is_silent = self.scaler.is_enabled() or self._has_warned_of_clipping
-        if not is_silent and limit < norm < math.inf:
-            self._has_warned_of_clipping = True
-            warnings.warn(
-                "With num_items, elasticity or sharded gradients, only a step's complete gradients "
-                "are clipped. The stock Accelerator would also have clipped this partial sum. Clip "
-                "under `if accelerator.sync_gradients:`.",
-                stacklevel=3,
-            )
-        return norm
+            return self._session.clip(self._inner(), limit, norm_type, chosen)
+        return self._session.clip_partial_sums(chosen, limit, norm_type)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         found = self._gather_ragged(input_data, as_objects=use_gather_object)
         return super().gather_for_metrics(input_data, use_gather_object) if found is None else found
 
     def _gather_ragged(self, data: Any, **how: bool) -> Any | None:
-        cursor, active = self._cursor, self.gradient_state.active_dataloader
-        if not (cursor and cursor.index is not None and loader.follows(active)):
+        cursor, active = self._session.cursor, self.gradient_state.active_dataloader
+        if not (cursor and cursor.index is not None and loader.is_elastic(active)):
             return None
-        with self._session.models.collective():
+        with self._session.collective():
             return loader.gather_ragged(data, cursor, self.device, **how)
 
     def synchronize_workers(self) -> None:
@@ -394,42 +400,43 @@ class RTXAccelerator(Checkpoints):
 
         All ranks call this together. Without local steps it does nothing.
         """
-        self._session.models.synchronize(is_joint=True)
+        self._session.synchronize_workers()
 
     def wait_for_everyone(self) -> None:
         """Scripts call it before they save on the main process."""
-        self._session.models.synchronize(is_joint=True, may_defer=True)
-        with self._session.models.collective():
+        self._session.synchronize_workers(may_defer=True)
+        with self._session.collective(is_barrier=True):
             super().wait_for_everyone()
 
     def gather(self, tensor: Any) -> Any:
         """With shares, the ranks' tensors may differ in length during training."""
-        found = (
-            self._gather_ragged(tensor, keeps_fillers=True)
-            if self.config.elasticity.shares
-            else None
-        )
-        with self._session.models.collective():
+        found = None
+        if self.config.elasticity.shares:
+            found = self._gather_ragged(tensor, keeps_fillers=True)
+        with self._session.collective():
             return super().gather(tensor) if found is None else found
 
     def reduce(self, *args: Any, **kwargs: Any) -> Any:
-        with self._session.models.collective():
+        with self._session.collective():
             return super().reduce(*args, **kwargs)
 
     def free_memory(self, *objects: Any) -> Any:
-        self._session.models.synchronize()
-        self._start_run()
+        session = self._session
+        session.synchronize_workers("unknown")
+        session.restart(session.amp, session.world, self._plan_batches(session.world))
+        self._forget_prepared()
         return super().free_memory(*objects)
 
     def end_training(self) -> None:
-        self._loop.close()
+        self._session.close()
         super().end_training()
 
 
 def check_no_other_engine(arguments: Mapping[str, Any]) -> None:
     for name, (variable, *keywords) in _OTHER_ENGINES.items():
         sources = [keyword for keyword in keywords if arguments.get(keyword)]
-        sources += [f"Accelerate's config ({variable})"] * str_to_bool(os.getenv(variable) or "0")
+        if str_to_bool(os.getenv(variable) or "0"):
+            sources.append(f"Accelerate's config ({variable})")
         if sources:
             raise ConfigError(
                 f"{name} is set up by {sources[0]}, and cannot be used with lightning-rtx, which "

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import pickle
 import re
 import shutil
 from pathlib import Path
@@ -11,19 +10,15 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import RNG_STATE_NAME, SCALER_NAME
+from accelerate.utils import RNG_STATE_NAME
 from torch import nn
 
-from lightning_rtx._checkpoint import manifest
 from lightning_rtx._compat import Overrides
 from lightning_rtx._compat import accelerate as private
-from lightning_rtx._data.position import Cursor
-from lightning_rtx._errors import RTXError, UnfinishedSaveError
+from lightning_rtx._errors import UnfinishedSaveError
 from lightning_rtx._frontends.accelerate.loader import ElasticShard
 from lightning_rtx._frontends.accelerate.optimizer import SchedulerStart
-from lightning_rtx._frontends.ddp import LossScaler
-from lightning_rtx._frontends.loop import Loop
-from lightning_rtx._params import gather_for_save
+from lightning_rtx._frontends.loss_scaler import LossScaler
 from lightning_rtx._session import Session
 
 _SERIALIZATION = "torch.utils.serialization"
@@ -34,24 +29,16 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
     """The methods of `RTXAccelerator` that save and load."""
 
     scaler: LossScaler
-    _loop: Loop
+    _session: Session
     _scheduler_starts: list[SchedulerStart]
     """Only with elasticity."""
     _has_loaded: bool
     _stream_loader: Any
     """The prepared training loader, if a `Stream` keeps its place."""
 
-    @property
-    def _session(self) -> Session:
-        return self._loop.session
-
-    @property
-    def _cursor(self) -> Cursor | None:
-        return self._session.data.cursor if self._session.data else None
-
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """Whole weights, and the masters under o2. With sharding, all ranks call it together."""
-        return self._session.checkpoint.model_state(self.unwrap_model(model) if unwrap else model)
+        """Return whole weights, and the masters under o2. With sharding, all ranks call this."""
+        return self._session.checkpointer.model_state(self.unwrap_model(model) if unwrap else model)
 
     @property
     def _writes(self) -> bool:
@@ -60,18 +47,17 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
 
     def save(self, obj: Any, *args: Any, **kwargs: Any) -> None:
         """Sharded tensors are gathered, so all ranks call this if there are any."""
-        self._session.models.synchronize()
-        if self._session.models.store.shards > 1:
-            obj = gather_for_save(obj, is_wanted=self._writes)
+        checkpointer = self._session.checkpointer
+        with checkpointer.saving("unknown", writes=self._writes):
+            obj = checkpointer.gathered(obj)
         super().save(obj, *args, **kwargs)
 
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        session = self._session
-        if self._writes or not session.models.layout.stage:
-            super().save_model(model, *args, **kwargs)
-            return
-        with session.checkpoint.gathering(writes=False):
-            self.get_state_dict(model)
+        with self._session.checkpointer.saving("unknown", writes=self._writes):
+            if self._writes or not self._session.sharding_stage:
+                super().save_model(model, *args, **kwargs)
+            else:
+                self.get_state_dict(model)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         """The elastic loader is at its place after `load_state`, and does not skip again."""
@@ -92,29 +78,26 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in stock, the main process may call it alone. With sharding, all ranks must."""
-        session, numbered, writes = self._session, self._numbered, self._writes
+        checkpointer, numbered = self._session.checkpointer, self._numbered
         if numbered:
             output_dir = os.path.join(numbered, f"checkpoint_{self.save_iteration}")
-        folder, last = Path(output_dir), self._make_room(Path(output_dir)) if numbered else None
-        session.models.check_all_ranks_save()  # before the folder is touched
-        session.models.synchronize()
-        with contextlib.ExitStack() as stack:
+        folder = Path(output_dir)
+        with checkpointer.saving("unknown", writes=self._writes, has_optimizer=True):
+            last = self._make_room(folder) if numbered else None
             if numbered and last != folder:
                 self.wait_for_everyone()
-            saving = session.checkpoint.saving(
+            with checkpointer.writing_folder(
                 folder,
                 [f"{RNG_STATE_NAME}_{self.process_index}.pkl"],
-                writes=writes,
-                in_place="hooks" if private.save_hooks(self) else "nothing",
+                "hooks" if private.save_hooks(self) else "nothing",
                 replaces_all=last == folder,
-            )
-            save = stack.enter_context(saving)
-            if last == folder:
-                self.wait_for_everyone()
-            self._write_state(output_dir, save.draft if save else folder, *args, **kwargs)
-            if save and last and last != folder:
-                save.commit()
-                save.remove(last)
+            ) as save:
+                if last == folder:
+                    self.wait_for_everyone()
+                self._write_state(output_dir, save.draft if save else folder, *args, **kwargs)
+                if save and last and last != folder:
+                    save.commit()
+                    save.remove(last)
         return folder
 
     def _make_room(self, folder: Path) -> Path | None:
@@ -146,17 +129,14 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
             for hook in list(hooks.values()):
                 hook(models, weights, output_dir)
             target.mkdir(parents=True, exist_ok=True)  # a hook may have emptied the folder
-            save(session, target, writes=writes, accelerator_step=self.step)
+            session.checkpointer.write_run_state(target, accelerator_step=self.step)
             # Accelerate would have every rank write the scaler's file, and that of a loader.
             overrides.set(self, "scaler", None)
-            for loader in () if writes else private.dataloaders(self):
-                if getattr(loader, "use_stateful_dataloader", False):
+            for loader in private.dataloaders(self):
+                if not writes and getattr(loader, "use_stateful_dataloader", False):
                     overrides.set(loader, "use_stateful_dataloader", False)
 
-        with (
-            contextlib.closing(Overrides()) as overrides,
-            session.checkpoint.gathering(writes=writes),
-        ):
+        with contextlib.closing(Overrides()) as overrides:
             overrides.set(self.project_configuration, "automatic_checkpoint_naming", False)
             overrides.set(self, private.save_hooks.name, {0: run_hooks})
             super().save_state(str(target), *args, **kwargs)
@@ -169,8 +149,8 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
             return next(reversed(_by_number(numbered)), None) if numbered else None
 
         path = latest() if input_dir is None else Path(input_dir).expanduser()
-        with self._session.checkpoint.loading(
-            path, latest=latest if numbered else None, is_latest=bool(numbered), is_joint=False
+        with self._session.checkpointer.loading(
+            path, "unknown", latest=latest if numbered else None, is_latest=bool(numbered)
         ) as found:
             if path and not found:
                 raise UnfinishedSaveError(
@@ -184,11 +164,11 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
         session, saved = self._session, {}
 
         def read_ours(models: list[Any], folder: str) -> None:
-            saved.update(load(session, folder))
-            if session.models.layout.stage == 3:
+            saved.update(session.checkpointer.read_run_state(Path(folder)))
+            if session.sharding_stage == 3:
                 models[:] = map(_ShardedModel, models)
 
-        if session.models.store.moves_state:  # the whole state may not fit on a card
+        if session.checkpointer.loads_on_host:  # the whole state may not fit on a card
             kwargs.setdefault("map_location", "cpu")
         with (
             contextlib.closing(Overrides()) as overrides,
@@ -202,50 +182,23 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
             self.step: int = saved.get("accelerator_step", 0)
             self._has_loaded = bool(saved["elasticity"])
             for scheduler in self._scheduler_starts:
-                scheduler.rescale(saved["world_size"], self.num_processes)
+                scheduler.move_to_world_size(saved["world_size"], self.num_processes)
         if session.data and session.data.has_stream_place and self._stream_loader is not None:
             self._stream_loader.iteration = session.data.position[0]
 
 
 def mapping_files(session: Session) -> contextlib.AbstractContextManager[Any]:
     """Let `torch.load` map its files, where each rank of a machine would read all of the state."""
-    if not (session.models.maps_checkpoints and importlib.util.find_spec(_SERIALIZATION)):
+    if not (session.checkpointer.maps_files and importlib.util.find_spec(_SERIALIZATION)):
         return contextlib.nullcontext()
     return importlib.import_module(f"{_SERIALIZATION}.config").patch("load.mmap", True)
 
 
 def _by_number(folder: Path) -> list[Path]:
-    """In Accelerate's order, which is by the first number in a name."""
+    """List the checkpoints in Accelerate's order, which is by the first number in a name."""
     numbers = {each: re.search(r"\d+", each.name) for each in folder.glob("[!.]*")}
     found = {each: int(number[0]) for each, number in numbers.items() if number}
     return sorted(found, key=found.__getitem__)
-
-
-def save(session: Session, folder: str | Path, *, writes: bool, **extra: Any) -> None:
-    """Add our file to a checkpoint's folder, and the scale in the file that stock classes read."""
-    files = {manifest.STATE: session.checkpoint.run_state() | extra}
-    if session.state.scale.is_active:
-        files[SCALER_NAME] = session.state.numbers()
-    for name, content in files.items() if writes else ():
-        torch.save(content, Path(folder, name))
-
-
-def load(session: Session, folder: str) -> dict[str, Any]:
-    """Load our file, and return its content. Of a stock checkpoint, only the scale is taken."""
-    saved = {} if manifest.is_saved_over(Path(folder)) else _read(Path(folder, manifest.STATE))
-    needs_scale = session.state.scale.is_active and not saved
-    scaler = _read(Path(folder, SCALER_NAME)) if needs_scale else None
-    session.checkpoint.load_run_state(
-        saved or {"elasticity": None} | ({"scaler": scaler} if scaler else {})
-    )
-    return saved
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return torch.load(path, "cpu", weights_only=True) if path.exists() else {}
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
-        raise RTXError(f"{path} is damaged: {error}") from None
 
 
 class _ShardedModel:

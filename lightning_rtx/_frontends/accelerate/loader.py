@@ -17,8 +17,7 @@ from accelerate.utils import concatenate, gather_object, recursively_apply, send
 from torch.utils.data import DataLoader
 
 from lightning_rtx._compat import accelerate as private
-from lightning_rtx._data.elastic import ElasticData
-from lightning_rtx._data.position import Cursor
+from lightning_rtx._session import Cursor, ElasticData
 
 
 class ElasticShard(DataLoaderShard):  # type: ignore[misc]
@@ -45,14 +44,13 @@ class ElasticShard(DataLoaderShard):  # type: ignore[misc]
             self.cursor.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        self.cursor.set_epoch(epoch)
-        self.cursor.sampler.epoch = epoch
+        self.cursor.begin_epoch(epoch)
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
 
     @property
     def total_batch_size(self) -> int:
-        return self.cursor.sampler.micro_batch * self.cursor.sampler.world_size
+        return self.cursor.micro_batch_size * PartialState().num_processes
 
     def begin(self) -> None:
         super().begin()
@@ -60,14 +58,13 @@ class ElasticShard(DataLoaderShard):  # type: ignore[misc]
 
     def _batches(self) -> Iterator[Any]:
         """For a pass with nothing left, an older Accelerate would yield one batch of None."""
-        sampler = self.cursor.sampler
-        if sampler.start[1] * sampler.accumulation < len(sampler):
+        if self.cursor.batches_left > 0:
             yield from super().__iter__()
 
     def __iter__(self) -> Iterator[Any]:
         self._passes = number = self._passes + 1
         try:
-            for batch in self.cursor.follow(self._batches):
+            for batch in self.cursor.wrap_iterator(self._batches):
                 # Also a script without `accumulate` then steps once for each global batch.
                 if self.sets_sync:
                     private.set_sync_gradients(self.gradient_state)(self.cursor.closes_step)
@@ -78,20 +75,22 @@ class ElasticShard(DataLoaderShard):  # type: ignore[misc]
                 self.end()
 
 
-def follow_accepted(prepared: Any, data: ElasticData) -> None:
-    """For a loader that has stayed as it is, check its batches and keep the place in it."""
-    if (base := getattr(prepared, "base_dataloader", None)) is None:
-        return
+def wrap_accepted(prepared: Any, data: ElasticData) -> bool:
+    """Check the batches of a loader that has stayed as it is. Return whether its place is kept."""
+    base = getattr(prepared, "base_dataloader", None)
+    if base is None:
+        return False
     dataset = (
         base.dataset.dataset if isinstance(base.dataset, IterableDatasetShard) else base.dataset
     )
     # With a dispatcher, rank 0 reads the batches of all ranks.
     per_batch = PartialState().num_processes if isinstance(prepared, DataLoaderDispatcher) else 1
-    if stream := data.follow_stream(base, dataset, per_batch):
-        vars(base)["__iter__"] = partial(stream.follow, base.__iter__)  # which it calls by name
+    if keeping_place := data.stream_wrapper(base, dataset, per_batch):
+        vars(base)["__iter__"] = partial(keeping_place, base.__iter__)  # which it calls by name
         prepared.iteration = data.position[0]
-    if data.batch_check:
-        vars(base)["__iter__"] = partial(data.batch_check.checked, base.__iter__)
+    if checking := data.checking_wrapper():
+        vars(base)["__iter__"] = partial(checking, base.__iter__)
+    return keeping_place is not None
 
 
 class _Unskippable:
@@ -101,17 +100,17 @@ class _Unskippable:
     """
 
     def __init__(self, cursor: Cursor) -> None:
-        self.cursor, self.batch_size = cursor, cursor.sampler.micro_batch
+        self.cursor, self.batch_size = cursor, cursor.micro_batch_size
         self.next_index = 0
 
     def __len__(self) -> int:
-        return len(self.cursor.sampler)
+        return self.cursor.batches_per_epoch
 
     def __iter__(self) -> Iterator[list[int]]:
         self.next_index = self.cursor.rewind()
         if skipping := _skipping():
             yield from [[]] * skipping.skip_batches
-        yield from self.cursor.sampler
+        yield from self.cursor.batch_indices()
 
 
 def _skipping() -> SkipBatchSampler | None:
@@ -122,7 +121,7 @@ def _skipping() -> SkipBatchSampler | None:
     return sampler if is_ours else None
 
 
-def follows(loader: object) -> bool:
+def is_elastic(loader: object) -> bool:
     return isinstance(loader, ElasticShard) or _skipping() is not None
 
 
@@ -130,8 +129,8 @@ def _advance_if_skipping() -> bool:
     """Move the cursor by a batch for a loader from `skip_first_batches`, which does not move it."""
     if skipping := _skipping():
         ours = skipping.batch_sampler
-        ours.cursor.index = ours.next_index
-        ours.next_index = ours.cursor.sampler.after(ours.next_index)
+        ours.cursor.move_to(ours.next_index)
+        ours.next_index = ours.cursor.index_after(ours.next_index)
     return skipping is not None
 
 
@@ -143,10 +142,9 @@ def gather_ragged(
     keeps_fillers: bool = False,
 ) -> Any | None:
     """Gather the real samples' values if the ranks' micro-batches differ in size, or give None."""
-    assert cursor.index is not None
-    if cursor.sampler.is_even(cursor.index):
+    if cursor.is_even:
         return None
-    is_filler = not (cursor.sampler.span(cursor.index) or keeps_fillers)
+    is_filler = cursor.is_filler and not keeps_fillers
     if as_objects:
         return gather_object([] if is_filler else data)
     mine = recursively_apply(lambda tensor: torch.atleast_1d(tensor.detach()).cpu(), data)
@@ -169,20 +167,20 @@ class Window:
 
     def enter_accumulate(self, cursor: Cursor | None) -> bool:
         """Return whether the cursor has decided if this micro-batch ends the step."""
-        self.micro_batches = 1 + self.micro_batches * (not self._state.sync_gradients)
+        self.micro_batches = 1 if self._state.sync_gradients else self.micro_batches + 1
         self._has_advanced, self._uses_accumulate = False, True
-        return self._follow(cursor)
+        return self._take_place(cursor)
 
     def enter_backward(self, cursor: Cursor | None) -> bool:
-        is_elastic = self._follow(cursor)
+        has_place = self._take_place(cursor)
         # Without `accumulate`, each backward is a batch.
         self._has_advanced &= self._uses_accumulate or self._is_held
-        return is_elastic
+        return has_place
 
     @contextlib.contextmanager
     def holding(self, cursor: Cursor | None) -> Iterator[None]:
         """All backward passes in the block belong to one batch."""
-        self._follow(cursor)
+        self._take_place(cursor)
         self._is_held = True
         try:
             yield
@@ -195,7 +193,7 @@ class Window:
         if self._is_skipping and cursor and self._state.end_of_dataloader:
             cursor.set_epoch(cursor.epoch + 1)
 
-    def _follow(self, cursor: Cursor | None) -> bool:
+    def _take_place(self, cursor: Cursor | None) -> bool:
         if cursor and not self._has_advanced:
             self._has_advanced, self._is_skipping = True, _advance_if_skipping()
         if cursor is None or cursor.index is None:

@@ -12,31 +12,35 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_rtx._compat import accelerate as private
-from lightning_rtx._frontends.loop import Loop
+from lightning_rtx._compat.old_pickles import upgraded
+from lightning_rtx._session import Session
 
 
 class GuardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     """The prepared optimizer. Its step is taken on every rank or on none."""
 
-    def __init__(self, optimizer: Optimizer, device_placement: bool, loop: Loop) -> None:
+    def __init__(self, optimizer: Optimizer, device_placement: bool, session: Session) -> None:
         super().__init__(optimizer, device_placement)
-        self._loop = loop
+        self._session = session
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded(state))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if not self.gradient_state.sync_gradients:
             return None
-        result = self._loop.step(self.optimizer, closure)
-        private.is_overflow.set(self, self._loop.session.state.skips.last)  # holds the scheduler
+        result = self._session.step_in_loop(self.optimizer, closure)
+        private.is_overflow.set(self, self._session.state.last_step_skipped)  # for the scheduler
         return result
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(set_to_none)
         if self.gradient_state.sync_gradients:
-            self._loop.zero_grad(self.optimizer)
+            self._session.note_zeroed(self.optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         """With sharding it gathers the shards, so all ranks call it together."""
-        return self._loop.session.checkpoint.optimizer_state(self.optimizer)
+        return self._session.checkpointer.optimizer_state(self.optimizer)
 
     def __getattr__(self, name: str) -> Any:
         """Pass on the optimizer's own extra methods."""
@@ -76,7 +80,7 @@ class SchedulerStart:
                 stacklevel=1,
             )
 
-    def rescale(self, old_size: int, new_size: int) -> None:
+    def move_to_world_size(self, old_size: int, new_size: int) -> None:
         """After a load, replay the new schedule, since many compute a rate from the one before."""
         scheduler = self._prepared.scheduler
         if old_size == new_size or not self._is_stretched:

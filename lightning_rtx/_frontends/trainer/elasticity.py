@@ -15,15 +15,13 @@ from lightning_rtx._compat import Overrides
 from lightning_rtx._compat import lightning_loops as loops
 from lightning_rtx._compat.lightning import framework_of
 from lightning_rtx._config import ElasticityConfig, RTXConfig, merge
-from lightning_rtx._data import loaders
-from lightning_rtx._data.elastic import ElasticData
-from lightning_rtx._data.planner import BatchPlan
 from lightning_rtx._errors import ElasticityConfigError
-from lightning_rtx._frontends.lightning import following_stream
+from lightning_rtx._frontends.lightning_loader import keeping_place
 from lightning_rtx._frontends.trainer import resume
+from lightning_rtx._frontends.trainer.loop_patches import LoopPatches
 from lightning_rtx._frontends.trainer.micro_batches import MicroBatchLoop
 from lightning_rtx._frontends.trainer.precision import TrainerPrecision
-from lightning_rtx._session import World
+from lightning_rtx._session import BatchPlan, ElasticData, World, elastic_data
 
 _KEY = "ElasticityCallback"
 _OlderCallback: Any = pytorch_lightning.Callback  # a second base, so that both Trainers take it
@@ -53,7 +51,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         self._micro_batches: MicroBatchLoop | None = None
         self._replaced: dict[str, tuple[Any, Any]] = {}
         """The Trainer's settings that we changed: the user's value, and ours."""
-        self._is_resuming = False
+        self._is_resuming, self._resumed_at = False, (0, 0)
         self._begun_epochs = 0
         """The epochs whose start hooks had been called when the loaded checkpoint was saved."""
         self._plateaus: dict[int, float] = {}
@@ -65,14 +63,24 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
     def state_key(self) -> str:
         return _KEY
 
+    def _plan_fit(self, trainer: Any) -> ElasticData:
+        """Our strategy calls this before it begins its session. Under another, `setup` does."""
+        config = getattr(trainer.strategy, "config", None)
+        config = copy.copy(config) if isinstance(config, RTXConfig) else RTXConfig()
+        config.elasticity = merge(config.elasticity, self._fields, "the ElasticityCallback")
+        self._data = elastic_data(config, World(trainer.world_size))
+        return self._data
+
     def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         self._overrides.close()
-        config = getattr(trainer.strategy, "config", None)
-        config = copy.copy(config) if isinstance(config, RTXConfig) else RTXConfig()
-        config.elasticity = merge(config.elasticity, self._fields, "the ElasticityCallback")
-        data = self._data = ElasticData(config, World(trainer.world_size).comm())
+        plugin = trainer.precision_plugin
+        is_guarded = isinstance(plugin, TrainerPrecision)
+        data = plugin._session.data if is_guarded and plugin._has_strategy else None
+        data = data or self._plan_fit(trainer)
+        if is_guarded and not plugin._has_strategy:
+            plugin._coming_data = data
         data.check_not_hand_set(
             "accumulate_grad_batches", self._own(trainer, "accumulate_grad_batches")
         )
@@ -83,13 +91,16 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
                     "global batch. Remove one of them."
                 )
         self._prepare_micro_batches(trainer, data)
-        data.position = trainer.current_epoch, 0
+        data.seek((trainer.current_epoch, 0))
         self._is_resuming, self._plateaus, self._batch = False, {}, None
+        self._begun_epochs = 0
         self._apply_plan(trainer)
-        # By the strategy's own hook, Lightning has replaced the sampler and forced shuffling.
-        self._overrides.put(
-            loops.data_connector(trainer), loops.prepare_dataloader, partial(self._load, trainer)
-        )
+        LoopPatches(
+            prepare_loader=partial(self._prepare_loader, trainer),
+            start_epoch=partial(self._start_epoch, trainer),
+            reset_batch_counts=partial(self._reset_batch_counts, trainer),
+            make_closure=self._micro_batches.make_closure if self._micro_batches else None,
+        ).install(trainer, self._overrides)
 
     def _prepare_micro_batches(self, trainer: Any, data: ElasticData) -> None:
         plugin, module = trainer.precision_plugin, trainer.lightning_module
@@ -108,12 +119,11 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
             )
         self._micro_batches = None
         if not obstacle and (data.config.recover_oom or data.config.shares):
-            stage = plugin._session.models.layout.stage
-            data.check_stage(stage)
-            data.runs_micro_batches = stage < 2
-            self._micro_batches = MicroBatchLoop(trainer, plugin, self._overrides)
+            if not plugin._has_strategy or plugin._session.sharding_stage < 2:
+                data.allow_grouped_micro_batches()
+            self._micro_batches = MicroBatchLoop(trainer, plugin)
 
-    def _load(
+    def _prepare_loader(
         self,
         trainer: pl.Trainer,
         prepare: Callable[..., Any],
@@ -125,12 +135,13 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         if mode != "train" or data is None:
             return prepare(loader, shuffle=shuffle, mode=mode)
         if not self._is_resuming:
-            data.position, self._batch = (trainer.current_epoch, 0), None
+            data.set_position((trainer.current_epoch, 0))
+            self._batch = None
         plugin = trainer.precision_plugin
         ours: Any = None
         if _takes_iterator(trainer.lightning_module):
             data.accept(loader, "training_step takes its iterator")
-        elif isinstance(plugin, TrainerPrecision) or loaders.obstacle(loader):
+        elif isinstance(plugin, TrainerPrecision):
             shards = not loops.accelerator_connector(trainer).use_distributed_sampler
             ours = data.adopt(loader, may_be_sharded=shards)
         else:
@@ -138,12 +149,10 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
             loader = data.resize(
                 loader, f"{name} cannot weigh micro-batches as strategy='rtx' does."
             )
-        if isinstance(plugin, TrainerPrecision):
-            plugin._session.data = data
-        if self._micro_batches and data.sampler and data.config.shares and data.is_run_in_parts:
-            ours = self._micro_batches.grouped(ours, data.sampler)
+        if self._micro_batches and data.config.shares and data.is_run_in_parts:
+            ours = self._micro_batches.grouped(ours, data)
         if ours is None:
-            ours = following_stream(prepare(loader, shuffle=shuffle, mode=mode), data)
+            ours = keeping_place(prepare(loader, shuffle=shuffle, mode=mode), data)
         self._apply_plan(trainer)
         batches = sized_len(ours)
         limit = self._own(trainer, "limit_train_batches")
@@ -162,7 +171,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         self._replace(trainer, "accumulate_grad_batches", self.plan.accumulation_steps)
 
     def _own(self, trainer: pl.Trainer, name: str) -> Any:
-        """The user's value of a Trainer setting, also in a second fit."""
+        """Return the user's value of a Trainer setting, also in a second fit."""
         now = getattr(trainer, name)
         theirs, ours = self._replaced.get(name, (now, now))
         return theirs if ours == now and type(ours) is type(now) else now
@@ -174,7 +183,8 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         data, loop = self._data, trainer.fit_loop
         assert data is not None
-        if (count := len(loops.training_loaders(trainer))) > 1:
+        count = len(loops.training_loaders(trainer))
+        if count > 1:
             raise ElasticityConfigError(
                 f"Elasticity cannot be used with {count} training loaders, since a step's samples "
                 "must be one batch. Join them in one dataset."
@@ -184,38 +194,32 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         if data.position[1] * data.plan.accumulation_steps >= trainer.num_training_batches:
             data.seek((data.position[0] + 1, 0))
             loops.is_resuming.set(loop, False)  # so that Lightning starts the loader anew
-        epoch, step = data.position
-        loops.enter_epoch(trainer, epoch)
+        self._resumed_at = data.position
+        loops.enter_epoch(trainer, data.position[0])
         for index, value in self._plateaus.items():
             scheduler: Any = trainer.lr_scheduler_configs[index].scheduler
             pl_module.lr_scheduler_step(scheduler, value)
         self._plateaus = {}
 
-        def reset(original: Callable[[], None]) -> None:
+    def _start_epoch(self, trainer: pl.Trainer, original: Callable[[], None]) -> None:
+        has_begun = trainer.current_epoch < self._begun_epochs
+        with resume.without_epoch_start_hooks(trainer) if has_begun else nullcontext():
             original()
-            if self._is_resuming:
-                self._is_resuming = False
-                loops.enter_step(trainer, epoch, step)
 
-        def start_epoch(original: Callable[[], None]) -> None:
-            has_begun = trainer.current_epoch < self._begun_epochs
-            with resume.without_epoch_start_hooks(trainer) if has_begun else nullcontext():
-                original()
-
-        self._overrides.put(loop.epoch_loop, "reset", reset)
-        self._overrides.put(loop, "on_advance_start", start_epoch)
+    def _reset_batch_counts(self, trainer: pl.Trainer, original: Callable[[], None]) -> None:
+        original()
+        if self._is_resuming:
+            self._is_resuming = False
+            loops.enter_step(trainer, *self._resumed_at)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         assert self._data is not None
-        if check := self._data.batch_check:
-            check.check(batch, is_first=not batch_idx)
+        self._data.begin_batch(batch, is_first=not batch_idx)
         is_last = loops.is_last_batch(trainer.fit_loop.epoch_loop)()
         self._batch = trainer.current_epoch, batch_idx, _progress(trainer), is_last
         self._has_validated = False
-        if self._data.stream:
-            self._data.stream.note_training(steps=0)
 
     def on_train_batch_end(
         self,
@@ -241,19 +245,21 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         if self._batch is not None:
             epoch, index, before, is_last = self._batch
             has_stepped = _progress(trainer) > before
-            data.position = epoch, index // data.plan.accumulation_steps + has_stepped
+            data.set_position((epoch, index // data.plan.accumulation_steps + has_stepped))
             if has_stepped and is_last:
-                data.position = epoch + 1, 0
+                data.set_position((epoch + 1, 0))
                 is_known = self._has_validated or trainer.current_epoch > epoch
                 plateaus = loops.pending_plateau_metrics(trainer, epoch) if is_known else {}
-        checkpoint["callbacks"][_KEY] = data.state() | {"plateaus": plateaus}
+        checkpoint["callbacks"][_KEY] = data.state_dict() | {"plateaus": plateaus}
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if trainer.state.fn != "fit" or (data := self._data) is None or "loops" not in checkpoint:
+        data = self._data
+        if trainer.state.fn != "fit" or data is None or "loops" not in checkpoint:
             return
-        data.load(state := checkpoint["callbacks"].get(_KEY))
+        state = checkpoint["callbacks"].get(_KEY)
+        data.load_state_dict(state)
         if state:
             is_strategys = resume.KEY in checkpoint and hasattr(trainer.strategy, "config")
             self._plateaus = {} if is_strategys else state["plateaus"]
@@ -279,7 +285,7 @@ def _takes_iterator(module: pl.LightningModule) -> bool:
 
 
 def _progress(trainer: pl.Trainer) -> int:
-    """A number that grows when a step is over."""
+    """Return a number that grows when a step is over."""
     if trainer.lightning_module.automatic_optimization:
         return trainer.global_step
     return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import warnings
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,11 +18,9 @@ from torchmetrics import Metric
 
 from lightning_rtx._compat import Overrides
 from lightning_rtx._compat import lightning_loops as loops
-from lightning_rtx._data.sampler import ElasticSampler
-from lightning_rtx._frontends.lightning import FollowedLoader
+from lightning_rtx._frontends.lightning_loader import WrappedLoader
 from lightning_rtx._frontends.trainer.precision import TrainerPrecision
-from lightning_rtx._session.runner import Batch, merged
-from lightning_rtx._step import merging
+from lightning_rtx._session import Batch, ElasticData, detached, merged, weighted_mean
 
 _BATCH_HOOKS = "on_train_batch_start", "on_train_batch_end"
 _UNSEEN = (
@@ -35,30 +33,27 @@ _UNSEEN = (
 class MicroBatchLoop:
     """Takes the place of the forward and the backward in the closure of automatic optimisation."""
 
-    def __init__(self, trainer: Any, plugin: TrainerPrecision, overrides: Overrides) -> None:
+    def __init__(self, trainer: Any, plugin: TrainerPrecision) -> None:
         self._trainer, self._plugin = trainer, plugin
         self._leading: dict[int, list[Any]] = {}
         """For a batch's number, the micro-batches that run before the one which Lightning has."""
         self._metrics: list[Metric] | None = None
         self._has_warned = False
         self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
-        overrides.put(self._loop, loops.make_closure, self._make_closure)
 
-    def grouped(self, loader: Any, sampler: ElasticSampler) -> FollowedLoader:
-        """A loader that gives as many batches as its length says, whatever the shares are."""
+    def grouped(self, loader: Any, data: ElasticData) -> WrappedLoader:
+        """Return a loader that gives as many batches as its length says, whatever the shares."""
 
-        def follow(start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-            batches = start()
-            for number, first in enumerate(batches, sampler.first_step * sampler.accumulation):
-                others = itertools.islice(batches, len(sampler.indices_of(number)) - 1)
-                *self._leading[number], last = first, *others
+        def wrap_iterator(start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+            for number, (*leading, last) in data.grouped(iter(start())):
+                self._leading[number] = leading
                 yield last
                 self._leading.pop(number - 1, None)
 
         self._leading.clear()
-        return FollowedLoader(loader, follow, partial(len, loader))
+        return WrappedLoader(loader, wrap_iterator)
 
-    def _make_closure(
+    def make_closure(
         self, original: Callable[..., Any], kwargs: Any, optimizer: Any, batch_idx: int
     ) -> Any:
         closure, data = original(kwargs, optimizer, batch_idx), self._plugin._session.data
@@ -88,38 +83,38 @@ class MicroBatchLoop:
                 plugin._call_before_backward(loss, module)
 
         def train(content: Any) -> dict[str, Any]:
-            assert session.passes.part is not None
-            deferring = partial(logs.deferring, module, session.passes.part.size)
+            assert session.part is not None
+            deferring = partial(logs.deferring, module, session.part.size)
             try:
                 with deferring():
                     output = loops.training_step(self._loop)(OrderedDict(kwargs, **{name: content}))
             except torch.OutOfMemoryError:
                 announce(torch.zeros((), requires_grad=True))  # the hook may hold a collective
                 raise
-            session.runner.end_forward()
+            session.end_forward()
             announce(output.closure_loss)
             with deferring():
                 backward(output.closure_loss)
-            return merging.detached(output.asdict())
+            return detached(output.asdict())
 
         plugin._enter_batch()
         if zero_grad:
             zero_grad()
-        sampler = session.data.sampler
         contents = [*map(self._place, self._leading_of(number)), kwargs[name]]
-        indices = sampler.indices_of(number) if sampler else [number]
+        indices = session.data.indices_of(number)
         batches = [Batch(*each, train, self._place) for each in zip(contents, indices, strict=True)]
         states = self._metric_states() if session.data.config.recover_oom else []
 
         def begin() -> None:
             logs.clear()
-            for metric, state in states if has_announced else ():
-                vars(metric).update(_copied(state))
+            if has_announced:
+                for metric, state in states:
+                    vars(metric).update(_copied(state))
 
         is_last = not loops.should_accumulate(trainer.fit_loop)()
-        results = session.runner.run(batches, closes_step=is_last, begin=begin)
-        logs.flush(module)
-        loss = merging.mean([r.value["loss"] for r in results], [r.weight for r in results])
+        results = session.run_batches(batches, closes_step=is_last, begin=begin, is_observed=False)
+        logs.log_merged(module)
+        loss = weighted_mean([r.value["loss"] for r in results], [r.weight for r in results])
         plugin._call_after_backward(loss, module)
         extra = merged([result for result in results if result.part.index == indices[-1]])
         del extra["loss"]
@@ -181,7 +176,7 @@ class _Logs:
             overrides.set(module, "log", log)
             yield
 
-    def flush(self, module: Any) -> None:
+    def log_merged(self, module: Any) -> None:
         outer = loops.current_hook(module)
         for (hook, name, _), calls in self._calls.items():
             value, _, args, kwargs = calls[-1]
@@ -198,4 +193,4 @@ class _Logs:
 def _reduced(values: list[Any], sizes: list[int], reduce_fx: Any) -> Any:
     known: dict[str, Any] = {"sum": sum, "max": max, "min": min}
     name = str(getattr(reduce_fx, "__name__", reduce_fx)).lower()
-    return known[name](values) if name in known else merging.mean(values, sizes)
+    return known[name](values) if name in known else weighted_mean(values, sizes)

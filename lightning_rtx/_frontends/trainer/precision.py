@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,13 +19,11 @@ from lightning_rtx._compat import lightning_loops as loops
 from lightning_rtx._compat.lightning import framework_of
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._frontends.lightning import PrecisionBase, unwrapped
-from lightning_rtx._frontends.trainer.resume import Due
+from lightning_rtx._frontends.lightning import saving_ranks, unwrapped
+from lightning_rtx._frontends.lightning_precision import PrecisionBase
+from lightning_rtx._frontends.trainer.resume import PendingEpochWork
 from lightning_rtx._frontends.trainer.training_step import WeightedStep
-from lightning_rtx._session import Session, World
-from lightning_rtx._session.checkpointer import WEIGHTS_STATE
-from lightning_rtx._step.counts import MicroBatch, as_num_items
-from lightning_rtx._step.optimizers import check_lbfgs
+from lightning_rtx._session import ElasticData, MicroBatch, Session, World
 
 if TYPE_CHECKING:
     from lightning.pytorch.plugins import Precision as _Base
@@ -57,14 +55,16 @@ class TrainerPrecision(PrecisionBase, _Base):
     """
 
     _front_end = "a Trainer"
+    _epoch_work: PendingEpochWork | None = None
+    """Our strategy sets it for an elastic fit. Only this plugin sees a save on every rank."""
+    _coming_data: ElasticData | None = None
+    """Under another strategy, the elasticity callback sets it before the run begins."""
 
     def __init__(self, precision: str = "16-mixed", **amp_fields: Any) -> None:
         super().__init__(precision, **amp_fields)
         self._fitting: Any = None
         """The module, during a fit."""
         self._step: WeightedStep | None = None
-        self._due: Due | None = None
-        """Our strategy sets it for an elastic fit. Only this plugin sees a save on every rank."""
         self._window: set[int] = set()
         """The indices of the micro-batches of the step under way."""
         self._is_observed = False
@@ -73,18 +73,21 @@ class TrainerPrecision(PrecisionBase, _Base):
         """The same for any rank as the fit began, since a callback may exist on one rank only."""
         self._held_schedulers: list[tuple[Any, int]] = []
 
-    def _begin_run(self, config: RTXConfig, world: World) -> None:
+    def _begin_run(
+        self, config: RTXConfig | None, world: World, data: ElasticData | None, **options: Any
+    ) -> Session:
         """Each of `fit`, `validate`, `test` and `predict` is a run. It starts from fp32 weights."""
-        self._session.models.store.restore_exact()
-        self._loop.begin(Session(config, self._amp, world, self._session.state))
+        if self._latest_session:
+            self._latest_session.restore_exact_weights()
+        return super()._begin_run(config, world, data, **options)
 
     def convert_module(self, module: Any) -> Module:
         if not self._has_strategy:  # which has begun the run before a checkpoint was loaded
-            strategy = module.trainer.strategy
-            world = World(module.trainer.world_size, device=strategy.root_device)
-            self._begin_run(RTXConfig(ring={"enable": False}), world)
+            world = World(module.trainer.world_size, device=module.trainer.strategy.root_device)
+            data, self._coming_data = self._coming_data, None
+            self._begin_run(None, world, data)
         module = self._stock.convert_module(module)
-        self._session.models.convert(module)
+        self._session.convert_model(module)
         return module
 
     def connect(
@@ -101,22 +104,21 @@ class TrainerPrecision(PrecisionBase, _Base):
         if trainer.state.fn != "fit":
             return model, optimizers, lr_schedulers
         if not (trainer.global_step and self._has_strategy):
-            session.state.residuals.clear()
+            self._state.clear_residuals()
         if not self._has_strategy:
-            session.models.convert(module)
-            session.models.distribute(module, {}, lambda _: model)
+            session.adopt_model(module, model)
         for optimizer in optimizers:
-            check_lbfgs(optimizer, session.state.scale.is_active, trainer.accumulate_grad_batches)
-            session.prepare_optimizer(optimizer)
-        session.runs_every_backward = module.automatic_optimization
+            session.prepare_optimizer(optimizer, trainer.accumulate_grad_batches)
+        if module.automatic_optimization:
+            session.promise_every_backward()
         self._fitting, self._step = module, WeightedStep(module, session)
-        rows = session.passes.all_gather([self._user_overrides(_BACKWARD_HOOKS)])
-        self._is_observed_anywhere = any(flag for (flag,) in rows)
+        is_observed = b"1" if self._user_overrides(_BACKWARD_HOOKS) else b"0"
+        self._is_observed_anywhere = b"1" in session.all_gather_bytes(is_observed)
         return model, optimizers, lr_schedulers
 
     @contextlib.contextmanager
     def val_step_context(self) -> Iterator[None]:
-        with self.forward_context(), self._session.models.sync.calling(self._fitting):
+        with self.forward_context(), self._session.calling(self._fitting):
             yield
 
     @contextlib.contextmanager
@@ -125,10 +127,10 @@ class TrainerPrecision(PrecisionBase, _Base):
         assert self._step is not None
         self._release_schedulers()
         self._is_observed = self._user_overrides(_BACKWARD_HOOKS)
-        session.models.buffers.remember()
+        session.snapshot_buffers()
         if module.automatic_optimization:
             weighted = self._step.installed(self._accumulated_micro_batch())
-            with self.forward_context(), session.models.sync.calling(module), weighted:
+            with self.forward_context(), session.calling(module), weighted:
                 yield
         else:
             with self.forward_context():
@@ -136,25 +138,22 @@ class TrainerPrecision(PrecisionBase, _Base):
             self._end_batch(module.trainer, module.trainer.global_step)
 
     def _micro_batch(self, **known: Any) -> MicroBatch:
-        index, data = self._fitting.trainer.fit_loop.batch_idx, self._session.data
-        if data and data.sampler:
-            index = data.sampler.indices_of(index)[-1]
-        micro_batch = MicroBatch(index, data.samples_in(index) if data else None, **known)
-        return micro_batch.narrowed(self._session.passes.part)
+        return self._session.micro_batch_at(self._fitting.trainer.fit_loop.batch_idx, **known)
 
     def _enter_batch(self) -> None:
         """Count a batch under automatic optimisation. Lightning zeroes at a step's first one."""
-        trainer, session = self._fitting.trainer, self._session
-        if (index := trainer.fit_loop.batch_idx) % trainer.accumulate_grad_batches == 0:
+        trainer = self._fitting.trainer
+        index = trainer.fit_loop.batch_idx
+        if index % trainer.accumulate_grad_batches == 0:
             self._window.clear()
-            if session.grads.accumulation.records and not self._is_observed:
-                session.zero_grad(session.grads.parameters(), is_all=True)
+            if not self._is_observed:
+                self._session.note_zeroed()
         self._window.add(index)
 
     def _accumulated_micro_batch(self) -> MicroBatch:
-        """The micro-batch under automatic optimisation, where Lightning divides the loss."""
+        """Describe a micro-batch of automatic optimisation, where Lightning divides the loss."""
         trainer, session = self._fitting.trainer, self._session
-        if session.passes.part is None:
+        if session.part is None:
             self._enter_batch()
         is_observed = self._is_observed or self._is_observed_anywhere
         accumulation, merge = trainer.accumulate_grad_batches, session.config.gradient_merge
@@ -169,10 +168,10 @@ class TrainerPrecision(PrecisionBase, _Base):
     def pre_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:  # type: ignore[override]
         if self._fitting is None:
             raise ConfigError("With Fabric, use lightning_rtx.fabric.RTXPrecision.")
-        return tensor if self._session.passes.part else self._call_before_backward(tensor, module)
+        return tensor if self._session.part else self._call_before_backward(tensor, module)
 
     def post_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:  # type: ignore[override]
-        return tensor if self._session.passes.part else self._call_after_backward(tensor, module)
+        return tensor if self._session.part else self._call_after_backward(tensor, module)
 
     def _call_before_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:
         """The hooks run once for a batch, also if it is run as several micro-batches."""
@@ -193,16 +192,16 @@ class TrainerPrecision(PrecisionBase, _Base):
         assert self._step is not None
         is_automatic, micro_batch = model.automatic_optimization, self._step.micro_batch
         if not is_automatic:
-            micro_batch = replace(self._micro_batch(), num_items=as_num_items(num_items))
+            micro_batch = self._micro_batch().with_num_items(num_items)
         self._session.backward(
             tensor,
             micro_batch,
             lambda scaled: model.backward(scaled, *args, **kwargs),
-            self._loop if self._is_observed else None,
+            is_observed=self._is_observed,
             is_replaced=is_automatic,
         )
         if not is_automatic:  # another forward may follow
-            self._session.models.buffers.remember()
+            self._session.snapshot_buffers()
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Optimizer, model: pl.LightningModule, closure: Any, **kwargs: Any
@@ -214,7 +213,7 @@ class TrainerPrecision(PrecisionBase, _Base):
 
         def before_step() -> None:
             if self._user_overrides(_STEP_HOOKS):
-                session.unscale(optimizer)
+                session.unscale(optimizer, is_observed=False)
             private.after_closure(self)(model, optimizer)
 
         run = partial(optimizer.step, **kwargs)
@@ -226,7 +225,7 @@ class TrainerPrecision(PrecisionBase, _Base):
         else:
             # Autocast is still on, and before Lightning 2.6 it keeps its casts of the old weights.
             torch.clear_autocast_cache()
-            session.models.buffers.remember()
+            session.snapshot_buffers()
         return result
 
     @private.clip_gradients.override
@@ -242,12 +241,11 @@ class TrainerPrecision(PrecisionBase, _Base):
         self._clip(optimizer, clip_val, norm_type="value")
 
     def _clip(self, optimizer: Optimizer, limit: float, **how: Any) -> None:
-        (self._loop if self._is_observed else self._session).clip(
-            [_unwrap(optimizer)], limit, **how
-        )
+        self._session.clip([_unwrap(optimizer)], limit, is_observed=self._is_observed, **how)
 
     def _end_batch(self, trainer: pl.Trainer, global_step: int) -> None:
-        if not (decisions := self._session.end_batch()):
+        decisions = self._session.end_batch()
+        if not decisions:
             return
         self._window.clear()
         if not any(decision.is_clean for decision in decisions):
@@ -269,7 +267,7 @@ class TrainerPrecision(PrecisionBase, _Base):
             config.frequency = frequency
 
     def _user_overrides(self, hooks: tuple[str, ...]) -> bool:
-        """Whether the user's code runs in one of these hooks.
+        """Return whether the user's code runs in one of these hooks.
 
         Lightning does not say who reads gradients. Where nobody can, they need not be unscaled
         before the step, which saves a pass over them.
@@ -291,31 +289,42 @@ class TrainerPrecision(PrecisionBase, _Base):
         )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        session = self._session
         # Lightning files a subclass's state under that class's name.
-        checkpoint[_KEY] = self.state_dict() | (ours := session.checkpoint.run_state())["scaler"]
-        checkpoint[_KEY] |= {name: ours[name] for name in ours.keys() & WEIGHTS_STATE}
-        if self._due:
-            self._due.save(checkpoint)
+        checkpoint[_KEY] = self.state_dict()
         if self.scaler.is_enabled():
             checkpoint[_STOCK_KEY] = self.state_dict()
-        if not self._has_strategy and (session.amp.level == "o2" or session.data):
-            for model in session.models:
-                checkpoint["state_dict"] = session.checkpoint.model_state(model)
+        session = self._latest_session
+        if session is None:  # as in the process that has spawned the ranks
+            return
+        with session.checkpointer.saving(saving_ranks(), writes=True):
+            checkpoint[_KEY] |= session.checkpointer.flat_run_state()
+            if not self._has_strategy and (session.amp.level == "o2" or session.data):
+                for model in session.modules():
+                    checkpoint["state_dict"] = session.checkpointer.model_state(model)
+        if self._epoch_work:
+            self._epoch_work.save(checkpoint)
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return super().forward_context() if self._latest_session else self._stock.forward_context()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._due:
-            self._due.load(checkpoint)
-        self._session.checkpoint.load_weights_state(checkpoint.get(_KEY, {}), is_model_loaded=True)
+        if self._epoch_work:
+            self._epoch_work.load(checkpoint)
+        self._session.checkpointer.load_weights_state(
+            checkpoint.get(_KEY, {}), is_model_loaded=True
+        )
         for key in (_KEY, _STOCK_KEY, "native_amp_scaling_state"):
             if key in checkpoint:
                 self.load_state_dict(checkpoint[key])
                 return
 
     def teardown(self) -> None:
-        self._session.models.release(orderly=False)  # a strategy that shards has done so already
+        if self._latest_session:
+            self._latest_session.release_models(
+                orderly=False
+            )  # a strategy that shards has done so already
         self._release_schedulers()
-        self._fitting = self._step = self._due = None
+        self._fitting = self._step = self._epoch_work = None
         self._window.clear()
 
 

@@ -12,28 +12,24 @@ from typing import Any
 from lightning_rtx._compat import Overrides
 from lightning_rtx._compat import lightning_loops as loops
 from lightning_rtx._compat.lightning import framework_of
-from lightning_rtx._frontends.due import tolerating_empty_epoch
+from lightning_rtx._frontends.resumed_hooks import tolerating_empty_epoch
 
 KEY = "lightning_rtx_due"
 _VALIDATION, _STEP_END, _EPOCH_END = "validation", "step_end", "epoch_end"
 _END_HOOK = "on_train_epoch_end"
 
 
-class Due:
+class PendingEpochWork:
     """Follows what the loops have yet to do after a batch, and catches up on it after a resume."""
 
-    def __init__(self, trainer: Any, overrides: Overrides) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer, self._epoch, self._has_trained = trainer, 0, False
         self._pending: set[str] = set()
         self._loaded: dict[str, Any] = {}
         self._begun: list[str] = []
         """The hooks of the epoch's end that have been called, by the profiler's names for them."""
-        loop = trainer.fit_loop
-        overrides.put(loop.epoch_loop, "update_lr_schedulers", self._step_schedulers)
-        overrides.put(loop.epoch_loop.val_loop, loops.end_validation, self._end_validation)
-        overrides.put(loop, "on_advance_end", self._end_epoch)
 
-    def _step_schedulers(
+    def step_schedulers(
         self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool
     ) -> None:
         """Lightning calls this after each batch, and again for plateaus after its validation."""
@@ -46,20 +42,20 @@ class Due:
             if loops.is_last_batch(self._trainer.fit_loop.epoch_loop)():
                 self._pending.add(_EPOCH_END)
 
-    def _end_validation(self, original: Callable[[], None]) -> None:
+    def call_validation_end_hooks(self, original: Callable[[], None]) -> None:
         self._pending.discard(_VALIDATION)
         original()
 
-    def _end_epoch(self, original: Callable[[], None]) -> None:
+    def end_epoch(self, original: Callable[[], None]) -> None:
         if self._has_trained:  # or it leaves out the plateaus of a resumed run's first epoch too
             loops.is_restarting.set(self._trainer.fit_loop, False)
-        with contextlib.closing(Overrides()) as overrides:
-            overrides.put(self._trainer.profiler, "profile", self._note_hook)
-            original()
+        self._begun = []
+        original()
         self._pending.clear()
         self._begun = []
 
-    def _note_hook(self, original: Callable[[str], Any], action: str) -> Any:
+    def note_hook(self, original: Callable[[str], Any], action: str) -> Any:
+        """Lightning profiles each hook that it calls, and has no other way to tell which."""
         if action.endswith(f".{_END_HOOK}"):
             self._begun.append(action)
         return original(action)
@@ -117,7 +113,8 @@ class Due:
                 loop.on_advance_start()
             loops.enter_last_batch(trainer)
         self._pending = {_EPOCH_END} if due["ends_epoch"] else set()
-        self._pending |= {_STEP_END} if by_interval["step"] else set()
+        if by_interval["step"]:
+            self._pending.add(_STEP_END)
         if due["validates"]:
             loops.validate(trainer)
         self._step_plateaus(by_interval["step"])

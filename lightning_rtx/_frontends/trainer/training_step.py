@@ -2,14 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_rtx._errors import ConfigError
-from lightning_rtx._session import Session
-from lightning_rtx._step.counts import MicroBatch, as_num_items
+from lightning_rtx._session import MicroBatch, Session
 
 
 class NoBatch(tuple[()]):
@@ -59,15 +57,16 @@ class WeightedStep:
         if output is None and self._session.world.size == 1 and not self._session.data:
             return None  # which Lightning itself takes, on one device
         fields = dict(output) if isinstance(output, Mapping) else {"loss": output}
-        if "loss" not in fields or not isinstance(loss := fields["loss"], Tensor | None):
+        loss = fields.get("loss")
+        if "loss" not in fields or not isinstance(loss, Tensor | None):
             raise ConfigError(
                 f"training_step returned {output!r:.80}. It must return a tensor, None, or a "
                 "mapping with the key 'loss' and, if you wish, 'num_items'."
             )
-        num_items = 0 if loss is None else as_num_items(fields.get("num_items"))
-        self.micro_batch = replace(self.micro_batch, num_items=num_items)
-        if self.micro_batch.counts.weight:
+        num_items = 0 if loss is None else fields.get("num_items")
+        self.micro_batch = self.micro_batch.with_num_items(num_items)
+        if self.micro_batch.has_weight:
             return output
-        roots += [] if loss is None else [loss]
-        empty = self._session.passes.empty_loss(roots, touch_all=True)
-        return fields | {"loss": empty, "num_items": 0}
+        if loss is not None:
+            roots.append(loss)
+        return fields | {"loss": self._session.empty_loss(roots), "num_items": 0}

@@ -13,14 +13,13 @@ import torch
 from transformers import PrinterCallback, ProgressCallback, Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from lightning_rtx._checkpoint.saving import appearing_whole
-from lightning_rtx._comm import check_link
+from lightning_rtx._checkpoint import appearing_whole
 from lightning_rtx._compat import Overrides
 from lightning_rtx._compat import transformers as private
-from lightning_rtx._durable import replacing
-from lightning_rtx._frontends.accelerate import checkpoints
-from lightning_rtx._frontends.due import tolerating_empty_epoch
-from lightning_rtx._session import Session, signals
+from lightning_rtx._config.storage import replacing
+from lightning_rtx._frontends.accelerate.checkpoints import mapping_files
+from lightning_rtx._frontends.resumed_hooks import tolerating_empty_epoch
+from lightning_rtx._session import Session, check_link, log_stop
 
 
 class Checkpoints(Trainer):  # type: ignore[misc]
@@ -46,13 +45,14 @@ class Checkpoints(Trainer):  # type: ignore[misc]
         self._rtx_due = {}
         check_link(self._rtx_session.world.device)
         with contextlib.ExitStack() as stack:
-            loading = self._rtx_session.checkpoint.loading(path, latest=latest, is_latest=True)
+            loading = self._rtx_session.checkpointer.loading(path, latest=latest, is_latest=True)
             found = stack.enter_context(loading)
             if found != path:  # otherwise the arguments stay as they are, for a subclass's defaults
                 resumed = found and str(found)
-                args, kwargs = (
-                    ((resumed, *args[1:]), kwargs) if args else ((), kwargs | {name: resumed})
-                )
+                if args:
+                    args = resumed, *args[1:]
+                else:
+                    kwargs[name] = resumed
             overrides = stack.enter_context(contextlib.closing(Overrides()))
             overrides.put(self.callback_handler, "on_train_begin", self._begin_training)
             overrides.put(self.callback_handler, "on_epoch_end", self._end_epoch)
@@ -60,19 +60,19 @@ class Checkpoints(Trainer):  # type: ignore[misc]
             for callback in self.callback_handler.callbacks:
                 if isinstance(callback, PrinterCallback | ProgressCallback):
                     overrides.put(callback, "on_log", _without_our_metrics)
-            stack.callback(lambda: self.accelerator._loop.release_signals())
+            stack.callback(lambda: self._rtx_session.release_signals())
             try:
                 return super().train(*args, **kwargs)
             except RuntimeError:
-                with self._rtx_session.models.explaining():  # which it has only by now
+                with self._rtx_session.explaining():  # a search of hyperparameters replaces it
                     raise
 
     def _begin_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """With elasticity, do what was due when the checkpoint was saved."""
-        self._rtx_session.position = lambda: {"global_step": self.state.global_step}
-        self._rtx_session.models.sync.expect(self.state.max_steps)
+        self._rtx_session.compare_counters(lambda: {"global_step": self.state.global_step})
+        self._rtx_session.warn_if_too_few_steps(lambda: self.state.max_steps)
         self.control = original(*args, **kwargs)
-        self.accelerator._loop.catch_signals(only_unhandled=True)
+        self._rtx_session.catch_signals(only_unhandled=True)
         due = self._rtx_due if self._rtx_session.data else {}
         if due.get("evaluates"):
             self.control.should_evaluate = True
@@ -90,7 +90,7 @@ class Checkpoints(Trainer):  # type: ignore[misc]
         return original(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._rtx_session.models.synchronize()
+        self._rtx_session.synchronize_workers("unknown")
         return super().evaluation_loop(*args, **kwargs)
 
     def _run_due(self) -> None:
@@ -105,7 +105,7 @@ class Checkpoints(Trainer):  # type: ignore[misc]
     def _stop_if_asked(
         self, loss: Any, norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
     ) -> None:
-        control, stops = self.control, bool(self._rtx_session.stop)
+        control, stops = self.control, self._rtx_session.is_stopping
         if stops or control.should_evaluate or control.should_save or control.should_training_stop:
             self.accelerator.synchronize_workers()
         is_last = self.state.epoch is not None and float(self.state.epoch).is_integer()
@@ -124,11 +124,10 @@ class Checkpoints(Trainer):  # type: ignore[misc]
             private.save_checkpoint(self)(model, trial)
         self.control = self.callback_handler.on_save(self.args, self.state, self.control)
         if self.is_world_process_zero():
-            signals.log_stop(self.state.global_step, self._folder(trial))
+            log_stop(self.state.global_step, self._folder(trial))
         # A launcher ends all ranks as soon as one has ended, and the first may still be writing.
         self.accelerator.wait_for_everyone()
-        self._rtx_session.close()
-        self.accelerator._loop.end_by_signal()
+        self._rtx_session.end_by_signal()
 
     def _folder(self, trial: Any) -> Path:
         name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
@@ -137,11 +136,13 @@ class Checkpoints(Trainer):  # type: ignore[misc]
     @private.save_checkpoint.override
     def _save_whole_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
         """The Trainer writes its state last. The commit follows, before its upload and rotation."""
-        writes, own_file = self.args.should_save, f"rng_state_{self.args.process_index}.pth"
-        saving = self._rtx_session.checkpoint.saving(
-            self._folder(trial), [own_file], writes=writes, in_place="all"
-        )
-        with saving as save, contextlib.closing(Overrides()) as overrides:
+        checkpointer = self._rtx_session.checkpointer
+        own_files = [f"rng_state_{self.args.process_index}.pth"]
+        with (
+            checkpointer.saving("unknown", writes=self.args.should_save),
+            checkpointer.writing_folder(self._folder(trial), own_files, "all") as save,
+            contextlib.closing(Overrides()) as overrides,
+        ):
 
             def write_state(original: Callable[[str], None], path: str) -> None:
                 if not (save and Path(path).parent == self._folder(trial)):
@@ -157,24 +158,19 @@ class Checkpoints(Trainer):  # type: ignore[misc]
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """With sharding, all ranks call this together. The stock method acts on the first alone."""
-        session = self._rtx_session
-        session.models.synchronize()
-        if session.models.store.gathers_weights and (self.args.should_save or self._rtx_is_sharded):
-            with session.checkpoint.gathering(writes=self.args.should_save):
+        checkpointer, writes = self._rtx_session.checkpointer, self.args.should_save
+        with checkpointer.saving("unknown", writes=writes):
+            if checkpointer.replaces_weights and (writes or self._rtx_session.sharding_stage):
                 self._rtx_weights = self.accelerator.get_state_dict(self.model)
         try:
             super().save_model(*args, **kwargs)
         finally:
             self._rtx_weights = None
 
-    @property
-    def _rtx_is_sharded(self) -> bool:
-        return bool(self._rtx_session.models.layout.stage)
-
     @private.save_optimizer.override
     def _save_whole_optimizer(self, output_dir: str) -> None:
-        if self._rtx_is_sharded and not self.args.should_save:
-            with self._rtx_session.checkpoint.gathering(writes=False):
+        if self._rtx_session.sharding_stage and not self.args.should_save:
+            with self._rtx_session.checkpointer.saving("unknown", writes=False):
                 self.optimizer.state_dict()
         private.save_optimizer(super())(output_dir)
 
@@ -188,10 +184,10 @@ class Checkpoints(Trainer):  # type: ignore[misc]
     def _load_optimizer_on_the_host(self, checkpoint: str | None) -> None:
         """The stock method would put the whole state on each card."""
         session, device = self._rtx_session, self.args.device
-        if session.models.store.moves_state:
+        if session.checkpointer.loads_on_host:
             private.arguments_device.set(self.args, torch.device("cpu"))
         try:
-            with checkpoints.mapping_files(session):
+            with mapping_files(session):
                 private.load_optimizer(super())(checkpoint)
         finally:
             private.arguments_device.set(self.args, device)
@@ -212,12 +208,14 @@ class Checkpoints(Trainer):  # type: ignore[misc]
     @private.save_scaler.override
     def _save_our_state(self, output_dir: str) -> None:
         due = getattr(self, "_rtx_due", {})
-        checkpoints.save(self._rtx_session, output_dir, writes=self.args.should_save, due=due)
+        checkpointer = self._rtx_session.checkpointer
+        with checkpointer.saving("unknown", writes=self.args.should_save):
+            checkpointer.write_run_state(Path(output_dir), due=due)
 
     @private.load_scaler.override
     def _load_our_state(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
-            saved = checkpoints.load(self._rtx_session, checkpoint)
+            saved = self._rtx_session.checkpointer.read_run_state(Path(checkpoint))
             self._rtx_due = saved.get("due", {})
 
 

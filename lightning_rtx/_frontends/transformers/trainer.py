@@ -14,10 +14,9 @@ from torch import Tensor
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
-from lightning_rtx._compat import Overrides, is_called_by, require_version
+from lightning_rtx._compat import Overrides, require_version
 from lightning_rtx._compat import transformers as private
 from lightning_rtx._config import ConfigSource, accumulation_for, resolve_config
-from lightning_rtx._data.position import Cursor
 from lightning_rtx._errors import ConfigError, ElasticityConfigError
 from lightning_rtx._frontends.accelerate.accelerator import (
     FLAG,
@@ -26,9 +25,7 @@ from lightning_rtx._frontends.accelerate.accelerator import (
 )
 from lightning_rtx._frontends.accelerate.loader import ElasticShard
 from lightning_rtx._frontends.transformers.checkpoints import Checkpoints
-from lightning_rtx._session.ddp import check_static_graph
-from lightning_rtx._session.runner import Batch, merged
-from lightning_rtx._step.counts import MicroBatch
+from lightning_rtx._session import Batch, Cursor, MicroBatch, check_static_graph, merged
 
 _IGNORED_LABEL = -100
 _NO = ("no", False)
@@ -48,7 +45,7 @@ class _Accelerator(RTXAccelerator):
         self.is_training_loader = False
         super().__init__(**kwargs)
 
-    def _accumulate(self, steps: int) -> None:
+    def _set_accumulation(self, steps: int) -> None:
         if self._session.data and self._session.data.has_loader:
             check_static_graph(self.ddp_handler and self.ddp_handler.static_graph, steps)
             setattr(self._args, FLAG, steps)
@@ -61,7 +58,7 @@ class _Accelerator(RTXAccelerator):
         return prepared
 
     def _micro_batch(self, num_items: Any) -> MicroBatch:
-        micro_batch = self._loop.micro_batch(num_items, closes_step=self.sync_gradients)
+        micro_batch = self._session.micro_batch(num_items, closes_step=self.sync_gradients)
         if not (self.is_share and self.plan and micro_batch.samples is not None):
             return replace(micro_batch, fraction=1) if self.is_share else micro_batch
         samples = self.plan.micro_batch_size if micro_batch.samples else 0  # all shares weigh alike
@@ -125,7 +122,7 @@ class RTXTrainer(Checkpoints):
 
     @private.move_model.override
     def _move_unless_sharded(self, *args: Any, **kwargs: Any) -> None:
-        if self._rtx_session.models.layout.stage < 3:
+        if self._rtx_session.sharding_stage < 3:
             private.move_model(super())(*args, **kwargs)
 
     def _replace_accelerator(self) -> None:
@@ -162,7 +159,8 @@ class RTXTrainer(Checkpoints):
     def get_train_dataloader(self) -> Any:
         self.accelerator.is_training_loader = True
         if data := self._rtx_session.data:
-            data.has_loader, data.runs_micro_batches = False, True
+            data.expect_loader()
+            data.allow_grouped_micro_batches()
         try:
             loader = super().get_train_dataloader()
         finally:
@@ -178,13 +176,13 @@ class RTXTrainer(Checkpoints):
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         data = self._rtx_session.data
         if data and data.has_stream_place:
-            # Without a length, the Trainer counts its epochs from 0 again.
-            offset = 0 if has_length(dataloader) else data.position[0]
-            vars(dataloader)["set_epoch"] = partial(_set_epoch, dataloader, offset)
+            if not has_length(dataloader):  # the Trainer then counts its epochs from 0 again
+                dataloader.iteration = data.position[0]
+                vars(dataloader)["set_epoch"] = partial(_keep_own_epoch, dataloader)
             return dataloader
         if not (data and isinstance(dataloader, ElasticShard)):
             return super().get_resumed_dataloader(dataloader, num_batches)
-        data.seek(divmod(self.state.global_step, dataloader.cursor.sampler.steps))
+        data.seek(divmod(self.state.global_step, dataloader.cursor.steps_per_epoch))
         return dataloader
 
     def get_total_train_batch_size(self, args: Any) -> int:
@@ -194,9 +192,9 @@ class RTXTrainer(Checkpoints):
     @private.count_items.override
     def _count_real_items(self, batch_samples: list[Any], device: torch.device) -> Any:
         """The Trainer has just drawn a step's micro-batches. A filler's tokens must not count."""
-        data = self._rtx_session.data if self._rtx_is_drawing and batch_samples else None
-        if data and data.cursor and data.cursor.index is not None:
-            self._rtx_window = deque(data.cursor.window)
+        data, cursor = self._rtx_session.data, self._rtx_session.cursor
+        if self._rtx_is_drawing and batch_samples and data and cursor and cursor.index is not None:
+            self._rtx_window = deque(cursor.window)
             batch_samples = [
                 batch if data.samples_in(index) else _without_labels(batch)
                 for index, batch in zip(self._rtx_window, batch_samples, strict=True)
@@ -207,7 +205,7 @@ class RTXTrainer(Checkpoints):
         self, epoch_iterator: Any, num_batches: int, *args: Any, **kwargs: Any
     ) -> Any:
         data, iterator = self._rtx_session.data, self._resumed(epoch_iterator)
-        cursor = data.cursor if data and data.is_run_in_parts else None
+        cursor = self._rtx_session.cursor if data and data.is_run_in_parts else None
         if cursor and (first := list(itertools.islice(iterator, 1))):
             iterator, num_batches = itertools.chain(first, iterator), len(cursor.window)
         self._rtx_is_drawing = True
@@ -219,9 +217,8 @@ class RTXTrainer(Checkpoints):
 
     def _grouped(self, batches: list[Any], cursor: Cursor) -> list[Any]:
         """Give the Trainer as many batches as it counts on. Each stands for some micro-batches."""
-        sampler, drawn = cursor.sampler, dict(zip(cursor.window, batches, strict=True))
-        groups = map(sampler.indices_of, sampler.batches_of(sampler.step_of(cursor.window.start)))
-        self._rtx_groups = deque([(drawn[index], index) for index in group] for group in groups)
+        drawn = dict(zip(cursor.window, batches, strict=True))
+        self._rtx_groups = deque([(drawn[i], i) for i in group] for group in cursor.groups)
         self._rtx_window.clear()
         if (
             len(self._rtx_groups) < len(batches)
@@ -235,16 +232,15 @@ class RTXTrainer(Checkpoints):
     ) -> Any:
         session, accelerator = self._rtx_session, self.accelerator
         *leading, (_, index) = self._rtx_groups.popleft() if self._rtx_groups else [(None, None)]
-        if session.data and session.data.cursor:
-            session.data.cursor.index = index
+        if session.cursor:
+            session.cursor.move_to(index)
         self.current_flos += sum(float(self.floating_point_ops(batch)) for batch, _ in leading)
 
         def train(part: Any) -> Tensor:
             return step(model, part, *args, **kwargs).detach()
 
         batches = [Batch(batch, i, train, _same) for batch, i in (*leading, (inputs, index))]
-        results = session.runner.run(batches, closes_step=accelerator.sync_gradients)
-        accelerator._loop.after_backward()
+        results = session.run_batches(batches, closes_step=accelerator.sync_gradients)
         return sum(result.value for result in results) if accelerator.is_share else merged(results)
 
     def _resumed(self, iterator: Any) -> Any:
@@ -252,15 +248,14 @@ class RTXTrainer(Checkpoints):
         loader, self._rtx_unstarted = self._rtx_unstarted, None
         data = self._rtx_session.data
         if loader is not None and data and data.has_stream_place:
-            self.get_resumed_dataloader(loader, 0).set_epoch(loader.iteration * has_length(loader))
+            self.get_resumed_dataloader(loader, 0).set_epoch(loader.iteration)
             self._rtx_resumed = iterator, iter(loader)
         elif (
             isinstance(loader, ElasticShard)
-            and self.state.global_step % loader.cursor.sampler.steps
+            and self.state.global_step % loader.cursor.steps_per_epoch
         ):
             self.get_resumed_dataloader(loader, 0).cursor.rewind()
-            sampler = loader.cursor.sampler
-            left = len(sampler) - sampler.first_step * sampler.accumulation
+            left = loader.cursor.batches_left
             # It may ask for more than is left, which would end our pass before the last step.
             self._rtx_resumed = (
                 iterator,
@@ -270,20 +265,21 @@ class RTXTrainer(Checkpoints):
         return ours if iterator is theirs else iterator
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        data, part = self._rtx_session.data, self._rtx_session.passes.part
+        session = self._rtx_session
+        data, cursor, part = session.data, session.cursor, session.part
         is_counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
         is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
         is_scaled = (is_counted or self.compute_loss_func) if is_scaled is None else is_scaled
         self.accelerator.is_share = bool(is_scaled)
-        if data and data.cursor and self._rtx_window:
-            data.cursor.index = self._rtx_window.popleft()
+        if cursor and self._rtx_window:
+            cursor.move_to(self._rtx_window.popleft())
         loss = super().training_step(model, inputs, num_items_in_batch)
-        if not (data and data.cursor) or (index := data.cursor.index) is None:
+        if data is None or cursor is None or cursor.index is None:
             return loss
         if is_scaled:
-            return loss if (part.samples if part else data.samples_in(index)) else loss * 0
+            return loss if (part.samples if part else data.samples_in(cursor.index)) else loss * 0
         # The Trainer logs the mean over the ranks.
-        return loss * data.cursor.sampler.relative_share(data.cursor.sampler.step_of(index))
+        return loss * data.relative_share(cursor.index)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
@@ -295,10 +291,9 @@ def _same(batch: Any) -> Any:
     return batch
 
 
-def _set_epoch(loader: Any, offset: int, epoch: int) -> None:
-    """Add to the Trainer's epochs. The loader also calls this itself, with the sum."""
-    is_own = is_called_by(type(loader).__iter__, depth=1)
-    type(loader).set_epoch(loader, epoch if is_own else epoch + offset)
+def _keep_own_epoch(loader: Any, _: int) -> None:
+    """Pass on the loader's own count of its passes, in the place of the Trainer's."""
+    type(loader).set_epoch(loader, loader.iteration)
 
 
 def _without_labels(batch: Any) -> dict[str, Any]:

@@ -1,0 +1,7 @@
+"""A heartbeat between the ranks: which of them have come to a call, and which has failed first."""
+
+from lightning_rtx._health.arrivals import Meeting
+from lightning_rtx._health.at_exit import close_at_exit
+from lightning_rtx._health.health import Arrivals, Health
+
+__all__ = ["Arrivals", "Health", "Meeting", "close_at_exit"]

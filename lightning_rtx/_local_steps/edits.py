@@ -1,0 +1,120 @@
+"""Notice what a script does to weights between steps."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from lightning_rtx._compat.autograd import is_dense, version_of
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._params.modules import untracked
+from lightning_rtx._step.gradients import bits_of
+
+_STEPS_PAST_US = 3
+_SUMS = 251
+
+
+class ValueWatch:
+    """Counts the edits through `data`, which leave no new version, by checksums of each weight.
+
+    An edit that is undone before our next write, as when an average is swapped in, does not count.
+    """
+
+    def __init__(self) -> None:
+        self._parameters: list[Tensor] = []
+        self._checksums: Tensor | None = None
+        self._edits: Counter[Tensor] = Counter()
+        self._differing: set[Tensor] = set()
+
+    def edits_of(self, parameter: Tensor) -> int:
+        """Return the count as of the last `look`."""
+        return self._edits[parameter] + (parameter in self._differing)
+
+    def look(self) -> None:
+        """Bring the counts up to date. The host waits for the card."""
+        if self._checksums is not None:
+            with untracked():
+                now = self._checksums_now().to(self._checksums.device)
+                differs = (now != self._checksums).any(dim=1).tolist()
+            self._differing = set(itertools.compress(self._parameters, differs))
+
+    def after_write(self, parameters: Iterable[Tensor]) -> None:
+        """We have changed weights ourselves, just after a `look`. From now on, watch these."""
+        self._edits.update(self._differing)
+        self._differing = set()
+        with untracked():
+            self._parameters = [p for p in parameters if is_dense(p) and p.numel()]
+            self._checksums = self._checksums_now() if self._parameters else None
+
+    def close(self) -> None:
+        self.after_write(())
+
+    def _checksums_now(self) -> Tensor:
+        return torch.stack([_checksums(parameter) for parameter in self._parameters])
+
+
+def _checksums(tensor: Tensor) -> Tensor:
+    """Add up the bits of every 251st value, from each of the first 251 on.
+
+    The sums wrap round, so a single one would miss an even number of flipped signs, or two rows
+    that have changed places. No usual width of a layer is a multiple of this prime.
+    """
+    bits = bits_of(tensor).reshape(-1)
+    whole, rest = divmod(len(bits), _SUMS)
+    sums = bits[: whole * _SUMS].view(whole, _SUMS).sum(dim=0, dtype=bits.dtype)
+    sums[:rest] += bits[whole * _SUMS :]
+    return sums
+
+
+class Edits:
+    """Tells an occasional edit, such as a load, from one that is part of training, such as a clamp.
+
+    The outer momentum would carry an occasional edit on, and apply it more than once.
+    """
+
+    def __init__(self, window: int) -> None:
+        self.values, self._window = ValueWatch(), window
+        self._versions: dict[Tensor, int] = {}
+        self._edited_at: dict[Tensor, int] = {}
+        self._moves: Counter[Tensor] = Counter()
+
+    @property
+    def version(self) -> int:
+        """A number that grows with each edit."""
+        return sum(map(self._version_of, self._versions))
+
+    def _version_of(self, parameter: Tensor) -> int:
+        return version_of(parameter) + self.values.edits_of(parameter)
+
+    def occasional(self, parameters: Iterable[Tensor], step: int) -> list[Tensor]:
+        """Those that were edited since their last step, and not in the window before that."""
+        return [
+            parameter
+            for parameter in self._edited(parameters)
+            if self._edited_at.get(parameter, -self._window) + self._window <= step
+        ]
+
+    def _edited(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        versions = self._versions
+        return [p for p in parameters if p in versions and versions[p] != self._version_of(p)]
+
+    def note_edits(self, parameters: Iterable[Tensor], step: int) -> None:
+        self._edited_at.update(dict.fromkeys(self._edited(parameters), step))
+
+    def note_versions(self, parameters: Iterable[Tensor]) -> None:
+        self._versions.update((p, self._version_of(p)) for p in parameters)
+
+    def check_not_stepped(self, named: Iterable[tuple[Tensor, str]]) -> None:
+        """Raise if parameters that have gradients are being stepped out of our sight."""
+        names = {parameter: name for parameter, name in named if parameter.grad is not None}
+        for parameter in self._edited(names):
+            self._moves[parameter] += 1
+            if self._moves[parameter] >= _STEPS_PAST_US:
+                raise ConfigError(
+                    f"The parameter '{names[parameter].partition('.')[2]}' is stepped by an "
+                    "optimizer that local_steps does not see, so the workers would never exchange "
+                    "it. Step the optimizer that the front end gives back, or call scaler.step."
+                )
+        self.note_versions(names)

@@ -1,0 +1,73 @@
+"""A ring that the script uses by itself: on DDP models that it has made, and on other tensors."""
+
+import weakref
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_rtx._comm import RingEngine, TensorReducer, attach_ring
+from lightning_rtx._config import flatten
+from lightning_rtx._errors import ConfigError
+from lightning_rtx._session.backward import BackwardPasses
+from lightning_rtx._session.models import Models
+
+_NO_SCALER = (
+    "local_steps needs to know when the optimizer steps. Step through LossScaler(ring=ring), with "
+    "enable=False outside fp16."
+)
+
+
+class PlainDDP:
+    """Tells each scaler that was given the ring of the models that are attached to it.
+
+    Under local steps, `shared` holds those models for all scalers. Otherwise each has its own.
+    """
+
+    def __init__(self, engine: RingEngine, shared: Models | None = None) -> None:
+        self.engine, self.shared = engine, shared
+        self._tensors = TensorReducer(engine)
+        self._attached: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._scalers: weakref.WeakSet[BackwardPasses] = weakref.WeakSet()
+        self._latest: weakref.ref[BackwardPasses] | None = None
+
+    def add_scaler(self, passes: BackwardPasses) -> None:
+        self.engine.residuals = passes.state.residuals
+        self._scalers.add(passes)
+        self._latest = weakref.ref(passes)
+        for model in self._attached:
+            _add_model(passes.models, model)
+
+    def all_reduce(self, tensors: Sequence[Tensor], passes: BackwardPasses) -> None:
+        """Average them. If they are gradients, tell the latest scaler, or else these `passes`."""
+        self._tensors.all_reduce(tensors)
+        scalers = self._latest() if self._latest else None
+        (scalers or passes).note_all_reduce(tensors)
+
+    def attach(self, model: DistributedDataParallel) -> None:
+        if self.shared is not None and isinstance(model, DistributedDataParallel):
+            self._attach_to_worker(self.shared, model)
+            return
+        attach_ring(self.engine, model)
+        self._attached.add(model)
+        for passes in self._scalers:
+            _add_model(passes.models, model)
+
+    def _attach_to_worker(self, models: Models, model: DistributedDataParallel) -> None:
+        scalers = self._scalers
+
+        def check_scaler() -> None:
+            if not scalers:
+                raise ConfigError(_NO_SCALER)
+
+        self.engine.require_same(flatten(models.config.local_steps), model.device)
+        workers = models.begin_local_steps(model.device).workers
+        reducer = attach_ring(self.engine, model, within=workers.inner)
+        assert reducer is not None
+        reducer.on_first_use = check_scaler
+        _add_model(models, model)
+
+
+def _add_model(models: Models, model: DistributedDataParallel) -> None:
+    models.convert(model.module)
+    models.hook_forward(model)
