@@ -180,7 +180,7 @@ class RankPool:
 
 def _serve(rank: int, join: Callable[[], None], folder: Path, pipe: Connection) -> None:
     """Run jobs until the pipe closes. The group lasts as long, since peers may still read."""
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with_parent, name="rtx-parent", daemon=True).start()
     with (folder / f"stack{rank}").open("w") as stacks:
         faulthandler.enable(stacks)
         if _CAN_SHOW_STACKS:
