@@ -8,15 +8,19 @@ unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= 2
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 SIMCARD := PATH="$(abspath $(BIN)):$$PATH" tests/simcard/run
-QUICK := not gpu and not triton and not slow
+CPU := not gpu and not triton
 OLDEST ?= .venv-oldest
+OLDEST_PYTEST := RTX_TESTS_OLDEST=1 $(OLDEST)/bin/python -m pytest --numprocesses $(WORKERS) \
+	--dist worksteal
 OLDEST_TESTS := tests/local_steps tests/step tests/front_ends tests/run tests/trainer \
 	tests/elastic tests/drop_in tests/durability/test_resume.py tests/durability/test_signals.py \
 	tests/ring/test_hook.py tests/ring/test_error_feedback.py tests/package/test_private_names.py \
 	tests/codecs/test_cuda_build.py
+OLDEST_QUICK := tests/package/test_private_names.py tests/front_ends/test_scenarios.py
 
-.PHONY: demo test test-all test-quick test-slow test-triton test-triton-quick test-gpu test-simcard \
-	test-simcard-quick test-oldest test-projects soak oracle lint bench docs
+.PHONY: demo test test-quick test-release test-cpu test-triton test-triton-quick test-gpu \
+	test-simcard test-simcard-quick test-oldest test-oldest-quick test-projects soak oracle lint \
+	bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
@@ -24,15 +28,15 @@ demo: $(VENV)/.examples
 test: $(VENV)/.dev
 	$(MAKE) --jobs 2 --no-print-directory lint test-quick
 
-# The quick and the slow tests share one run of pytest, and so its imports and its ranks.
-test-all: $(VENV)/.dev
-	$(MAKE) --no-print-directory test QUICK="not gpu and not triton"
-
 test-quick: $(VENV)/.compiled
-	$(PYTEST) -m "$(QUICK)" $(ARGS)
+	$(PYTEST) -m "$(CPU) and not slow" --one-case $(ARGS)
 
-test-slow: $(VENV)/.compiled
-	$(PYTEST) -m "slow and not gpu and not triton" $(ARGS)
+test-release: $(VENV)/.dev
+	$(MAKE) --keep-going --no-print-directory lint test-cpu test-simcard-quick test-simcard \
+		test-triton-quick test-oldest
+
+test-cpu: $(VENV)/.compiled
+	$(PYTEST) -m "$(CPU)" $(ARGS)
 
 test-triton: $(VENV)/.dev $(VENV)/.triton
 	TRITON_INTERPRET=1 $(PYTEST) -m "triton and not gpu" $(ARGS)
@@ -50,8 +54,10 @@ test-simcard-quick: $(VENV)/.compiled
 	$(SIMCARD) --cards 8 $(PYTEST) -m "gpu and not slow" -k "not over-gloo" @tests/cuda/quick.txt $(ARGS)
 
 test-oldest: $(OLDEST)/.dev
-	RTX_TESTS_OLDEST=1 $(OLDEST)/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal \
-		-m "$(QUICK)" $(or $(ARGS),$(OLDEST_TESTS))
+	$(OLDEST_PYTEST) -m "$(CPU)" $(or $(ARGS),$(OLDEST_TESTS))
+
+test-oldest-quick: $(OLDEST)/.dev
+	$(OLDEST_PYTEST) -m "$(CPU) and not slow" $(OLDEST_QUICK)
 
 test-projects: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/projects/compare.py -s -rfEs $(ARGS)

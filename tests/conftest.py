@@ -13,6 +13,8 @@ to the workers of pytest-xdist starts at once.
 import gc
 import multiprocessing
 import os
+import zlib
+from collections import defaultdict
 
 import pytest
 
@@ -22,12 +24,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("LIGHTNING_RTX_CONFIG", None)
 
 NEEDS_GPU = [pytest.mark.gpu]
+STARTS_PROCESSES = {"durability", "elastic"}
+"""In these folders, tests without the mark `ranks` start processes too."""
 IS_SIMULATED = "SIMCARD_CARDS" in os.environ
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _forked_ranks():
-    """Ranks are forked from a server that has done the imports, which take ten seconds."""
+    """Most ranks are forked from a server that has done the imports, which take ten seconds."""
     import torch
 
     from lightning_rtx.testing import _spawn
@@ -49,6 +53,32 @@ def _no_group_left():
 
     yield
     assert not dist.is_initialized()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-case",
+        action="store_true",
+        help="Run one case of each parametrised test that uses other processes.",
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """The test's name picks the case, so that not all tests run their first and simplest one."""
+    if not config.getoption("--one-case"):
+        return
+    cases = defaultdict(list)
+    for item in items:
+        uses_ranks = item.get_closest_marker("ranks") or item.path.parent.name in STARTS_PROCESSES
+        if uses_ranks and not item.get_closest_marker("all_cases"):
+            cases[item.path, item.originalname].append(item)
+    left_out = set()
+    for (_, name), found in cases.items():
+        del found[zlib.crc32(name.encode()) % len(found)]
+        left_out.update(found)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_generate_tests(metafunc):

@@ -1,10 +1,17 @@
-"""Groups of ranks that stay alive between tests."""
+"""Groups of ranks that stay alive between tests.
+
+Groups of two ranks on the CPU are spawned, as a launcher would start them. The others are forked,
+which is quicker. Forked ranks share object ids and hashes, and so hide an order that uses those.
+"""
 
 import gc
+import importlib
+from unittest import mock
 
 import psutil
 import torch
 
+from lightning_rtx.testing import _spawn
 from lightning_rtx.testing._spawn import RankPool, pack
 
 _MOST_THREADS = 60
@@ -15,7 +22,7 @@ _pools = {}
 def on_ranks(size, function, *arguments, backend="gloo", cuda=False):
     """Call `function(*arguments)` on each rank of a group of this size, and give their results."""
     key = size, backend, cuda
-    pool = _pools.pop(key, None) or RankPool(size, backend, cuda=cuda)  # one that fails ends itself
+    pool = _pools.pop(key, None) or _start(size, backend, cuda)  # one that fails ends itself
     results, threads = zip(*pool.run(pack(_call, (function, arguments)), timeout=200), strict=True)
     # Large groups are rarely used, and each CUDA rank holds much memory.
     if size > 4 or max(threads) > _MOST_THREADS:
@@ -25,7 +32,14 @@ def on_ranks(size, function, *arguments, backend="gloo", cuda=False):
     return list(results)
 
 
+def _start(size, backend, cuda):
+    method = "spawn" if size == 2 and not cuda else _spawn._START_METHOD
+    with mock.patch.object(_spawn, "_START_METHOD", method):
+        return RankPool(size, backend, cuda=cuda)
+
+
 def _call(rank, function, arguments):
+    importlib.import_module("tests.preload")
     torch.manual_seed(0)
     result = function(*arguments)
     gc.collect()

@@ -21,6 +21,7 @@ def invoke(*arguments):
     return CliRunner().invoke(app, list(arguments))
 
 
+@pytest.mark.slow
 def test_bench_times_each_codec_beside_the_backend():
     result = invoke("bench", *ON_CPU, "--ranks", "3", "--size-mb", "1", "--repeats", "1", "--json")
     report = json.loads(result.stdout)
@@ -61,6 +62,7 @@ def fail(device, say, _):
     raise OSError("no route")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "code", "text"),
     [

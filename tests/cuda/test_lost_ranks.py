@@ -18,6 +18,7 @@ from tests.harness import Job, accelerator_for, loops, sharded
 from tests.harness.models import Net, plain_loss, random_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("run", "config"), [(loops.accelerate, {}), (loops.fabric, sharded(2))])
 def test_a_frozen_rank_is_reported_and_waited_for(run, config, device, rank):

@@ -61,6 +61,7 @@ def is_killed_at(count, work):
     return code == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", ["ours", "stock's", "to be replaced"])
 def test_a_kill_at_any_moment_leaves_one_whole_save_and_the_users_own_files(tmp_path, before):
     outcomes, replaces_all = [], before == "to be replaced"

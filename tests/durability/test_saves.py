@@ -33,6 +33,16 @@ each_script = pytest.mark.parametrize("script", scripts.SCRIPTS)
 FEEDBACK = {"ring": {"compression": "int4", "error_feedback": True}}
 
 
+@pytest.mark.all_cases
+@each_script
+def test_a_run_that_is_killed_resumes_to_the_bits_of_an_unbroken_one(script, device, tmp_path):
+    run = scripts.Run(tmp_path / "broken", FEEDBACK, device)
+    first, second = launch(2, script, replace(run, events=Fault("SIGKILL", 1, 4)))
+    assert (first.code, second.code) == (1, -signal.SIGKILL), (first, second)
+    resumed = weights_of(launch(2, script, replace(run, events=StartsAt(3))))
+    assert bits(resumed) == bits(weights_of(launch(2, script, replace(run, folder=tmp_path))))
+
+
 @each_script
 def test_a_failed_write_names_its_path_and_cause_and_harms_nothing(script, device, tmp_path):
     run = scripts.Run(tmp_path / "broken", FEEDBACK, device)

@@ -40,6 +40,7 @@ def test_every_survivor_names_the_first_cause(script, kind, victim, tmp_path):
         assert ("has died" if kind == "SIGKILL" else "Injected('from nowhere')") in ending.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "calls"), [(0, 300), (1, 300), (1, 0)])
 def test_a_rank_that_freezes_in_a_save_is_named_soon_after_the_timeout(victim, calls, tmp_path):
     fault = Fault("SIGSTOP", victim, 1, calls, in_save=True, mark=tmp_path / "frozen")
@@ -71,6 +72,7 @@ class Dawdling(scripts.Events):
             time.sleep(5)
 
 
+@pytest.mark.slow
 def test_a_long_wait_is_reported_once_with_its_rank_and_the_run_goes_on(tmp_path):
     run = scripts.Run(tmp_path, epochs=1, events=Dawdling())
     weights_of(endings := launch(4, scripts.accelerate, replace(run, layout="by step")))
@@ -100,6 +102,7 @@ def unequal(front_end, has_buffers, config, ends_with):
         barrier()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [
@@ -151,6 +154,7 @@ def late_after_sends_of_its_own():
     accelerator.end_training()
 
 
+@pytest.mark.slow
 def test_a_wait_that_looks_like_a_deadlock_is_not_ended():
     assert [each.code for each in launch(3, late_after_sends_of_its_own)] == [0] * 3
 
@@ -209,6 +213,7 @@ def lose_rank_0_while_the_others_wait_for_its_shard(kind, call, path):
         net.weight.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["save", "read"])
 @pytest.mark.parametrize("kind", ["SIGKILL", "SIGSTOP"])
 def test_ranks_that_wait_to_gather_shards_name_a_lost_rank_0(kind, call, tmp_path):
@@ -232,6 +237,7 @@ def freeze_while_ddp_looks_for_unused_parameters():
     accelerator.backward(model(torch.ones(2)).sum())
 
 
+@pytest.mark.slow
 def test_a_wait_inside_backward_for_a_frozen_rank_ends_at_the_rings_timeout():
     survivor, _ = launch(2, freeze_while_ddp_looks_for_unused_parameters, limit=30)
     assert survivor.code == 1, survivor

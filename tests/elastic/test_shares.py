@@ -238,6 +238,7 @@ def named(length, batch_size, **kwargs):
     return DataLoader([(noise(i, 4), i) for i in range(length)], batch_size, **kwargs)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("limit", "persists"), [(8, False), (1, True)])
 def test_workers_that_fetch_ahead_see_each_sample_once_and_logs_stay_in_step(

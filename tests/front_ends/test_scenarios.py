@@ -87,6 +87,7 @@ def resume(run, counts_tokens, checkpoint):
     assert_close(run(job, ELASTIC).net, one_process(job, global_batch=12))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", LIGHTNING)
 @pytest.mark.parametrize(
     ("counts_tokens", "steps", "sizes"), [(True, 6, (2, 1)), (False, 4, (1, 2))]

@@ -105,6 +105,7 @@ def test_o2_saves_the_masters_and_they_load_unrounded(tmp_path):
     assert not loaded.equal(model.lm_head.weight.float())
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("stage", "has_lora", "offloads"),

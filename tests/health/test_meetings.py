@@ -91,6 +91,7 @@ def test_a_rank_that_has_closed_is_missing(rank):
     dist.destroy_process_group(group)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_rank_that_is_silent_for_the_timeout_is_named(rank):
     group = dist.new_group()

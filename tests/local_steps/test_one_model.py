@@ -356,6 +356,7 @@ def test_a_ring_without_a_scaler_is_refused():
             loss_of(model, batch(0)).backward()
 
 
+@pytest.mark.slow
 def test_a_script_that_steps_on_some_workers_only_is_told_so():
     """It stays on the CPU, since a simulated transfer blocks the host until all ranks join it."""
 

@@ -80,6 +80,7 @@ def resume_with_a_fine_codec(rank, release, scratch):
     return [jobs.LOSSY_JOBS[name].run(release / name, scratch, ring=ring).weights for name in names]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", jobs.RELEASES, ids=lambda path: path.name)
 def test_residuals_and_ranges_carry_over_to_another_world_size(release, tmp_path):
     """With int4 the rounding of the later steps would depend on the world size."""

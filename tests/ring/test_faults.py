@@ -129,6 +129,7 @@ def lose_rank_1(rank, how, algorithm, folder):
         os.kill(int((folder / "pid1").read_text()), signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("algorithm", ["ring", "direct"])
 def test_a_killed_or_frozen_peer_is_a_ring_error_on_each_survivor(tmp_path, how, algorithm):

@@ -14,6 +14,7 @@ def codes(report):
     return [cause.code for cause in report.causes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("find_unused_parameters", [False, True])
 @pytest.mark.parametrize("model", [models.Convolutional, models.Transformer, models.Sparse])
 def test_a_sound_model_has_no_cause(model, find_unused_parameters):
@@ -22,6 +23,7 @@ def test_a_sound_model_has_no_cause(model, find_unused_parameters):
     assert "cause" not in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "code", "evidence"),
     [

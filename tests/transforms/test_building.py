@@ -67,6 +67,7 @@ def test_a_weight_that_nothing_fills_is_an_error():
             model(torch.zeros(1, 5).long())
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_configure_model_and_a_save_hold_the_whole_model_on_no_rank_but_the_first(device, rank):
     def deep_from_the_devices_generator():
