@@ -157,7 +157,7 @@ def test_steady_state_needs_no_worker_thread_buffer_or_timer(nccl_device):
             ring.all_reduce(values)
             timers = sum("enable_timing" in call.kwargs for call in made.call_args_list)
             seen.append((timers, torch.cuda.memory_allocated()))
-        assert {t.name for t in set(threading.enumerate()) - others} == {"rtx-store", "rtx-watch"}
+        assert {t.name for t in set(threading.enumerate()) - others} == {"rtx-health", "rtx-helper"}
     assert seen[1] == seen[-1]
 
 

@@ -82,7 +82,7 @@ def noting_unfinished(owner, name):
 @pytest.mark.simulated
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("run", LOOPS)
-@pytest.mark.parametrize("name", ["start_thread", "new_group"])
+@pytest.mark.parametrize("name", ["start_on", "new_group"])
 def test_ddps_broadcast_is_over_when_a_check_or_a_group_begins(run, name, nccl_device):
     """The check's clock would time it, and a split of a busy communicator may deadlock."""
     with noting_unfinished(dist if name == "new_group" else self_check, name) as found:
@@ -94,7 +94,7 @@ def test_ddps_broadcast_is_over_when_a_check_or_a_group_begins(run, name, nccl_d
 @pytest.mark.simulated
 @pytest.mark.ranks(2)
 def test_so_it_is_for_a_ring_that_was_made_before_the_model(nccl_device):
-    with noting_unfinished(self_check, "start_thread") as found, rtx.Ring() as ring:
+    with noting_unfinished(self_check, "start_on") as found, rtx.Ring() as ring:
         ring.attach(DistributedDataParallel(Job().make().cuda()))
     assert found
     assert not any(found), found
