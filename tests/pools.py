@@ -11,6 +11,7 @@ from unittest import mock
 import psutil
 import torch
 
+from lightning_rtx._health import health
 from lightning_rtx.testing import _spawn
 from lightning_rtx.testing._spawn import RankPool, pack
 
@@ -42,6 +43,8 @@ def _call(rank, function, arguments):
     importlib.import_module("tests.preload")
     torch.manual_seed(0)
     result = function(*arguments)
+    for each in list(health._running):  # what is kept for rank 0 would be frozen below, for ever
+        each.release_lender()
     gc.collect()
     if torch.cuda.is_initialized():
         # A simulated card reports memory that was freed too early only when it allocates again.

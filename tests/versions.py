@@ -12,7 +12,17 @@ WEIGHTS_ONLY = {"weights_only": True} if _IS_RECENT else {}
 """For `fit` and `load`."""
 needs_weight_averaging = pytest.mark.skipif(not _IS_RECENT, reason="needs Lightning 2.6")
 
-_NEED_TORCH_2_10 = {}
+_NEED_TORCH_2_10 = {
+    "test_a_copy_can_be_scripted",
+    "test_a_part_of_a_half_model_can_be_evaluated_past_the_front_end",
+    "test_a_second_run_on_one_accelerator_is_like_a_first_and_frees_it",
+    "test_o2_exchanges_the_masters",
+    "test_o2_saves_the_masters_and_they_load_unrounded",
+    "test_slurms_requeue_signal_saves_at_the_steps_end_under_o2_and_sharding",
+    "test_the_main_process_may_save_alone",
+    "test_the_scale_and_the_counters_are_those_of_a_run_without_failures",
+    "test_the_start_line_names_every_option_that_acts",
+}
 """These tests have cases with fp32 masters, which older versions of torch cannot have."""
 
 

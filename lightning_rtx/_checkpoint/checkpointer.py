@@ -1,6 +1,7 @@
 """The one order of a save and of a load, and what a checkpoint holds of a run."""
 
 import contextlib
+import copy
 import logging
 import sys
 import warnings
@@ -57,7 +58,7 @@ class Checkpointer:
     A save has this order. `saving` gives the workers of local steps one model. Inside it,
     `writing_folder` opens a draft, and `model_state`, `optimizer_state` and `run_state` gather what
     is spread over the ranks. The draft is committed as its block ends. A rank waits for the others
-    only where they hold a part of the state.
+    only where they hold a part of the state. If they go past the save, it fetches those parts.
     """
 
     def __init__(self, run: Run) -> None:
@@ -71,21 +72,20 @@ class Checkpointer:
     # Saves
 
     @contextlib.contextmanager
-    def saving(self, ranks: Ranks, *, writes: bool, has_optimizer: bool = False) -> Iterator[None]:
+    def saving(self, ranks: Ranks, *, writes: bool) -> Iterator[None]:
         """Enter this around a save, or a part of one.
 
         Args:
             writes: Whether this rank keeps the state. Another gets placeholders for others' shards.
-            has_optimizer: Whether the optimizer's state will be asked for. If that cannot be
-                gathered, the error then comes before any file is touched.
         """
-        if has_optimizer:
-            self._check_all_ranks_save()
         outer, self._save = self._save, _Save(ranks, writes)
         try:
-            if outer is None:
-                self._models.synchronize_workers(is_joint=ranks == "all")
-            with self._models.explaining():
+            with contextlib.ExitStack() as stack:
+                if outer is None:
+                    self._models.synchronize_workers(is_joint=ranks == "all")
+                stack.enter_context(self._models.explaining())
+                if outer is None and writes and self._models.local_steps is not None:
+                    stack.enter_context(self._models.local_steps.showing_mean())
                 yield
         finally:
             self._save = outer
@@ -128,41 +128,41 @@ class Checkpointer:
         return self._models.store.gathers_weights
 
     def model_state(self, model: nn.Module) -> dict[str, Any]:
-        """Return the weights as a checkpoint holds them: whole, and the masters if there are any.
-
-        With sharding, all ranks call this together.
-        """
+        """Return the weights as a checkpoint holds them: whole, and from any masters."""
+        store, local_steps = self._models.store, self._models.local_steps
         with self._in_save() as save:
-            if self.replaces_weights:
-                self._check_all_ranks_save()
-            weights = self._models.store.state_dict(model, is_wanted=save.writes)
+            shapes = [tensor.shape for tensor in model.parameters()]
+            is_joint = not self.replaces_weights or self._is_joint(f"a model of {shapes}")
+            weights = store.state_dict(model, is_wanted=save.writes, is_joint=is_joint)
+            if local_steps is not None and local_steps.is_showing_mean:
+                weights = copy.deepcopy(weights)  # since the worker gets its own weights back
         if self._run.data:  # a step under way will be run again, so its forward must not count
             self._models.buffers.put_saved_into(model, weights)
         return weights
 
     def optimizer_state(self, optimizer: Optimizer) -> Any:
-        """Return the optimizer's whole state. With sharding, all ranks call this together."""
-        self._check_all_ranks_save()
-        is_wanted = self._save is None or self._save.writes
-        return self._models.store.optimizer_state_dict(optimizer, is_wanted=is_wanted)
+        """Return the optimizer's whole state."""
+        store, is_wanted = self._models.store, self._save is None or self._save.writes
+        shapes = [each.shape for group in optimizer.param_groups for each in group["params"]]
+        is_joint = self._is_joint(f"an optimizer of {shapes}")
+        return store.optimizer_state_dict(optimizer, is_wanted=is_wanted, is_joint=is_joint)
 
     def gathered(self, content: Any) -> Any:
-        """Replace each sharded tensor in nested containers, for which all ranks must call this."""
+        """Replace each sharded tensor in nested containers by the whole one."""
         if self._models.store.shards == 1:
             return content
         with self._in_save() as save:
             return gather_for_save(content, is_wanted=save.writes)
 
-    def _check_all_ranks_save(self) -> None:
-        """Raise where gathering the shards would wait for ever."""
-        if not self._models.store.layout.stage:
-            return
-        if absent := self._models.health.arrivals(Meeting.GATHER).absent:
+    def _is_joint(self, subject: str) -> bool:
+        """Raise where the framework's own barrier would follow, and wait for ever."""
+        is_joint = self._models.store.is_joint(subject)
+        if not is_joint and self._save and self._save.ranks == "all":
             raise RTXError(
-                "With sharding, each rank holds a part of the state, so all must save together. "
-                f"Rank {absent[0]} has not made the same call. Move the call out of `if "
-                "accelerator.is_main_process`: only the main process writes the shared files."
+                "This save ends in a barrier, so all ranks must save together, and another rank "
+                "has not made the same call. Call it on all ranks: only the first writes the file."
             )
+        return is_joint
 
     def run_state(self) -> dict[str, Any]:
         """Return our part of a checkpoint. It has all ranks' residuals if all ranks call this."""
@@ -172,7 +172,7 @@ class Checkpointer:
             gathers = not is_spread or self._have_all_come(save)
             if self._state.residuals.kept and not gathers:
                 warnings.warn(_RESIDUALS_LEFT_OUT, stacklevel=1)
-            return self._optional_parts() | {
+            return self._optional_parts(save) | {
                 "format": FORMAT,
                 "world_size": self._models.world.size or world.size,
                 "steps": self._state.steps,
@@ -180,14 +180,14 @@ class Checkpointer:
                 "elasticity": data.state_dict(gathers=gathers) if data else None,
             }
 
-    def _optional_parts(self) -> dict[str, Any]:
+    def _optional_parts(self, save: _Save) -> dict[str, Any]:
         extensions = self._run.extensions.by_name()
         parts: dict[str, Any] = {name: each.state_dict() for name, each in extensions.items()}
         ranges = [qat.ranges_of(model) for model in self._models]
         if any(ranges):
             parts["ranges"] = ranges
-        if replicated := self._models.store.replicated:
-            parts["replicated_weights"] = replicated.state_dict()
+        store = self._models.store
+        parts["replicated_weights"] = store.replicated_state_dict(is_wanted=save.writes)
         return {name: part for name, part in parts.items() if part}
 
     def _have_all_come(self, save: _Save) -> bool:

@@ -76,6 +76,11 @@ class Activity:
         """The label of the outermost wait, or else the section."""
         return next(iter(self._labels[:1]), self.section)
 
+    @property
+    def is_in_wait(self) -> bool:
+        """Whether a collective that begins now is ours, or one that a front end has announced."""
+        return bool(self._labels)
+
     def is_card_waiting(self) -> bool:
         """Whether the card has yet to finish an exchange that the host has queued and left."""
         return self.joined is not None and not self.joined.query()

@@ -123,12 +123,14 @@ class HierarchicalReduce:
         ]
         self._jobs: list[_Job] = []
 
-    def pieces(self, full: tiling.Layout, rows: int) -> list[Piece]:
-        """Split a tensor of `rows` rows into its shards, which keep its width and codec."""
+    def pieces(
+        self, full: tiling.Layout, rows: int, counts: Sequence[int] | None = None
+    ) -> list[Piece]:
+        """Split a tensor of `rows` rows, evenly or by `counts`. Each keeps its width and codec."""
         width = full.numel // max(rows, 1)
         return [
             (tiling.Layout(count * width, full.width, full.codec), owner)
-            for owner, count in enumerate(row_counts(rows, self._degree))
+            for owner, count in enumerate(counts or row_counts(rows, self._degree))
         ]
 
     def plans(self, pieces: Sequence[Piece], dtype: torch.dtype) -> list[Plan]:

@@ -162,3 +162,37 @@ def can_count_uses() -> bool:
 def use_count(storage: UntypedStorage) -> int:
     """The number of references to a storage, which counts each tensor that lies in it."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+_COLLECTIVES = (
+    "allgather",
+    "_allgather_base",
+    "all_gather_single",
+    "gather",
+    "allreduce",
+    "reduce",
+    "reduce_scatter",
+    "_reduce_scatter_base",
+    "alltoall",
+    "alltoall_base",
+    "broadcast",
+    "barrier",
+)
+
+
+def wrap_collectives(before: Callable[[str, Any, tuple[Any, ...]], None]) -> None:
+    """From now on, call `before` with the name, the group and the arguments of each collective.
+
+    It sees those that Python begins. Each version of torch has only some of these methods.
+    """
+
+    def wrap(name: str, stock: Callable[..., Any]) -> None:
+        def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+            before(name, group, args)
+            return stock(group, *args, **kwargs)
+
+        setattr(dist.ProcessGroup, name, call)
+
+    for name in _COLLECTIVES:
+        if hasattr(dist.ProcessGroup, name):
+            wrap(name, getattr(dist.ProcessGroup, name))

@@ -31,7 +31,7 @@ def framework_of(trainer: object) -> ModuleType:
 
 
 _SAVES_AND_LOADS = {
-    getattr(inspect.unwrap(method), "__code__", None)
+    getattr(inspect.unwrap(method), "__code__", None)  # type: ignore[arg-type]
     for method in [
         lightning.pytorch.Trainer.save_checkpoint,
         pytorch_lightning.Trainer.save_checkpoint,

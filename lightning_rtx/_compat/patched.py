@@ -17,3 +17,6 @@ CONNECTORS = {  # each import of Lightning: a module, and its class that chooses
     for framework in frameworks
 }
 register_builtin_hook = Private("_register_builtin_comm_hook", _DDP)
+_FABRICS = "lightning.fabric.Fabric", "lightning_fabric.Fabric"
+validate_launched = Private("_validate_launched", *_FABRICS)
+is_launched = Private("_launched", *_FABRICS)

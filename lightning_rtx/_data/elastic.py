@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
 
@@ -59,6 +59,8 @@ class ElasticData:
         self.plan = self._planner.plan(comm.size)
         self.runs_micro_batches = False
         """Whether the front end can run several as one batch."""
+        self._is_backward_joint = False
+        """Whether each backward is a collective, so that all ranks must run as many."""
         self.on_batch: Callable[[], None] = _nothing
         """It is called as a loop of the user's own gets a batch."""
         self._loader: DataLoader[Any] | None = None
@@ -86,12 +88,13 @@ class ElasticData:
         return vars(self) | outside_the_run | dict.fromkeys(("stream", "_loader", "batch_check"))
 
     def __str__(self) -> str:
-        if not isinstance(self.sampler, UnevenSampler):
-            return str(self.plan)
-        items, per_item = self.sampler.initial.items, self.config.samples_per_item
-        shares = " + ".join(str(count * per_item) for count in items)
-        text = f"{self.plan}, shares {shares}"
-        return f"{text} at first" if self.config.shares == "auto" else text
+        text = str(self.plan)
+        if isinstance(self.sampler, UnevenSampler):
+            items, per_item = self.sampler.initial.items, self.config.samples_per_item
+            text += f", shares {' + '.join(str(count * per_item) for count in items)}"
+            if self.config.shares == "auto":
+                text += " at first"
+        return f"{text}, recover_oom" if self.config.recover_oom else text
 
     def _check_shares(self) -> None:
         shares = self.config.shares
@@ -102,6 +105,7 @@ class ElasticData:
             )
 
     def check_stage(self, stage: int) -> None:
+        self._is_backward_joint = stage >= 2
         if stage < 2:
             return
         refusal = (
@@ -121,7 +125,7 @@ class ElasticData:
 
     def allow_grouped_micro_batches(self) -> None:
         """Note, before `adopt`, that the front end can run several micro-batches as one batch."""
-        self.runs_micro_batches = True
+        self.runs_micro_batches = not self._is_backward_joint
 
     def allow_more_micro_batches(self) -> None:
         """Note that the user's loop asks when to step, so a step's micro-batches may grow."""
@@ -148,6 +152,24 @@ class ElasticData:
                 f"{name}={value} is not allowed with elasticity, which sets the accumulation for "
                 "each world size. Remove it, or set elasticity.ignore_non_elastic_batch_info."
             )
+
+    def check_scripts_own(self, name: str, value: int) -> None:
+        """Check the accumulation that a loop of the user's own has named, against the final plan.
+
+        Scripts count their steps and epochs by it, so they would end early or late with another.
+        """
+        needed = self.plan.accumulation_steps
+        if value == needed:
+            return
+        text = (
+            f"{name}={value} does not fit elasticity, whose plan is {self.plan}. A script that "
+            f"counts its epochs by that value takes another number of steps than it means to. Give "
+            f"{name}={needed}, or leave it out."
+        )
+        if not self.config.ignore_non_elastic_batch_info:
+            raise ElasticityConfigError(text)
+        if self._rank == 0:
+            warnings.warn(text, stacklevel=1)
 
     def adopt(
         self, loader: Any, *, may_be_sharded: bool = False, sampler: Any = None
@@ -255,6 +277,14 @@ class ElasticData:
             return self.config.recover_oom
         may_differ = not sampler.given or len(set(sampler.initial.micro_batches)) > 1
         return self.runs_micro_batches and may_differ
+
+    @property
+    def first_micro_batch_size(self) -> int:
+        """This rank's samples in a micro-batch, before any shares have moved."""
+        if not isinstance(self.sampler, UnevenSampler):
+            return self.plan.micro_batch_size
+        items, count = (each[self._rank] for each in astuple(self.sampler.initial))
+        return math.ceil(items / count) * self.config.samples_per_item
 
     @property
     def is_stacked(self) -> bool:

@@ -203,7 +203,7 @@ class FabricStrategy(StrategyBase, _Base):
             return session.prepare_lazily(module, module, given, call, self._accumulation, Path())
 
         def wrap(keywords: dict[str, Any]) -> nn.Module:
-            made.append(self._make_ddp(module, keywords))
+            made.append(module if self._stands_for_one_device else self._make_ddp(module, keywords))
             return made[0]
 
         self._session.prepare_model(module, given, wrap)

@@ -42,6 +42,8 @@ class StrategyBase:
     """The config, the registered names and the start-up. It comes before a `DDPStrategy`."""
 
     _precision_class: ClassVar[type[Any]]
+    _stands_for_one_device = False
+    """Whether the script has asked for one device and no DDP, so that its model is not wrapped."""
 
     def __init__(self, config: ConfigSource = None, **ddp_kwargs: Any) -> None:
         stock = next(base for base in type(self).__mro__ if base.__name__ == "DDPStrategy")

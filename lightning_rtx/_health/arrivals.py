@@ -24,7 +24,14 @@ class Meeting(IntEnum):
     AVERAGE = 3
     """Under local steps, the workers average their weights."""
     GATHER = 4
-    """Shards are put together, which no rank can do by itself."""
+    """Shards are put together. A rank that comes alone then asks the others for theirs."""
+    COLLECTIVE = 5
+    """An operation on shards that cannot be done without all ranks."""
+
+    @property
+    def is_served_alone(self) -> bool:
+        """Whether a rank that comes alone reads the others' state, which must stand still."""
+        return self in (Meeting.AVERAGE, Meeting.GATHER)
 
 
 class Place(Protocol):
@@ -72,25 +79,23 @@ def wait_for_ranks(
             ahead_since = {
                 rank: ahead_since.get(rank, now)
                 for rank, theirs in absent.items()
-                if _progress(theirs) > _progress(mine)
+                if theirs.progress > mine.progress
             }
             gone = [rank for rank, theirs in absent.items() if _has_gone_past(theirs, mine)]
             gone += [rank for rank, since in ahead_since.items() if now - since >= _DOUBT_SECONDS]
-        if (gone and not is_joint) or now - started > limit:
+        is_settled = not Meeting(mine.meeting).is_served_alone or {*place.absent} <= {*gone}
+        if (gone and is_settled and not is_joint) or now - started > limit:
             place.withdraw()
             return [rank for rank in place.absent if rank in gone] or place.absent
         clock.sleep(min((now - started) / 4, _POLL_SECONDS))
     return []
 
 
-def _progress(status: Status) -> tuple[int, int]:
-    return status.collectives, status.torch_collectives
-
-
 def _has_gone_past(theirs: Status, mine: Status) -> bool:
-    if theirs.is_closed or theirs.collectives > mine.collectives:
+    has_closed_first = theirs.is_closed and not mine.is_closed
+    if theirs.has_ended or has_closed_first or theirs.collectives > mine.collectives:
         return True
     if theirs.collectives < mine.collectives:
         return False
-    has_loaded_alone = mine.meeting == Meeting.LOAD and theirs.has_given_up_load
-    return theirs.meeting > mine.meeting or (has_loaded_alone and not theirs.meeting)
+    is_alone = theirs.left_meeting == mine.meeting and not theirs.meeting
+    return theirs.meeting > mine.meeting or is_alone

@@ -4,7 +4,7 @@ The results only feed messages. This module is pure.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_rtx._comm.activity import BACKWARD, BARRIER, COLLECTIVE, FORWARD
 
@@ -32,12 +32,21 @@ class Status(NamedTuple):
     """The label of the call that it waits in, if that is one of ours."""
     meeting: int = 0
     """The `Meeting` at which it waits, if any."""
-    has_given_up_load: bool = False
-    """Whether it has run out of patience at a load, and begun no collective since."""
+    left_meeting: int = 0
+    """The `Meeting` from which it has gone on alone, if it has begun no collective since."""
+    wants: list[Any] | None = None
+    """Its latest request for a part of the others' state. See `Lending`."""
     has_lost_contact: bool = False
     is_closed: bool = False
+    """Whether its run is over. It may still answer, since it holds a part of the state."""
+    has_ended: bool = False
+    """Whether it answers no more."""
     error: str | None = None
     """The exception with which it has closed."""
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self.collectives, self.torch_collectives
 
     @property
     def is_waiting(self) -> bool:

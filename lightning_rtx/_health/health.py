@@ -6,20 +6,25 @@ import multiprocessing.util
 import os
 import re
 import sys
+import threading
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from lightning_rtx._comm import Communicator, activity
 from lightning_rtx._comm.communicator import explainers
-from lightning_rtx._comm.store import Arrival, StoreClient, read
+from lightning_rtx._comm.store import Arrival
+from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._errors import RingError, RTXError
 from lightning_rtx._health.arrivals import Meeting, wait_for_ranks
 from lightning_rtx._health.diagnosis import Status
-from lightning_rtx._health.heartbeat import SURVEY_SECONDS, Heartbeat
+from lightning_rtx._health.heartbeat import Heartbeat
+from lightning_rtx._health.lending import Lender, Lending
 from lightning_rtx._health.watchdog import Watchdog
 
 LOAD_PATIENCE_SECONDS = 10.0
@@ -29,9 +34,15 @@ _LABELS = {
     Meeting.SAVE: "a save",
     Meeting.AVERAGE: "the averaging of the workers' weights",
     Meeting.GATHER: "the gathering of shards",
+    Meeting.COLLECTIVE: "the gathering of shards",
 }
 _TRANSPORT_FAILURE = re.compile(
     r"gloo/transport|NCCL error|Connection (closed|reset|was likely closed)|pair closure"
+)
+_ASK_SECONDS = 0.5
+_HAS_ENDED = (
+    "Rank {} holds a part of this state, and has ended or has dropped its model. Save before that, "
+    "or on rank 0, for which the other ranks wait."
 )
 _log = logging.getLogger("lightning_rtx")
 _running: list["Health"] = []
@@ -48,53 +59,74 @@ class Arrivals(NamedTuple):
 class Health:
     """Labels waits, tells which ranks have come to a call, and finds a failure's first cause.
 
-    Until `start` it knows no other rank, and has no thread.
+    Until `start` it knows no other rank, and has no thread. Where each rank holds a part of the
+    state, it goes on answering after `close`, for as long as a save may need that part.
     """
 
     def __init__(self) -> None:
         self.token: str | None = None
         """It is the same on all ranks, and different in each run."""
         self._heartbeat: Heartbeat | None = None
+        self._lending: Lending | None = None
         self._watchdog: Watchdog | None = None
-        self._outlives_run = False
+        self._ending = threading.Lock()
 
     def start(self, comm: Communicator, device: torch.device) -> None:
         """Begin the heartbeat, unless that is done. All ranks of `comm` call this together."""
-        if self._watchdog is not None or comm.size == 1:
+        if self._is_open or comm.size == 1:
             return
+        self.end()
         heartbeat = self._heartbeat = Heartbeat(comm, device)
+        for earlier in list(_running):  # rank 0 has come here, so it is in none of their saves
+            earlier.release_lender()
         heartbeat.keys += [meeting.name for meeting in Meeting]
-        self.token, self._pid, self._outlives_run = heartbeat.token, os.getpid(), False
+        self.token, self._pid, self._lending = heartbeat.token, os.getpid(), Lending(heartbeat)
         explainers.append(heartbeat)
         _running.append(self)
         # Unlike `atexit`, this also runs in a rank that `multiprocessing` has started.
         self._at_exit = multiprocessing.util.Finalize(None, close_all, exitpriority=0)
-        self._watchdog = Watchdog(heartbeat)
+        self._watchdog = Watchdog(heartbeat, self._lending, partial(self.end, lingers=False))
 
-    def outlive_run(self) -> None:
-        """Keep `arrivals` working after `close`, for tensors that stay sharded."""
-        if self._heartbeat is None or self._outlives_run:
-            return
-        self._outlives_run, heartbeat = True, self._heartbeat
-        heartbeat.keys = [key for key in heartbeat.keys if key not in Meeting.__members__]
-        arguments = heartbeat.client, heartbeat.rank
-        multiprocessing.util.Finalize(self, _say_ended, arguments, exitpriority=-1)
+    @property
+    def _is_open(self) -> bool:
+        return self._heartbeat is not None and not self._heartbeat.is_closed
 
     def close(self, error: BaseException | None = None, *, lingers: bool = True) -> None:
-        """Tell the other ranks. With `lingers`, give them a moment to hear it."""
-        heartbeat, watchdog = self._heartbeat, self._watchdog
-        if heartbeat is None or watchdog is None or os.getpid() != self._pid:
+        """Tell the other ranks that the run is over. With `lingers`, give them a moment."""
+        heartbeat, lending, watchdog = self._heartbeat, self._lending, self._watchdog
+        if not (heartbeat and lending and watchdog and self._is_open) or os.getpid() != self._pid:
             return
         if self.annotate(error):
             _log.error("lightning-rtx: %s", error)
-        self._watchdog = None
-        self._heartbeat = heartbeat if self._outlives_run else None
         explainers.remove(heartbeat)
+        has_failed = error is not None and not isinstance(error, SystemExit)
+        heartbeat.set_status(is_closed=True, error=f"{error!r:.500}" if has_failed else None)
+        if has_failed:
+            lending.release()
+        if lending.is_needed:
+            heartbeat.announce(lingers=lingers)
+            watchdog.ends_by_itself = True
+        else:
+            self.end(lingers=lingers)
+
+    def end(self, *, lingers: bool = True) -> None:
+        """After `close`, stop answering the other ranks."""
+        with self._ending:
+            heartbeat, watchdog, self._heartbeat = self._heartbeat, self._watchdog, None
+        if heartbeat is None or watchdog is None:
+            return
         _running.remove(self)
         self._at_exit.cancel()
         watchdog.stop(waits=lingers)
-        has_failed = error is not None and not isinstance(error, SystemExit)
-        heartbeat.close(f"{error!r:.500}" if has_failed else None, lingers=lingers)
+        heartbeat.end(lingers=lingers)
+        self._lending = self._watchdog = None
+
+    def end_with_process(self, error: BaseException | None) -> None:
+        """After `close`, answer rank 0 until it has ended too, since it may be saving."""
+        if os.getpid() == self._pid:
+            if (lending := self._lending) and (error is None or isinstance(error, SystemExit)):
+                lending.serve_rank_zero()
+            self.end()
 
     # Failures
 
@@ -105,7 +137,7 @@ class Health:
 
     def first_failure(self, suspect: int | None = None) -> str | None:
         """After a wait has failed, ask all ranks and name the first cause, if one shows."""
-        return self._heartbeat.explain(suspect) if self._heartbeat and self._watchdog else None
+        return self._heartbeat.explain(suspect) if self._heartbeat and self._is_open else None
 
     def annotate(self, error: BaseException | None) -> bool:
         """If a collective that is not ours has failed, put the first cause into its error.
@@ -149,78 +181,125 @@ class Health:
         heartbeat.set_status(meeting=meeting)
         try:
             with activity.waiting(_LABELS[meeting]):
-                absent = self._meet(heartbeat, meeting, is_joint=is_joint)
+                absent = _meet(heartbeat, meeting, is_joint=is_joint)
         finally:
             heartbeat.set_status(meeting=0)
-            if self._watchdog is None:
-                heartbeat.client.helper.close()
         return Arrivals(not absent, absent)
 
-    def _meet(self, heartbeat: Heartbeat, meeting: Meeting, *, is_joint: bool) -> list[int]:
-        comm, question = heartbeat.comm, None
-        if self._watchdog and heartbeat.statuses.get(0, Status()).is_closed:
-            self._check_none_failed(heartbeat.statuses)
-            return [0]  # whose store may have gone
+    def has_left(self, meeting: Meeting) -> bool:
+        """Return whether this rank has gone on alone from there, and begun no collective since."""
+        return self._heartbeat is not None and self._heartbeat.left_meeting == meeting
 
-        def ask() -> dict[int, Status]:
-            nonlocal question
-            if self._watchdog is None:
-                return heartbeat.client.run(lambda store: _ended(store, comm), comm.timeout)
-            latest = heartbeat.ask()
-            question = question or latest
-            statuses = heartbeat.answers(question)
-            self._check_none_failed(statuses)
-            return statuses
+    def is_joint_gather(self, subject: str) -> bool:
+        """Return whether all ranks have come to gather the same thing. If not, this one `fetch`es.
 
-        is_impatient = meeting is Meeting.LOAD and heartbeat.is_one_folder
-        limit = min(LOAD_PATIENCE_SECONDS, comm.timeout) if is_impatient else comm.timeout
-        started = time.monotonic()
+        It then stays alone until its next collective, since the others wait for that.
+        """
+        heartbeat = self._heartbeat
+        if heartbeat is None:
+            return self.token is None
+        if self.has_left(Meeting.GATHER) or not c10d.is_alive(heartbeat.comm.group):
+            return False
+        if not self.arrivals(Meeting.GATHER).have_all_come:
+            return False
+        comm, digest = heartbeat.comm, zlib.crc32(subject.encode()).to_bytes(4, "big")
+        if len(set(comm.gather(digest, comm.comm_device()))) == 1:
+            return True
+        heartbeat.leave_meeting(Meeting.GATHER)
+        return False
+
+    # The parts of the state that the ranks hold
+
+    def set_lender(self, lender: Lender) -> None:
+        if self._lending is not None:
+            self._lending.set_lender(lender)
+
+    def release_lender(self) -> None:
+        """Do not keep this rank's part for rank 0 once the script has dropped it."""
+        if lending := self._lending:
+            lending.release()
+
+    def fetch(self, request: Sequence[Any], owners: Sequence[int]) -> list[Any]:
+        """Return what the lenders of these other ranks answer, without any call of theirs."""
+        heartbeat, lending = self._heartbeat, self._lending
+        started = asked_at = time.monotonic()
+
+        def check(owner: int) -> None:
+            nonlocal asked_at
+            assert heartbeat is not None
+            if heartbeat.statuses.get(owner, Status()).has_ended:
+                _check_none_failed(heartbeat, heartbeat.statuses)
+                raise RTXError(_HAS_ENDED.format(owner))
+            if time.monotonic() > started + heartbeat.comm.timeout:
+                raise _error_naming(heartbeat, owner)
+            if time.monotonic() > asked_at + _ASK_SECONDS:
+                asked_at = time.monotonic()
+                heartbeat.ask()
+
+        if heartbeat is None or lending is None or heartbeat.has_signed_off:
+            raise RTXError(_HAS_ENDED.format(owners[0]))
         try:
-            place = Arrival(
-                heartbeat.client, meeting.name, heartbeat.rank, comm.members, comm.timeout
-            )
-            absent = wait_for_ranks(place, heartbeat.status(), ask, limit=limit, is_joint=is_joint)
+            with activity.waiting(_LABELS[Meeting.GATHER]):
+                return lending.fetch(request, owners, check)
         except dist.DistError as error:  # rank 0 serves the store
-            status = heartbeat.statuses.get(0, Status())
-            if status.is_closed and not status.error and self._watchdog:
-                return [0]
-            raise self._error_naming(0) from error
-        if not absent:
-            activity.count_collective(comm.members)
-        elif time.monotonic() - started > comm.timeout and self._watchdog:
-            _, silent = heartbeat.survey()
-            if silent or is_joint:
-                raise self._error_naming((silent or absent)[0])
-        elif time.monotonic() - started > limit:
-            heartbeat.has_given_up_load_at = activity.progress(comm.members)
+            raise _error_naming(heartbeat, 0) from error
+
+
+def _meet(heartbeat: Heartbeat, meeting: Meeting, *, is_joint: bool) -> list[int]:
+    comm, question = heartbeat.comm, None
+    if heartbeat.statuses.get(0, Status()).has_ended:
+        _check_none_failed(heartbeat, heartbeat.statuses)
+        return [0]  # whose store may have gone
+
+    def ask() -> dict[int, Status]:
+        nonlocal question
+        latest = heartbeat.ask()
+        question = question or latest
+        statuses = heartbeat.answers(question)
+        _check_none_failed(heartbeat, statuses)
+        return statuses
+
+    is_impatient = meeting is Meeting.LOAD and heartbeat.is_one_folder
+    limit = min(LOAD_PATIENCE_SECONDS, comm.timeout) if is_impatient else comm.timeout
+    started = time.monotonic()
+    try:
+        place = Arrival(heartbeat.client, meeting.name, heartbeat.rank, comm.members, comm.timeout)
+        absent = wait_for_ranks(place, heartbeat.status(), ask, limit=limit, is_joint=is_joint)
+    except dist.DistError as error:  # rank 0 serves the store
+        status = heartbeat.statuses.get(0, Status())
+        if status.has_ended and not status.error:
+            return [0]
+        raise _error_naming(heartbeat, 0) from error
+    waited = time.monotonic() - started
+    if not absent:
+        activity.count_collective(comm.members)
         return absent
-
-    def _check_none_failed(self, statuses: dict[int, Status]) -> None:
-        assert self._heartbeat is not None
-        cause = self._heartbeat.cause
-        failed = cause.ranks if cause else [rank for rank, each in statuses.items() if each.error]
-        if failed:
-            raise self._error_naming(failed[0])
-
-    def _error_naming(self, rank: int) -> RingError:
-        assert self._heartbeat is not None
-        comm, label = self._heartbeat.comm, activity.wait_label
-        limit = f"{comm.timeout_setting} ({comm.timeout:g} s)"
-        cause = self.first_failure(rank) or (
-            f"Rank {self._heartbeat.rank} lost contact with rank {rank} before this call. That "
-            f"rank has ended, or has not come within {limit}."
-        )
-        return RingError(f"{cause} This rank was waiting in {label}.")
+    if waited > comm.timeout:
+        _, silent = heartbeat.survey()
+        if silent or is_joint:
+            raise _error_naming(heartbeat, (silent or absent)[0])
+    if meeting.is_served_alone or waited > limit:
+        heartbeat.leave_meeting(meeting)
+    return absent
 
 
-def _say_ended(client: StoreClient, rank: int) -> None:
-    with contextlib.suppress(RuntimeError), contextlib.closing(client.helper):
-        client.run(lambda store: store.set(f"ended/{rank}", "true"), SURVEY_SECONDS)
+def _check_none_failed(heartbeat: Heartbeat, statuses: dict[int, Status]) -> None:
+    """After the run, the ranks may have handled an error that they all raised."""
+    cause = heartbeat.cause
+    failed = cause.ranks if cause else [rank for rank, each in statuses.items() if each.error]
+    if failed and not heartbeat.is_closed:
+        raise _error_naming(heartbeat, failed[0])
 
 
-def _ended(store: dist.Store, comm: Communicator) -> dict[int, Status]:
-    """After the run there is no heartbeat, and only the end of a rank's process shows."""
-    return {rank: Status(is_closed=True) for rank in comm.members if read(store, f"ended/{rank}")}
+def _error_naming(heartbeat: Heartbeat, rank: int) -> RingError:
+    comm, label = heartbeat.comm, activity.wait_label
+    limit = f"{comm.timeout_setting} ({comm.timeout:g} s)"
+    cause = None if heartbeat.is_closed else heartbeat.explain(rank)
+    cause = cause or (
+        f"Rank {heartbeat.rank} lost contact with rank {rank} before this call. That rank has "
+        f"ended, or has not come within {limit}."
+    )
+    return RingError(f"{cause} This rank was waiting in {label or 'a save'}.")
 
 
 def close_all() -> None:
@@ -228,3 +307,5 @@ def close_all() -> None:
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     for health in _running[::-1]:
         health.close(error)
+    for health in _running[::-1]:
+        health.end_with_process(error)

@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 import zlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ import torch.distributed as dist
 
 from lightning_rtx._comm import Communicator, activity
 from lightning_rtx._comm.store import StoreClient, private_store, read
+from lightning_rtx._compat.distributed import store_of
 from lightning_rtx._health import diagnosis
 from lightning_rtx._health.diagnosis import Cause, Status
 from lightning_rtx._health.torch_waits import label_of_main_thread
@@ -38,6 +40,8 @@ class Heartbeat:
         self.comm, self.rank = comm, comm.members[comm.rank]
         # It connects before the gather, while rank 0 is known to wait for this rank.
         store = private_store(comm.group)
+        self._shared_store = store_of(comm.group)
+        """On rank 0 it keeps the store's server alive, also after the group has been destroyed."""
         found = comm.gather(_introduction(), device)
         self._hosts = {
             rank: row[_TOKEN_BYTES + _FOLDER_BYTES :].decode(errors="replace").strip()
@@ -54,12 +58,15 @@ class Heartbeat:
         """The first verdict of any rank."""
         self.statuses: dict[int, Status] = {}
         """The latest that were read, which may be old."""
-        self.has_given_up_load_at: tuple[int, int] | None = None
+        self.after_answer: Callable[[dist.Store], None] = lambda _: None
+        """It is called on the helper thread, each time that this rank has looked for questions."""
+        self._left: tuple[int, tuple[int, int] | None] = 0, None
         self._mine = Status()
         self._proposal: Cause | None = None
         key = tuple(comm.members)
         self._start = activity.collectives[key], activity.exchanges[key]
-        self._has_signed_off = False
+        self.has_signed_off = False
+        """Whether it has stopped using the store, as it does once rank 0 has ended."""
         self._updating, self._explaining = threading.Lock(), threading.Lock()
 
     def status(self) -> Status:
@@ -70,8 +77,21 @@ class Heartbeat:
             torch_collectives=torchs,
             exchanges=activity.exchanges[tuple(self.comm.members)] - self._start[1],
             wait=activity.wait_label or label_of_main_thread(),
-            has_given_up_load=self.has_given_up_load_at == (ours, torchs),
+            left_meeting=self.left_meeting,
         )
+
+    @property
+    def is_closed(self) -> bool:
+        return self._mine.is_closed
+
+    @property
+    def left_meeting(self) -> int:
+        meeting, progress = self._left
+        return meeting if progress == activity.progress(self.comm.members) else 0
+
+    def leave_meeting(self, meeting: int) -> None:
+        """Note that this rank goes on alone, until its next collective."""
+        self._left = meeting, activity.progress(self.comm.members)
 
     def set_status(self, **changes: Any) -> None:
         with self._updating:
@@ -79,7 +99,7 @@ class Heartbeat:
 
     def beat(self) -> None:
         """Answer a new question, if there is one. This does not wait for the store."""
-        if self.client.helper.is_idle and not self._has_signed_off:
+        if self.client.helper.is_idle and not self.has_signed_off:
             self.client.submit(self._answer)
 
     def ask(self) -> int | None:
@@ -92,9 +112,9 @@ class Heartbeat:
         return None
 
     def survey(self, last_seconds: float = SURVEY_SECONDS) -> tuple[dict[int, Status], list[int]]:
-        """Ask all ranks. Return the statuses of those that answer or have closed, and the rest."""
+        """Ask all ranks. Return the statuses of those that answer or have ended, and the rest."""
         started, question = time.monotonic(), self.ask()
-        while question is not None and not self._has_signed_off:
+        while question is not None and not self.has_signed_off:
             left = self._alive - self.answers(question).keys()
             patience = last_seconds if len(left) == 1 else SURVEY_SECONDS
             if not left or time.monotonic() > started + patience:
@@ -104,17 +124,17 @@ class Heartbeat:
                 self.client.run(partial(self._answer, reads_all=True), SURVEY_SECONDS)
             except RuntimeError:
                 return self._without_store(question)
-        if question is None or self._has_signed_off:
+        if question is None or self.has_signed_off:
             return self._without_store(question)
         found = self.answers(question)
         return found, [rank for rank in self.comm.members if rank not in found]
 
     def answers(self, question: int | None) -> dict[int, Status]:
-        """Return this rank's status, and those of the ranks that have answered or closed."""
+        """Return this rank's status, and those of the ranks that have answered or ended."""
         return {
             rank: status
             for rank, status in self.statuses.items()
-            if status.is_closed or (question is not None and status.asked >= question)
+            if status.has_ended or status.error or (question and status.asked >= question)
         } | {self.rank: self.status()}
 
     def _without_store(self, question: int | None) -> tuple[dict[int, Status], list[int]]:
@@ -153,22 +173,28 @@ class Heartbeat:
         peers = " and ".join(f"rank {rank} on {self._hosts[rank]}" for rank in cause.ranks)
         return f"Rank {self.rank} lost contact with {peers}. {cause.reason}"
 
-    def close(self, error: str | None, *, lingers: bool) -> None:
-        """Tell the other ranks. With `lingers`, let them hear it, since the store may be ours."""
-        self.set_status(is_closed=True, error=error)
+    def announce(self, *, lingers: bool) -> None:
+        """Tell the other ranks this one's status. With `lingers`, wait until they have heard it."""
         if lingers:
             self.survey()
+        else:
+            self.client.submit(self._ask)
+
+    def end(self, *, lingers: bool) -> None:
+        """Answer no more. With `lingers`, let the others hear that, since the store may be ours."""
+        self.set_status(is_closed=True, has_ended=True)
+        self.announce(lingers=lingers)
+        if lingers:
             with contextlib.suppress(RuntimeError):
                 self.client.run(self._sign_off, 2 * SURVEY_SECONDS)
         else:
-            self.client.submit(self._ask)
             self.client.submit(self._sign_off)
         self.client.helper.close()
 
     # These run on the client's helper thread.
 
     def _ask(self, store: dist.Store) -> int | None:
-        if self._has_signed_off:
+        if self.has_signed_off:
             return None
         if self._proposal:  # the first one stands
             store.compare_set("cause", "", json.dumps(self._proposal))
@@ -178,12 +204,12 @@ class Heartbeat:
         return question
 
     def _answer(self, store: dist.Store, *, reads_all: bool = False) -> None:
-        if self._has_signed_off:
+        if self.has_signed_off:
             return
         try:
             asked = read(store, "asked") or 0
         except RuntimeError:  # the process that served the store has ended
-            self._has_signed_off = True
+            self.has_signed_off = True
             raise
         is_new = asked != self._mine.asked
         if is_new or reads_all:
@@ -195,17 +221,19 @@ class Heartbeat:
         if is_new:
             self.set_status(asked=asked)
             self._write_status(store)
-        if self.rank != 0 and self.statuses.get(0, Status()).is_closed:
+        if self.rank != 0 and self.statuses.get(0, Status()).has_ended:
             self._sign_off(store)  # since its store may go at any moment
+        else:
+            self.after_answer(store)
 
     def _write_status(self, store: dist.Store) -> None:
         store.set(f"status/{self.rank}", json.dumps(self.status()))
 
     def _sign_off(self, store: dist.Store) -> None:
         """Stop using the store. It must outlive the other ranks' last calls."""
-        if self._has_signed_off:
+        if self.has_signed_off:
             return
-        self._has_signed_off = True
+        self.has_signed_off = True
         if store.add("closed", 1) < self.comm.size and self.rank != 0:
             return
         deadline = time.monotonic() + SURVEY_SECONDS

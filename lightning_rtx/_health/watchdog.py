@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 import torch.distributed as dist
 
@@ -15,19 +16,25 @@ from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._health import diagnosis
 from lightning_rtx._health.diagnosis import Cause, Status
 from lightning_rtx._health.heartbeat import SURVEY_SECONDS, Heartbeat
+from lightning_rtx._health.lending import Lending
 
 NOTICE_SECONDS = 60.0
-_BEAT_SECONDS = 0.1
+_BEAT_SECONDS, _BUSY_BEAT_SECONDS = 0.1, 0.001
 _STUCK_SECONDS = 2.0
 """A rank that has not moved for so long asks the others what they do, and again as often."""
 _log = logging.getLogger("lightning_rtx")
 
 
 class Watchdog:
-    """A thread that keeps the heartbeat going, and looks into it when the run stands still."""
+    """A thread that keeps the heartbeat going, and looks into it when the run stands still.
 
-    def __init__(self, heartbeat: Heartbeat) -> None:
+    After the run it only beats, and calls `end` once no save can need this rank any more.
+    """
+
+    def __init__(self, heartbeat: Heartbeat, lending: Lending, end: Callable[[], None]) -> None:
         self._heartbeat, self._comm = heartbeat, heartbeat.comm
+        self._lending, self._end = lending, end
+        self.ends_by_itself = False
         self._is_nccl = "nccl" in self._comm.backends.values()
         self._reported: dict[str, float] = {}
         """For each label, the longest wait of which the user has been told."""
@@ -40,13 +47,18 @@ class Watchdog:
 
     def stop(self, *, waits: bool) -> None:
         self._over.set()
-        if waits:
+        if waits and self._thread is not threading.current_thread():
             self._thread.join(2 * SURVEY_SECONDS)
 
     def _run(self) -> None:
         last_seen, moved_at, next_look = None, 0.0, 0.0
-        while not self._over.wait(_BEAT_SECONDS):
+        while not self._over.wait(_BUSY_BEAT_SECONDS if self._lending.is_busy else _BEAT_SECONDS):
             self._heartbeat.beat()
+            if self._heartbeat.has_signed_off:
+                self._lending.release()
+            if self.ends_by_itself and not self._lending.is_needed:
+                self._end()
+                return
             now, seen = time.monotonic(), (activity.waits_begun, activity.wait_label)
             if seen != last_seen:
                 last_seen, moved_at, next_look = seen, now, now + _STUCK_SECONDS
@@ -104,8 +116,15 @@ class Watchdog:
         _log.warning("lightning-rtx: %s", text)
 
     def _is_held_by_nccl(self, mine: Status) -> bool:
-        """Whether this rank waits in a step, where NCCL would not notice that a peer has gone."""
-        return self._is_nccl and (mine.is_in_step if mine.wait else activity.is_card_waiting())
+        """Whether this rank waits in a call of this run, where NCCL would not notice a lost peer.
+
+        A peer that has handled its error may still come to a collective of the script's own.
+        """
+        if not self._is_nccl or mine.meeting:
+            return False
+        if mine.wait is None:
+            return activity.is_card_waiting()
+        return mine.is_in_step or activity.wait_label is not None
 
     def _end_wait(self, cause: Cause) -> None:
         mine = self._heartbeat.status()

@@ -32,6 +32,12 @@ class ValueWatch:
         """Return the count as of the last `look`."""
         return self._edits[parameter] + (parameter in self._differing)
 
+    def recorded(self, parameter: Tensor) -> Tensor | None:
+        """Return its checksums as of our last write, if it is watched."""
+        rows = (row for row, each in enumerate(self._parameters) if each is parameter)
+        row = next(rows, None)
+        return None if row is None or self._checksums is None else self._checksums[row]
+
     def look(self) -> None:
         """Bring the counts up to date. The host waits for the card."""
         if self._checksums is not None:
@@ -52,10 +58,10 @@ class ValueWatch:
         self.after_write(())
 
     def _checksums_now(self) -> Tensor:
-        return torch.stack([_checksums(parameter) for parameter in self._parameters])
+        return torch.stack([checksums(parameter) for parameter in self._parameters])
 
 
-def _checksums(tensor: Tensor) -> Tensor:
+def checksums(tensor: Tensor) -> Tensor:
     """Add up the bits of every 251st value, from each of the first 251 on.
 
     The sums wrap round, so a single one would miss an even number of flipped signs, or two rows
@@ -69,13 +75,10 @@ def _checksums(tensor: Tensor) -> Tensor:
 
 
 class Edits:
-    """Tells an occasional edit, such as a load, from one that is part of training, such as a clamp.
+    """Tells which parameters the script has edited since their last step, and when it last did."""
 
-    The outer momentum would carry an occasional edit on, and apply it more than once.
-    """
-
-    def __init__(self, window: int) -> None:
-        self.values, self._window = ValueWatch(), window
+    def __init__(self) -> None:
+        self.values = ValueWatch()
         self._versions: dict[Tensor, int] = {}
         self._edited_at: dict[Tensor, int] = {}
         self._moves: Counter[Tensor] = Counter()
@@ -88,20 +91,15 @@ class Edits:
     def _version_of(self, parameter: Tensor) -> int:
         return version_of(parameter) + self.values.edits_of(parameter)
 
-    def occasional(self, parameters: Iterable[Tensor], step: int) -> list[Tensor]:
-        """Those that were edited since their last step, and not in the window before that."""
-        return [
-            parameter
-            for parameter in self._edited(parameters)
-            if self._edited_at.get(parameter, -self._window) + self._window <= step
-        ]
-
-    def _edited(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+    def among(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         versions = self._versions
         return [p for p in parameters if p in versions and versions[p] != self._version_of(p)]
 
     def note_edits(self, parameters: Iterable[Tensor], step: int) -> None:
-        self._edited_at.update(dict.fromkeys(self._edited(parameters), step))
+        self._edited_at.update(dict.fromkeys(self.among(parameters), step))
+
+    def was_edited_since(self, parameter: Tensor, step: int) -> bool:
+        return self._edited_at.get(parameter, step - 1) >= step
 
     def note_versions(self, parameters: Iterable[Tensor]) -> None:
         self._versions.update((p, self._version_of(p)) for p in parameters)
@@ -109,7 +107,7 @@ class Edits:
     def check_not_stepped(self, named: Iterable[tuple[Tensor, str]]) -> None:
         """Raise if parameters that have gradients are being stepped out of our sight."""
         names = {parameter: name for parameter, name in named if parameter.grad is not None}
-        for parameter in self._edited(names):
+        for parameter in self.among(names):
             self._moves[parameter] += 1
             if self._moves[parameter] >= _STEPS_PAST_US:
                 raise ConfigError(

@@ -6,8 +6,9 @@ steps, and that count alone says when a fragment is sent and when it is applied.
 
 import atexit
 import contextlib
+import itertools
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,14 +20,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
 from lightning_rtx._comm import RingEngine
+from lightning_rtx._comm.cards import HostCopies, on_host
 from lightning_rtx._compat.autograd import is_dense
-from lightning_rtx._compat.hooks import RunHook
+from lightning_rtx._compat.hooks import RunHook, before_calls
 from lightning_rtx._compat.modules import outside_compiled_code
 from lightning_rtx._config import LocalStepsConfig, RTXConfig, check
 from lightning_rtx._errors import AgreedRingError, ConfigError, RingError, WarnOnce
-from lightning_rtx._health import Health, Meeting
-from lightning_rtx._local_steps.edits import Edits
+from lightning_rtx._health import Health, Meeting, NotYetError
+from lightning_rtx._local_steps.edits import Edits, checksums
 from lightning_rtx._local_steps.equalising import make_equal
+from lightning_rtx._local_steps.fragments import Piece
+from lightning_rtx._local_steps.mean import Held, OwnWeights, mean_of
 from lightning_rtx._local_steps.outer import Fragment, OuterOptimizer
 from lightning_rtx._local_steps.workers import Workers
 from lightning_rtx._params.masters import Masters
@@ -94,7 +98,11 @@ class LocalSteps(StepExtension):
         self._model_count = self._frequent_syncs = 0
         self._sharing_buffers: list[weakref.ref[DistributedDataParallel]] = []
         self._hooks, self._warn = contextlib.ExitStack(), WarnOnce()
+        self._copies = HostCopies(device)
+        self._own = OwnWeights(masters, self._copies)
+        self.is_showing_mean = False
         self._reset_state({})
+        health.set_lender(self)
         engine.before_close = weakref.WeakMethod(self._wait)
         _open.add(self)
 
@@ -105,9 +113,12 @@ class LocalSteps(StepExtension):
         """The state of the parameters that have not been stepped since the checkpoint."""
         self._stepped_at: dict[Tensor, int] = {}
         self._in_flight: deque[tuple[int, Fragment]] = deque()
+        self._adopted_at: dict[int, int] = {}
+        self._plain: frozenset[int] = frozenset()
+        """The numbers of the parameters that the script keeps editing. They get no momentum."""
         self._is_out_of_step = False
         """Whether the workers have sent different fragments, so that no exchange can follow."""
-        self._edits, self._has_edits = Edits(self._config.every), False
+        self._edits, self._has_edits = Edits(), False
         self._version = self._edits.version
         self._samples = [[0.0] * len(self.workers.ranks) for _ in range(self._config.every)]
         """For each fragment, what each worker has trained on since it was last sent."""
@@ -129,8 +140,8 @@ class LocalSteps(StepExtension):
         if model.broadcast_buffers:  # DDP would send them between the machines before each forward
             model.broadcast_buffers = False
             self._sharing_buffers.append(weakref.ref(model))
-        hook = RunHook(outside_compiled_code(partial(self._warn_of_evaluation)))
-        self._hooks.enter_context(model.module.register_forward_pre_hook(hook))
+        warn = outside_compiled_code(partial(self._warn_of_evaluation))
+        self._hooks.enter_context(before_calls(model.module, warn))
         hook = RunHook(self._warn_if_diverged)
         self._hooks.enter_context(model.module.register_state_dict_pre_hook(hook))
 
@@ -139,7 +150,7 @@ class LocalSteps(StepExtension):
             self._warn_if_diverged()
 
     def _warn_if_diverged(self, *_: object) -> None:
-        if self.workers_diverged:
+        if self.workers_diverged and not self.is_showing_mean:
             self._warn(_ONE_WORKER)
 
     @property
@@ -161,12 +172,16 @@ class LocalSteps(StepExtension):
                 "LBFGS cannot be used with local_steps: each worker's line search would take "
                 "another course. Choose another optimizer, or turn local_steps off."
             )
+        self.before_wait()
         self._edits.values.look()
         has_edits = bool(self._edited(parameters_of(step.optimizer)))
         return _Row(self._steps, has_edits, step.share)
 
     def _edited(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        return [p for p in self._edits.occasional(parameters, self._steps) if p in self._stepped_at]
+        """Return those with an edit that the outer momentum would carry on, and repeat."""
+        edited = [p for p in self._edits.among(parameters) if p in self._stepped_at]
+        plain = {self._outer.parameters[number] for number in self._plain} if edited else ()
+        return [parameter for parameter in edited if parameter not in plain]
 
     def after_decision(
         self,
@@ -205,6 +220,9 @@ class LocalSteps(StepExtension):
                 self._add_parameters(new)
         self.workers_diverged = True
         self._edits.note_edits(trained, self._steps)
+        if self._plain and not self._steps % self._config.every:
+            self._edits.note_edits(self._stepped_at, self._steps)
+            self._forget_old_edits()
         self._stepped_at.update(dict.fromkeys(trained, self._steps))
         for samples in self._samples:
             samples[:] = map(sum, zip(samples, self._pending, strict=True))
@@ -230,6 +248,19 @@ class LocalSteps(StepExtension):
                 fragment.leave_out(numbers)
             self._make_equal([parameters[number] for number in sorted(numbers)])
             self._outer.reset_shared(numbers)
+            since = self._steps - self._config.every
+            self._plain |= {
+                n for n in numbers if since < self._adopted_at.get(n, since) < self._steps
+            }
+            self._adopted_at.update(dict.fromkeys(numbers, self._steps))
+
+    def _forget_old_edits(self) -> None:
+        """Give the momentum back to the parameters whose edits have all been exchanged."""
+        parameters, since = self._outer.parameters, self._steps - 2 * self._config.every
+        mine = [
+            n for n in sorted(self._plain) if self._edits.was_edited_since(parameters[n], since)
+        ]
+        self._plain = frozenset().union(*self.workers.world.all_gather_object(mine))
 
     def after_step(self, decisions: Sequence[StepDecision]) -> None:
         self.workers_diverged = True  # in their buffers, even after a skipped step
@@ -247,7 +278,9 @@ class LocalSteps(StepExtension):
             self._edits.values.look()
             edited = set(self._edited([outer.parameters[piece.number] for piece in pieces]))
             weight = self._weight(self._samples[index])
-            fragment = outer.send_fragment(pieces, weight, steps=True, withheld=edited)
+            fragment = outer.send_fragment(
+                pieces, weight, steps=True, withheld=edited, plain=self._plain
+            )
             self._samples[index] = [0.0] * len(self.workers.ranks)
             self._in_flight.append((self._steps + config.delay, fragment))
             while self._in_flight and self._in_flight[0][0] <= self._steps:
@@ -257,6 +290,7 @@ class LocalSteps(StepExtension):
             if comm.size > 1:
                 with comm.contact(0):
                     comm.broadcast_coalesced([each.data for _, each in self._buffers()])
+        self._copies.mark_written()
         self._steps += 1
 
     def _weight(self, samples: Sequence[float]) -> float:
@@ -286,7 +320,7 @@ class LocalSteps(StepExtension):
             is_joint: Whether all ranks are known to make the call.
             is_backward_due: Whether a forward has saved these weights, which must then stay.
         """
-        if self._engine.is_closed or self._is_out_of_step:
+        if self._engine.is_closed or self._is_out_of_step or self.is_showing_mean:
             return
         self._edits.values.look()
         if not (self.workers_diverged or self._version != self._edits.version):
@@ -322,7 +356,6 @@ class LocalSteps(StepExtension):
                 return True
             if not is_joint:
                 break
-        self._warn_if_diverged()
         return False
 
     def _average(self) -> None:
@@ -366,13 +399,78 @@ class LocalSteps(StepExtension):
             if name not in model.parameters_to_ignore and is_dense(buffer)
         ]
 
+    # A save by one rank
+
+    @property
+    def is_needed(self) -> bool:
+        return self.workers_diverged and not (self._engine.is_closed or self._is_out_of_step)
+
+    def before_wait(self) -> None:
+        """A worker that saves alone may read the weights during the wait, edits included."""
+        self._copies.mark_written()
+
+    @contextlib.contextmanager
+    def showing_mean(self) -> Iterator[None]:
+        """After a `synchronize` that the other ranks have gone past, put the mean in the model.
+
+        Afterwards the worker has its own weights again.
+        """
+        try:
+            if self.is_needed and self.workers.outer and self._health.has_left(Meeting.AVERAGE):
+                with _quietly():
+                    self.is_showing_mean = self._write_mean()
+            self._warn_if_diverged()
+            yield
+        finally:
+            self.is_showing_mean = False
+            self._own.restore()
+
+    def _write_mean(self) -> bool:
+        """Return False if a worker has edited its weights, perhaps to swap a moving average in."""
+        self._wait()
+        outer, workers = self._outer, self.workers
+        leaders = [ranks[0] for ranks in workers.ranks if workers.world.rank not in ranks]
+        shares: dict[int, dict[Piece, list[float]]] = defaultdict(dict)
+        for pieces, samples in zip(outer.fragments, self._samples, strict=True):
+            weights = samples if any(samples) else [1.0] * len(samples)
+            for piece in pieces:
+                shares[piece.number][piece] = [each / sum(weights) for each in weights]
+        for number, parameter in enumerate(outer.parameters):
+            held = self._health.fetch([self._steps, number], leaders)
+            held.insert(workers.own, own := self.lend(self._steps, number))
+            if number not in self._plain and any(each.is_edited for each in held):
+                self._own.restore()
+                return False
+            self._own.replace(parameter, own, mean_of(held, shares[number], outer))
+        return True
+
+    def lend(self, *request: Any) -> Held:
+        """Return what this worker holds of a parameter. See `_health.lending.Lender`."""
+        steps, number = request
+        if self._steps < steps:
+            raise NotYetError
+        parameter = self._outer.parameters[number]
+        weight, master = self._own.of(parameter)
+        with self._copies.reading():
+            # This copy also waits for those of the pieces that were sent.
+            recorded = on_host(self._edits.values.recorded(parameter))
+        pending = (
+            (piece, fragment.sent[piece])
+            for _, fragment in self._in_flight
+            for piece in itertools.chain(*fragment.buckets)
+        )
+        sent = {piece: values for piece, values in pending if piece.number == number}
+        is_edited = recorded is not None and not checksums(weight).equal(recorded)
+        return Held(weight, master, sent, is_edited)
+
     # Checkpoints and the end
 
     def state_dict(self) -> dict[str, Any]:
         with _quietly():
             with contextlib.suppress(RingError):  # a script may save what is left after a failure
                 self._wait()
-            states = self._outer.state_dict(is_one_model=not self.workers_diverged)
+            is_one_model = self.is_showing_mean or not self.workers_diverged
+            states = self._outer.state_dict(is_one_model=is_one_model)
         named = {self._names[parameter]: state for parameter, state in states.items()}
         return {"steps": self._steps, "parameters": self._saved | named}
 

@@ -116,6 +116,9 @@ class OuterOptimizer:
         state = self._states[piece.number]
         return _State._make(each if each is None else each[piece.rows] for each in state)
 
+    def shared_rows(self, piece: Piece) -> Tensor:
+        return self._state_of(piece).shared
+
     def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, non_blocking=True)
 
@@ -126,11 +129,13 @@ class OuterOptimizer:
         *,
         steps: bool,
         withheld: Container[Tensor] = frozenset(),
+        plain: Container[int] = frozenset(),
     ) -> Fragment:
         """Start to average the workers' changes, this one's times `weight`.
 
         With `steps`, the mean then moves the shared weights. Without, it is only for `apply_mean`.
-        For the `withheld` parameters this worker sends no change, and keeps it.
+        For the `withheld` parameters this worker sends no change, and keeps it. Those with the
+        `plain` numbers move by the mean itself, without momentum.
         """
         by_dtype: dict[torch.dtype, list[Piece]] = {}
         for piece in pieces:
@@ -156,7 +161,9 @@ class OuterOptimizer:
             for bucket, plan in zip(buckets, plans, strict=True):
                 means = self._mean_changes({p: sent[p] for p in bucket}, weight, plan, exchange)
                 for piece, mean in means.items():
-                    if steps:
+                    if steps and piece.number in plain:
+                        self._add_mean(self._state_of(piece), mean)
+                    elif steps:
                         self._step(self._state_of(piece), mean)
                     else:
                         mean.add_(self._to_device(self._state_of(piece).shared))
@@ -208,6 +215,10 @@ class OuterOptimizer:
         state.momentum.copy_(momentum, non_blocking=True)
         update = (momentum * decay).add_(change).mul_(rate)
         state.shared.copy_(update.add_(self._to_device(state.shared)), non_blocking=True)
+
+    def _add_mean(self, state: _State, change: Tensor) -> None:
+        state.momentum.copy_(torch.zeros_like(change), non_blocking=True)
+        state.shared.copy_(change.add_(self._to_device(state.shared)), non_blocking=True)
 
     def apply_fragment(self, fragment: Fragment) -> None:
         """Give the worker the new shared weights, plus what it has learnt since it sent."""

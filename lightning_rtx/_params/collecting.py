@@ -1,6 +1,6 @@
 """Put shards together outside the ring, exactly, and in bounded pieces.
 
-All ranks of the default group, which outlives the run, call each function together. Its first
+All ranks of the default group, which outlives the run, call each `collect_` together. Its first
 ranks hold one copy between them.
 """
 
@@ -60,14 +60,7 @@ def collect_states(
     is_wanted: bool,
 ) -> dict[int, dict[Any, Any]]:
     """Join the ranks' optimizer states, on the CPU. `shapes` are those of the parameters."""
-
-    def describe(value: Any) -> Any:
-        is_dense = type(value) is Tensor and value.layout == torch.strided
-        return _Described(tuple(value.shape), value.dtype) if is_dense else value
-
-    described = {
-        key: {name: describe(value) for name, value in state.items()} for key, state in mine.items()
-    }
+    described = {key: _described(state) for key, state in mine.items()}
     ranks = world.all_gather_object(described if world.rank < degree else {})
     joined: dict[int, dict[Any, Any]] = {}
     for key, shape in shapes.items():
@@ -79,6 +72,26 @@ def collect_states(
                 first = collect_rows(world, own, counts, whole, first.dtype, device)
             joined.setdefault(key, {})[name] = first
     return joined
+
+
+def join_states(states: Sequence[Mapping[Any, Any]], shape: torch.Size) -> dict[Any, Any]:
+    """Join the states that the ranks have for one parameter, all of which are at hand."""
+    described, joined = list(map(_described, states)), {}
+    for name, first in next(filter(None, described)).items():
+        joined[name] = first
+        if isinstance(first, _Described):
+            counts, whole = _counts([each.get(name) for each in described], shape)
+            parts = [state[name] for state, count in zip(states, counts, strict=True) if count]
+            joined[name] = torch.cat(parts, split_dim(whole)) if len(parts) > 1 else parts[0]
+    return joined
+
+
+def _described(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    def describe(value: Any) -> Any:
+        is_dense = type(value) is Tensor and value.layout == torch.strided
+        return _Described(tuple(value.shape), value.dtype) if is_dense else value
+
+    return {name: describe(value) for name, value in state.items()}
 
 
 def _counts(parts: Sequence[Any], shape: torch.Size) -> tuple[list[int], Sequence[int]]:

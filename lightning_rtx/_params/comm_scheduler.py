@@ -95,6 +95,11 @@ class CommScheduler:
         self._prefetched: deque[_Prefetched] = deque()
         self._seen: list[Transfer] = []
 
+    @property
+    def is_begun(self) -> bool:
+        """Whether this rank has needed a transfer in the present pass."""
+        return bool(self._seen)
+
     def gather(self, bucket: int) -> Callable[[], Any]:
         """Get a bucket on its way. The result waits for it, and gives the weights."""
         self._seen.append(bucket)

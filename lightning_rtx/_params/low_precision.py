@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from lightning_rtx._params.averages import Average, add_master, remove_master
 from lightning_rtx._params.masters import Masters
 from lightning_rtx._params.rounding import RoundingMonitor
+from lightning_rtx._params.sharded_tensor import ShardedTensor
 
 
 class LowPrecisionWeights:
-    """Gives a master to each weight that may be a moving average, and warns where updates stall."""
+    """Gives a master to each weight that may be a moving average, so that its updates count."""
 
     def __init__(self, masters: Masters, level: str) -> None:
         self.names: dict[Tensor, str] = {}
@@ -28,17 +29,19 @@ class LowPrecisionWeights:
         self.names.update((p, f"'{name}'") for name, p in model.named_parameters() if p in downcast)
         self._frozen.update(p for p in downcast if not p.requires_grad)
 
-    def warn_of_stalls(self, in_optimizers: set[Tensor], *, is_sharded: bool) -> None:
-        """Call this when `rounding` is due. `is_sharded` says that the weights themselves are."""
+    def prevent_stalls(self, in_optimizers: set[Tensor]) -> None:
+        """Call this when `rounding` is due. Any weight that the script changes gets a master."""
         # Lightning freezes trained parameters too, while another optimizer has its turn.
         trained = in_optimizers - {p for p in self._frozen if not p.requires_grad}
         self.find_averages(trained)
         names = self.names
         stepped = {p: name for p, name in names.items() if p in trained}
         others = {p: n for p, n in names.items() if p not in trained and p not in self.averages}
-        self.rounding.check_untrained(others)
-        if is_sharded:
-            self.rounding.check_for_teacher(others, stepped)
+        self.rounding.check_sharded(
+            {p: n for p, n in others.items() if isinstance(p, ShardedTensor)}
+        )
+        for parameter in self.rounding.changed_among(p for p in others if type(p) is nn.Parameter):
+            self._add_average(parameter)
         if self._level == "o3":
             self.rounding.check_trained([p for p in stepped if p.requires_grad])
 
@@ -50,14 +53,18 @@ class LowPrecisionWeights:
         if trained is None:
             trained = {p for p in self.names if p.requires_grad} - self.averages
         self.remove_averages(trained)
-        shapes, masters = {p.shape for p in trained}, self._masters
+        shapes = {parameter.shape for parameter in trained}
         for parameter in self.names.keys() - trained:
             if type(parameter) is nn.Parameter and parameter.shape in shapes:
-                masters.mastered.discard(parameter)
-                values = masters.pop_master(parameter)
-                # Replicas would differ if only the owner began from the unrounded values.
-                add_master(parameter, None if masters.partition.is_sharded(parameter) else values)
-                self.averages.add(parameter)
+                self._add_average(parameter)
+
+    def _add_average(self, parameter: Tensor) -> None:
+        masters = self._masters
+        masters.mastered.discard(parameter)
+        values = masters.pop_master(parameter)
+        # Replicas would differ if only the owner began from the unrounded values.
+        add_master(parameter, None if masters.partition.is_sharded(parameter) else values)
+        self.averages.add(parameter)
 
     def remove_averages(self, parameters: Iterable[Tensor]) -> None:
         """Make any averages among these parameters ordinary weights again."""

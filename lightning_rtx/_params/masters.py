@@ -33,7 +33,7 @@ class Masters:
         """Those that have a master. It is the same on all ranks."""
         self.values: dict[Tensor, Tensor] = {}
         """This rank's rows of each master."""
-        self._published: dict[Tensor, Tensor] = {}
+        self.published: dict[Tensor, Tensor] = {}
         """This rank's rows of each weight as the last difference left them, to notice edits by."""
         self._half_gradients: dict[Tensor, Tensor] = {}
 
@@ -100,7 +100,7 @@ class Masters:
                 )
 
     def pop_master(self, parameter: Tensor) -> Tensor | None:
-        self._published.pop(parameter, None)
+        self.published.pop(parameter, None)
         return self.values.pop(parameter, None)
 
     def rows_of(self, parameter: Tensor) -> Tensor | None:
@@ -109,7 +109,7 @@ class Masters:
 
     def exact(self, parameter: Tensor, rows: Tensor) -> Tensor:
         """Give the master of these rows, but the weight wherever that was edited since the step."""
-        return reconciled(self.values.get(parameter), rows, self._published.get(parameter))
+        return reconciled(self.values.get(parameter), rows, self.published.get(parameter))
 
     def optimizer_param(self, parameter: Tensor, rows: Tensor) -> Tensor:
         """Return the tensor that the optimizer updates: the master, or these rows themselves."""
@@ -152,10 +152,10 @@ class Masters:
                 target.copy_(values.view(target.shape))
 
     def note_published(self, parameter: Tensor, rows: Tensor) -> None:
-        if parameter in self._published:
-            self._published[parameter].copy_(rows)
+        if parameter in self.published:
+            self.published[parameter].copy_(rows)
         else:
-            self._published[parameter] = self.copy_for_step(parameter, rows, rows.dtype)
+            self.published[parameter] = self.copy_for_step(parameter, rows, rows.dtype)
 
     def upcast(self, parameters: Sequence[Tensor]) -> None:
         """Give low-precision parameters fp32 gradients, so that these can be unscaled in place."""

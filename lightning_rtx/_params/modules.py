@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_rtx._compat.hooks import RunHook
+from lightning_rtx._compat.hooks import RunHook, after_calls, before_calls
 from lightning_rtx._compat.modules import (
     forward_pre_hooks,
     outside_compiled_code,
@@ -127,8 +127,8 @@ def add_scope(module: nn.Module, factory: ContextFactory) -> ExitStack:
     Closing the result undoes that. A copy of the module has no such scope.
     """
     scope, undo = Scope(factory), ExitStack()
-    undo.enter_context(module.register_forward_pre_hook(RunHook(scope.enter), prepend=True))
-    undo.enter_context(module.register_forward_hook(RunHook(scope.leave), always_call=True))
+    undo.enter_context(before_calls(module, scope.enter, prepend=True))
+    undo.enter_context(after_calls(module, scope.leave, always_call=True))
     return undo
 
 

@@ -1,5 +1,6 @@
 """Keep this rank's rows of an optimizer's state where it steps, and save and load it whole."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from lightning_rtx._compat.modules import map_tensors
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._params.collecting import collect_states
 from lightning_rtx._params.masters import Masters
+from lightning_rtx._params.shard_lender import ShardLender
 
 _SHARD_KEY = "lightning_rtx_shard"
 """In the `state_dict` of a sharded optimizer: the rank and the degree."""
@@ -23,6 +25,10 @@ class OptimizerStates:
     def __init__(self, masters: Masters, world: Communicator) -> None:
         self.unadmitted: set[Tensor] = set()
         """The parameters of the run's models that no optimizer has named yet."""
+        self.needing_whole: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        """The optimizers whose update of a row depends on the rest of its tensor."""
+        self.after_dealing: Callable[[], None] = lambda: None
+        """It is called when parameters have got an owner for all of their rows."""
         self._masters, self._world = masters, world
 
     def shard_state(self, optimizer: Optimizer, check: Callable[[], None] = lambda: None) -> None:
@@ -36,7 +42,9 @@ class OptimizerStates:
         self.unadmitted.difference_update(new)
         partition = self._masters.partition
         whole = [p for p in new if not partition.is_sharded(p)]
-        partition.assign_owners(whole)
+        partition.assign_owners(whole, keeps_whole=optimizer in self.needing_whole)
+        if optimizer in self.needing_whole:
+            self.after_dealing()
         check()
         self._masters.keep_own_rows(whole)
         for parameter in new:
@@ -80,8 +88,13 @@ class OptimizerStates:
             if parameter in optimizer.state and self._masters.rows_of(parameter) is None:
                 del optimizer.state[parameter]
 
-    def whole(self, optimizer: Optimizer, *, is_wanted: bool) -> dict[str, Any]:
-        """Gather the `state_dict` of an unsharded run. A rank that does not want it only sends."""
+    def whole(
+        self, optimizer: Optimizer, *, is_wanted: bool, lender: ShardLender | None = None
+    ) -> dict[str, Any]:
+        """Gather the `state_dict` of an unsharded run. A rank that does not want it only sends.
+
+        A rank that is alone gives the `lender`.
+        """
         saved = optimizer.state_dict()
         _, degree = saved.pop(_SHARD_KEY, (0, 1))
         if degree == 1:
@@ -91,8 +104,11 @@ class OptimizerStates:
         rest = dict(saved["state"])
         held = {key: rest.pop(key) for key in keys if key in rest}
         mine = {k: state for k, state in held.items() if self._masters.rows_of(keys[k]) is not None}
-        shapes = {key: parameter.shape for key, parameter in keys.items()}
-        state = collect_states(self._world, mine, shapes, degree, is_wanted=is_wanted)
+        if lender is None:
+            shapes = {key: parameter.shape for key, parameter in keys.items()}
+            state = collect_states(self._world, mine, shapes, degree, is_wanted=is_wanted)
+        else:
+            state = lender.fetch_states(optimizer, mine, keys) if is_wanted else {}
         return saved | {"state": state | rest}
 
     def _is_local_shard(self, saved: Mapping[str, Any]) -> bool:

@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from lightning_rtx._errors import ConfigError
 from lightning_rtx._step.optimizers import is_from_torch
 
 _NEED_FULL_TENSORS = ("Adafactor", "Muon", "SparseAdam")
+_BY_TENSOR = "its update of a row depends on the rest of the tensor"
 _ROWS, _STEPS = 64, 4
 
 
@@ -50,16 +51,15 @@ def check_masters_supported(optimizer: Optimizer, setting: str) -> None:
         )
 
 
-def check_shardable(optimizer: Optimizer, stage: int, device: torch.device) -> None:
-    """Raise unless each of its parameter groups steps alike on shards that lie on `device`."""
+def check_shardable(optimizer: Optimizer, stage: int, device: torch.device) -> bool:
+    """Raise unless each of its parameter groups steps alike on shards that lie on `device`.
+
+    Returns whether the rank that steps a parameter needs all of its rows.
+    """
     setting = f"sharding.stage={stage}"
     check_masters_supported(optimizer, setting)
-    by_tensor = "its update of a row depends on the rest of the tensor. Stage 1 keeps tensors whole"
-    if is_from_torch(optimizer):
-        if stage > 1 and type(optimizer).__name__ in _NEED_FULL_TENSORS:
-            raise _unsupported(optimizer, setting, by_tensor)
-        return
-    for group in _distinct_groups(optimizer):
+    needs_whole = is_from_torch(optimizer) and type(optimizer).__name__ in _NEED_FULL_TENSORS
+    for group in [] if is_from_torch(optimizer) else _distinct_groups(optimizer):
         trial = functools.partial(_trial, optimizer, group, device, setting)
         unsharded, _ = trial([[0, 1]], 1)
         if not unsharded.allclose(trial([[0], [1]], 1)[0], rtol=1e-4, atol=1e-9):
@@ -67,7 +67,17 @@ def check_shardable(optimizer: Optimizer, stage: int, device: torch.device) -> N
                 optimizer, setting, "its update of a parameter depends on the others"
             )
         if stage > 1 and not unsharded.allclose(trial([[0, 1]], 2)[0], rtol=1e-4, atol=1e-9):
-            raise _unsupported(optimizer, setting, by_tensor)
+            needs_whole = True
+    if needs_whole and stage == 3:
+        raise _unsupported(optimizer, setting, f"{_BY_TENSOR}. Stages 1 and 2 keep tensors whole")
+    return needs_whole and stage == 2
+
+
+def check_not_cut(optimizer: Optimizer, is_cut: Callable[[Tensor], bool]) -> None:
+    """Raise if an optimizer that needs whole parameters comes after one that had them cut."""
+    if any(is_cut(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+        reason = f"{_BY_TENSOR}, and its parameters have been cut by rows for an earlier optimizer"
+        raise _unsupported(optimizer, "sharding.stage=2", reason)
 
 
 def state_per_value(optimizer: Optimizer, device: torch.device, setting: str) -> float:

@@ -11,6 +11,7 @@ from lightning_rtx._comm.hierarchy import row_counts
 from lightning_rtx._compat.autograd import local_shard
 
 T = TypeVar("T")
+_Choose = Callable[[Sequence[int], Sequence[int]], list[int]]
 
 
 class Partition:
@@ -21,9 +22,24 @@ class Partition:
     def __init__(self, rank: int = 0, degree: int = 1) -> None:
         self.rank, self.degree = rank, degree
         self._counts: dict[Tensor, list[int]] = {}
+        self._loads = [0] * degree
 
-    def assign_owners(self, parameters: Sequence[Tensor]) -> None:
+    def assign_owners(self, parameters: Sequence[Tensor], *, keeps_whole: bool = False) -> None:
         """Deal out new parameters. All ranks give them in the same order."""
+
+    def _deal_whole(self, parameters: Sequence[Tensor], choose: _Choose) -> None:
+        for is_trained in (True, False):  # frozen ones have no state, until they are unfrozen
+            chosen = [p for p in parameters if p.requires_grad is is_trained]
+            owners = choose([p.numel() for p in chosen], self._loads)
+            for parameter, owner in zip(chosen, owners, strict=True):
+                rows = rows_in(parameter.shape)
+                self._counts[parameter] = [rows if r == owner else 0 for r in range(self.degree)]
+                if is_trained:
+                    self._loads[owner] += parameter.numel()
+
+    def is_cut(self, parameter: Tensor) -> bool:
+        """Return whether several ranks own some of its rows."""
+        return sum(map(bool, self._counts.get(parameter, ()))) > 1
 
     def is_sharded(self, parameter: Tensor) -> bool:
         return parameter in self._counts
@@ -39,11 +55,9 @@ class Partition:
         if not counts[self.rank]:
             return None
         if (rows := local_shard(tensor)) is tensor:
-            return split_rows(tensor, counts)[self.rank] if self._is_cut(counts) else tensor
+            is_all = counts[self.rank] == sum(counts)
+            return tensor if is_all else split_rows(tensor, counts)[self.rank]
         return rows if tensor.dim() else rows.view(())
-
-    def _is_cut(self, counts: Sequence[int]) -> bool:
-        return counts[self.rank] < sum(counts)
 
     def buckets(self, parameters: Sequence[Tensor], least: int) -> list[list[Tensor]]:
         """Group sharded parameters, so that all ranks own about as much of each group."""
@@ -51,12 +65,15 @@ class Partition:
 
 
 class RowPartition(Partition):
-    """Stages 2 and 3: each parameter is cut evenly."""
+    """Stages 2 and 3: each parameter is cut evenly, unless its optimizer needs it whole."""
 
     splits_tensors = True
 
-    def assign_owners(self, parameters: Sequence[Tensor]) -> None:
-        self._counts.update({p: row_counts(rows_in(p.shape), self.degree) for p in parameters})
+    def assign_owners(self, parameters: Sequence[Tensor], *, keeps_whole: bool = False) -> None:
+        if keeps_whole:
+            self._deal_whole(parameters, greedy_even)
+        else:
+            self._counts.update({p: row_counts(rows_in(p.shape), self.degree) for p in parameters})
 
 
 class OwnerPartition(Partition):
@@ -65,17 +82,9 @@ class OwnerPartition(Partition):
     def __init__(self, rank: int, degree: int, algorithm: str) -> None:
         super().__init__(rank, degree)
         self._choose = greedy_even if algorithm == "greedy_even" else use_order
-        self._loads = [0] * degree
 
-    def assign_owners(self, parameters: Sequence[Tensor]) -> None:
-        for is_trained in (True, False):  # frozen ones have no state, until they are unfrozen
-            chosen = [p for p in parameters if p.requires_grad is is_trained]
-            owners = self._choose([p.numel() for p in chosen], self._loads)
-            for parameter, owner in zip(chosen, owners, strict=True):
-                rows = rows_in(parameter.shape)
-                self._counts[parameter] = [rows if r == owner else 0 for r in range(self.degree)]
-                if is_trained:
-                    self._loads[owner] += parameter.numel()
+    def assign_owners(self, parameters: Sequence[Tensor], *, keeps_whole: bool = False) -> None:
+        self._deal_whole(parameters, self._choose)
 
     def buckets(self, parameters: Sequence[Tensor], least: int) -> list[list[Tensor]]:
         owned = ([p for p in parameters if self._counts[p][rank]] for rank in range(self.degree))

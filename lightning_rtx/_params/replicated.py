@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_rtx._comm.plan import Plan
 from lightning_rtx._compat import distributed as c10d
-from lightning_rtx._compat.hooks import RunHook
+from lightning_rtx._compat.hooks import before_calls
 from lightning_rtx._compat.modules import (
     outside_compiled_code,
     tensors_in,
@@ -26,6 +26,7 @@ from lightning_rtx._params.collecting import collect_rows
 from lightning_rtx._params.masters import Masters
 from lightning_rtx._params.modules import repeated_blocks, untracked
 from lightning_rtx._params.shard import ShardGroup
+from lightning_rtx._params.shard_lender import ShardLender
 from lightning_rtx._params.sharded_tensor import reads_only_metadata
 from lightning_rtx._step.gradients import checksum
 
@@ -69,6 +70,8 @@ class ReplicatedWeights:
         self._masters, self._gather, self._group, self._config = masters, gather, group, config
         self._overlaps = config.enable_overlap and not masters.offloads and c10d.can_count_uses()
         self._in_flight: list[Callable[[], None]] = []
+        self._latest: list[Callable[[], None]] = []
+        """The waits for all that the last step has sent."""
         self._deferred: dict[Tensor, Callable[[], None]] = {}
         self._order: dict[Tensor, int] = {}
         self._names: dict[str, Tensor] = {}
@@ -88,8 +91,8 @@ class ReplicatedWeights:
         inside = {parameter for block in blocks for parameter in block.parameters()}
         outside = [parameter for parameter in model.parameters() if parameter not in inside]
         for module, needed in [(model, outside), *((b, [*b.parameters()]) for b in blocks)]:
-            hook = RunHook(outside_compiled_code(partial(self._before_call, needed)))
-            self._hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
+            hook = outside_compiled_code(partial(self._before_call, needed))
+            self._hooks.enter_context(before_calls(module, hook, prepend=True))
         # Those are needed first, wherever the model has them.
         self._order |= {p: self._order[p] - len(self._order) for p in outside}
 
@@ -104,7 +107,13 @@ class ReplicatedWeights:
         while self._in_flight:
             self._in_flight.pop(0)()
 
+    def wait_from_any_thread(self) -> None:
+        """Afterwards, the masters know which rows the last step has published."""
+        for wait in self._latest:
+            wait()
+
     def buckets(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+        self._latest = []
         partition, given = self._masters.partition, self._config.param_bucket_size_numel
         sent = [
             p
@@ -126,6 +135,8 @@ class ReplicatedWeights:
             weights = {parameter: parameter.data for parameter in bucket}
             packings = self._gather.packings(bucket, in_fp32=is_lossy)
         wait = self._gather.start(partial(self._send_rows, packings, weights))
+        if is_lossy:
+            self._latest.append(wait)
         if can_defer:
             self._deferred |= dict.fromkeys(bucket, wait)
         elif masters.offloads:  # so that the host never steps beside a copy
@@ -186,10 +197,11 @@ class ReplicatedWeights:
                 if rows is not None and masters.is_followed(parameter):
                     masters.note_published(parameter, rows)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, lender: ShardLender | None, *, is_wanted: bool) -> dict[str, Any]:
         """The weights that follow masters. A checkpoint's model holds those masters instead.
 
         Each comes with a checksum of its master, so that it is restored only beside that one.
+        A rank that is alone gives the `lender`.
         """
         self.wait()
         self.restore_saved()
@@ -197,6 +209,11 @@ class ReplicatedWeights:
         named = {
             n: p for n, p in self._names.items() if masters.is_followed(p) and p in masters.mastered
         }
+        if lender is not None:
+            return {
+                name: (p.detach(), int(checksum(lender.fetch_exact(p).to(p.dtype))))
+                for name, p in (named if is_wanted else {}).items()
+            }
         for name, parameter in named.items():
             if (rows := masters.rows_of(parameter)) is not None:
                 sums[name] = int(checksum(masters.exact(parameter, rows).to(rows.dtype)))

@@ -9,11 +9,12 @@ from torch import Tensor
 from lightning_rtx._comm import PlanCache, RingEngine, tiling
 from lightning_rtx._comm.hierarchy import HierarchicalReduce
 from lightning_rtx._comm.plan import Plan
-from lightning_rtx._params.partition import rows_in
+from lightning_rtx._params.partition import Partition, rows_in
 from lightning_rtx._params.shard import Shard, ShardGroup
 from lightning_rtx._params.sharded_tensor import ShardedTensor, shard_of
 
 _KEPT_PLANS = 1024
+_NO_ROWS = torch.empty(0, device="cpu")
 
 
 class ShardReducer:
@@ -30,6 +31,21 @@ class ShardReducer:
         self._served: dict[int, Tensor] = {}
         """Means to which this rank has added nothing, and perhaps no other either."""
         self._fed: set[int] = set()
+        self._counts: dict[Tensor, Sequence[int]] = {}
+        """The rows of each rank, for the parameters that are not cut evenly."""
+
+    def follow_partition(self, partition: Partition) -> None:
+        """Send each gradient to its parameter's owners. All ranks call this together."""
+        for parameter in filter(partition.is_sharded, self.parameters):
+            counts, gradient = partition.row_counts(parameter), parameter.grad
+            if counts != self._shard_for(parameter).row_counts:
+                self._counts[parameter], self._plans = counts, PlanCache(_KEPT_PLANS)
+                if isinstance(gradient, ShardedTensor):
+                    whole = shard_of(gradient).gather(gradient.device)
+                    parameter.grad = ShardedTensor.of(self._shard_for(parameter).cut(whole))
+
+    def _shard_for(self, parameter: Tensor, rows: Tensor = _NO_ROWS) -> Shard:
+        return Shard(rows, parameter.shape, self._group, counts=self._counts.get(parameter))
 
     def reduce(self, numbers: Sequence[int]) -> None:
         """All ranks give the same parameters. One that has no gradient here counts as zero."""
@@ -59,7 +75,9 @@ class ShardReducer:
         for parameter in self.parameters:
             gradient = parameter.grad
             if not isinstance(gradient, ShardedTensor | None):
-                parameter.grad = ShardedTensor.of(self._group.cut(gradient.to_dense()))
+                parameter.grad = ShardedTensor.of(
+                    self._shard_for(parameter).cut(gradient.to_dense())
+                )
 
     def _take(self, number: int) -> Tensor:
         if number in self.pending:
@@ -68,9 +86,10 @@ class ShardReducer:
 
     def _make_plans(self, members: Sequence[int]) -> list[Plan]:
         dtype, pieces = self.parameters[members[0]].dtype, []
-        for shape in (self.parameters[number].shape for number in members):
-            layout = tiling.parameter_layout(shape, self._engine.codec_for(dtype))
-            pieces += self._reduce.pieces(layout, rows_in(shape))
+        for parameter in (self.parameters[number] for number in members):
+            layout = tiling.parameter_layout(parameter.shape, self._engine.codec_for(dtype))
+            rows, counts = rows_in(parameter.shape), self._counts.get(parameter)
+            pieces += self._reduce.pieces(layout, rows, counts)
         return self._reduce.plans(pieces, dtype)
 
     def _views(self, members: Sequence[int], flat: Tensor) -> list[Tensor]:
@@ -99,17 +118,17 @@ class ShardReducer:
         plans: Sequence[Plan],
         residues: Sequence[Tensor],
     ) -> None:
-        rows_of = self._group.rows_of
-        for number, mean in zip(members, self._views(members, flat), strict=True):
+        views = (self._views(members, each) for each in (flat, *residues))
+        for number, mean, *errors in zip(members, *views, strict=True):
+            rows_of = self._shard_for(self.parameters[number]).rows_of
             if number in own:
                 self._accumulate_rows(self.parameters[number], rows_of(mean).clone())
             else:
                 self._served[number] = rows_of(mean) + self._served.get(number, 0)
-        for first, *later in zip(*(self._views(members, each) for each in residues), strict=True):
-            if plans[0].is_direct:  # in which an owner rounds none of its own rows
-                rows_of(first).zero_()
-            for error in later:  # of the mean of a group, which one of its ranks must make up for
-                rows_of(first).add_(rows_of(error), alpha=self._group.degree)
+            if errors and plans[0].is_direct:  # in which an owner rounds none of its own rows
+                rows_of(errors[0]).zero_()
+            for error in errors[1:]:  # of a group's mean, which one of its ranks must make up for
+                rows_of(errors[0]).add_(rows_of(error), alpha=self._group.degree)
 
     def _accumulate_rows(self, parameter: Tensor, rows: Tensor) -> None:
         held = parameter.grad
@@ -117,5 +136,5 @@ class ShardReducer:
             shard_of(held).rows.add_(rows)
             return
         if held is not None:
-            rows += self._group.rows_of(held)
-        parameter.grad = ShardedTensor.of(Shard(rows, parameter.shape, self._group))
+            rows += self._shard_for(parameter).rows_of(held)
+        parameter.grad = ShardedTensor.of(self._shard_for(parameter, rows))

@@ -16,7 +16,7 @@ from lightning_rtx._comm.hierarchy import HierarchicalReduce, stages_to_owners
 from lightning_rtx._compat.autograd import at_end_of_backward, has_post_accumulate_hooks
 from lightning_rtx._compat.distributed import names_ignored_by_ddp
 from lightning_rtx._config import ShardingConfig
-from lightning_rtx._errors import ConfigError
+from lightning_rtx._errors import ConfigError, RingError
 from lightning_rtx._params.all_gather import AllGather
 from lightning_rtx._params.comm_scheduler import CommScheduler
 from lightning_rtx._params.layout import ShardingLayout
@@ -58,6 +58,7 @@ class ShardedModels:
             Unsharder(config, self._scheduler, gather, group) if layout.stage == 3 else None
         )
         self.adopt_gradients = self._reducer.adopt_gradients
+        self.follow_partition = self._reducer.follow_partition
         self._nodes: list[tuple[Any, torch.dtype, torch.device]] = []
         """Each parameter's node of autograd, which lives only as long as something holds it."""
         self._limits, self._flushed = [1], 0
@@ -160,6 +161,8 @@ class ShardedModels:
 
     def _check_same_placement(self) -> None:
         reducer = self._reducer
+        if len(self._nodes) < len(reducer.parameters):
+            raise RingError("The run has ended, so this backward cannot reach the other ranks.")
         with untracked():
             for parameter, name, (_, *place) in zip(
                 reducer.parameters, reducer.names, self._nodes, strict=True
@@ -211,14 +214,18 @@ class ShardedModels:
         ]
         self._world.broadcast_coalesced(buffers)
 
-    def close(self, *, orderly: bool) -> None:
+    def stop_following_backward(self) -> None:
+        """The nodes hold their parameters from C++, where the collector could never free them."""
         self._hooks.close()
+        self._nodes = []
+
+    def close(self, *, orderly: bool) -> None:
+        self.stop_following_backward()
         for parameter in self._reducer.parameters:
             if isinstance(parameter.grad, ShardedTensor):
                 parameter.grad = None
         if self.unsharder:
             self.unsharder.close(orderly=orderly)
-        self._nodes = []
 
     # What the scheduler calls
 

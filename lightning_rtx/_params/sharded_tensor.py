@@ -2,7 +2,7 @@
 
 It is a placeholder of the whole shape, so autograd and hooks treat a parameter as they did before.
 An elementwise edit runs on this rank's rows, and a norm needs one number from each rank. Any other
-operation gathers the tensor first, for which all ranks must come to it.
+operation gathers the tensor first. For a gradient, all ranks must come to it.
 """
 
 from collections.abc import Callable
@@ -14,13 +14,15 @@ from torch import Tensor, nn
 
 from lightning_rtx._compat.autograd import version_of
 from lightning_rtx._compat.modules import map_tensors, tensors_in, without_subclass_dispatch
-from lightning_rtx._errors import ConfigError, RTXError
+from lightning_rtx._errors import RTXError
 from lightning_rtx._params.collecting import placeholder
 from lightning_rtx._params.modules import untracked
 from lightning_rtx._params.shard import Shard
 
 _DATA: Any = Tensor.data
 _KEY = "_lightning_rtx_shard"
+_MAY_BE_SAVED = "_lightning_rtx_may_be_saved"
+"""It marks a tensor such as `state_dict` gives. safetensors reads that through its address."""
 _METADATA = frozenset(
     """__dir__ __hash__ __len__ _has_compatible_shallow_copy_type _is_view backward detach_ dim
     element_size empty_like full_like get_device grad has_names is_complex is_conj is_floating_point
@@ -103,13 +105,13 @@ class ShardedTensor(Tensor):
         return shard_of(self).rows
 
     def full_tensor(self) -> Tensor:
-        """A copy of the whole tensor, through which gradients flow. All ranks call this."""
+        """A copy of the whole tensor, through which gradients flow."""
         return self.clone()
 
     def _plain(self) -> Tensor:
-        values = self.detach().clone()
+        values, ours = self.detach().clone(), (_KEY, _MAY_BE_SAVED)
         plain = nn.Parameter(values, False) if isinstance(self, nn.Parameter) else values
-        vars(plain).update({name: value for name, value in vars(self).items() if name != _KEY})
+        vars(plain).update({name: value for name, value in vars(self).items() if name not in ours})
         return plain.requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -146,10 +148,11 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     """The user's own parameter in stage 3, outside the calls of its module."""
 
 
-class _Exposing(Tensor):
-    """Notes the use of `data`, since an edit through it leaves no other trace."""
+class UnshardedParameter(nn.Parameter):
+    """The same parameter while its module is being called, when it holds the whole values.
 
-    __torch_function__ = nn.Parameter.__torch_function__
+    It notes the use of `data`, since an edit through that leaves no other trace.
+    """
 
     def full_tensor(self) -> Tensor:
         """Return a copy, so that a module's forward can treat its weights as it does outside."""
@@ -165,14 +168,10 @@ class _Exposing(Tensor):
         shard_of(self).is_exposed = True
         set_data(self, values)
 
-
-class UnshardedParameter(_Exposing, nn.Parameter):
-    """The same parameter while its module is being called, when it holds the whole values."""
-
     def alias(self) -> Tensor:
         """A view that keeps these values after the call."""
         view = self.view_as(self)
-        view.__class__ = _Exposing
+        view.__class__ = UnshardedParameter  # compiled code takes no subclass but a parameter
         vars(view).update(vars(self))
         return view
 
@@ -193,21 +192,29 @@ def _assign(tensor: Tensor, values: Tensor) -> None:
         return
     is_alike = (values.shape, values.device) == (old.shape, old.rows.device)
     if old.owner and not (is_alike and values.dtype == old.rows.dtype):
-        raise ConfigError(
-            "A sharded parameter cannot change its shape, dtype or device during the run. Change "
-            "the model before it is set up, or use sharding.stage 1."
-        )
+        old.owner.on_move()
     if isinstance(values, ShardedTensor):
         new = replace(shard_of(values))
     elif is_alike:
-        new = old.group.cut(values)
+        new = old.cut(values)
     else:
         become_whole(tensor, values)
         return
-    new.owner, new.edits, old.owner = old.owner, old.edits, None
+    is_cast = _is_cast_of(new, old)
+    origin = new.origin if is_cast else old.origin
+    new.origin, old.origin = origin and origin._replace(version=None), old.past_origin()
+    new.owner, new.edits, new.script_edits, old.owner = old.owner, old.edits, old.script_edits, None
     become_sharded(tensor, new)
     if values.dtype == old.rows.dtype:
-        new.note_edit()
+        new.note_script_edit()
+    elif not is_cast:
+        new.script_edits += 1
+
+
+def _is_cast_of(new: Shard, old: Shard) -> bool:
+    origin = old.past_origin()
+    cast = origin and origin._replace(casts=(*origin.casts, new.rows.dtype))
+    return cast is not None and (new.origin, new.script_edits) == (cast, old.script_edits)
 
 
 def _without_gathering(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -221,7 +228,12 @@ def _without_gathering(func: Any, name: str, args: Any, kwargs: dict[str, Any]) 
         )
     shard, needs_grad = shard_of(tensor), tensor.requires_grad and torch.is_grad_enabled()
     if name in ("data", "detach"):
-        return ShardedTensor.of(shard)
+        alias = ShardedTensor.of(shard)
+        vars(alias)[_MAY_BE_SAVED] = name == "detach" and shard.origin is not None
+        return alias
+    if name == "data_ptr" and vars(tensor).pop(_MAY_BE_SAVED, False):
+        become_whole(tensor, shard.whole(shard.rows.device))
+        return tensor.data_ptr()
     if name in ("stride", "is_contiguous"):
         return func(torch.empty(shard.shape, device="meta"), *rest, **kwargs)
     if name in ("data_ptr", "storage", "set_", "resize_"):
@@ -234,8 +246,13 @@ def _without_gathering(func: Any, name: str, args: Any, kwargs: dict[str, Any]) 
         cast = func(empty, *map_tensors(Tensor.detach, rest), **kwargs)
         if cast is empty or not isinstance(cast, Tensor):
             return tensor if cast is empty else cast
+        is_in_place = (cast.device, cast.dtype) == (empty.device, empty.dtype)
+        if is_in_place and name == "to" and not kwargs.get("copy"):  # as a move to "cpu:0" is
+            return tensor
         if cast.device == empty.device and cast.dtype != empty.dtype and not needs_grad:
-            return ShardedTensor.of(Shard(shard.rows.to(cast.dtype), shard.shape, shard.group))
+            copy = ShardedTensor.of(shard.cast(cast.dtype))
+            vars(copy)[_MAY_BE_SAVED] = shard.origin is not None
+            return copy
     if name in _ELEMENTWISE:
         return _edit(func, name, args, kwargs)
     if name in ("norm", "linalg_vector_norm") and not needs_grad:
@@ -245,7 +262,8 @@ def _without_gathering(func: Any, name: str, args: Any, kwargs: dict[str, Any]) 
 
 def _edit(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     shard, others = shard_of(args[0]), tensors_in((args[1:], kwargs))
-    if any(isinstance(each, ShardedTensor) and each.shape != shard.shape for each in others):
+    sharded = (shard_of(each) for each in others if isinstance(each, ShardedTensor))
+    if any((each.shape, each.counts) != (shard.shape, shard.counts) for each in sharded):
         return NotImplemented
     if any(isinstance(each, _GatheredView) for each in others):
         return NotImplemented
@@ -253,11 +271,11 @@ def _edit(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     def rows(tensor: Tensor) -> Tensor:
         if isinstance(tensor, ShardedTensor):
             return shard_of(tensor).rows
-        return shard.group.rows_of(tensor.expand(shard.shape)) if tensor.dim() else tensor
+        return shard.rows_of(tensor.expand(shard.shape)) if tensor.dim() else tensor
 
     with torch.no_grad():
         func(*map_tensors(rows, args), **map_tensors(rows, kwargs))
-    shard.note_edit()
+    shard.note_script_edit()
     if shard.group.is_building and name == "copy_" and not isinstance(others[0], ShardedTensor):
         shard.loaded = others[0].expand(shard.shape) if shard.group.world.rank == 0 else None
     return args[0]
@@ -274,7 +292,8 @@ def _norm(shard: Shard, rest: list[Any], kwargs: dict[str, Any]) -> Any:
     ):
         return NotImplemented
     rows, group = shard.rows, shard.group
-    group.require_all_ranks(shard.shape)
+    if not shard.is_joint():
+        return NotImplemented
     wide = torch.promote_types(rows.dtype, torch.float32)
     own = torch.linalg.vector_norm(rows if rows.numel() else rows.new_zeros(1), order, dtype=wide)
     found = group.world.all_gather_numbers(own.double().view(1), ())[: group.degree]
@@ -296,12 +315,11 @@ class _Whole:
         shard = self.shard
         if shard.owner and (held := shard.owner.fetch(shard)) is not None:
             return held.detach().clone()
-        shard.group.require_all_ranks(shard.shape)
-        return shard.gather(shard.rows.device)
+        return shard.whole(shard.rows.device)
 
     def _remember_rows(self) -> None:
         self._seen = self.shard.edits, version_of(self.shard.rows)
-        self._rows = self.shard.group.rows_of(self.values).clone()
+        self._rows = self.shard.rows_of(self.values).clone()
 
     def refresh(self) -> None:
         if self._seen != (self.shard.edits, version_of(self.shard.rows)):
@@ -312,11 +330,11 @@ class _Whole:
     def write_back(self) -> None:
         """Copy only what has changed, since the weights of a forward may have been rounded."""
         shard, group = self.shard, self.shard.group
-        rows = group.rows_of(group.of_first_rank(self.values) if group.is_building else self.values)
+        rows = shard.rows_of(group.of_first_rank(self.values) if group.is_building else self.values)
         shard.rows.copy_(
             rows if self._is_overwritten else rows.where(rows != self._rows, shard.rows)
         )
-        shard.note_edit()
+        shard.note_script_edit()
         self._remember_rows()
 
 

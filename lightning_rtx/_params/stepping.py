@@ -19,6 +19,8 @@ from lightning_rtx._compat.autograd import has_step_hooks
 from lightning_rtx._params.masters import Masters
 from lightning_rtx._params.optimizers import without_step_hooks
 from lightning_rtx._params.partition import buckets_of
+from lightning_rtx._params.shard_lender import ShardLender
+from lightning_rtx._params.sharded_tensor import ShardedTensor
 from lightning_rtx._step.gradients import checksum, multiply, parameters_of
 from lightning_rtx._step.optimizers import is_from_torch
 
@@ -48,6 +50,7 @@ class Stepper:
 
     def __init__(self, masters: Masters) -> None:
         self.weights: Weights | None = None
+        self.lender: ShardLender | None = None
         self._masters = masters
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._is_swapped = False
@@ -71,6 +74,8 @@ class Stepper:
         parameters = parameters_of(optimizer)
         if weights:
             weights.wait()
+        if self.lender:
+            self.lender.begin_change()
         multiply([p for p in parameters if p not in masters.low_precision], multiplier)
         buckets = weights.buckets(parameters) if weights else []
         for piece, finished in self._split_into_calls(optimizer, parameters, buckets):
@@ -82,6 +87,8 @@ class Stepper:
         multiply([p for p in parameters if p in masters.low_precision], multiplier)
         if weights:
             weights.end_step()
+        if self.lender:
+            self.lender.end_change()
         return result
 
     def _split_into_calls(
@@ -127,7 +134,10 @@ class Stepper:
             result = method(optimizer, *args, **kwargs)
             changes = [checksum(t) != old for t, old in zip(tensors, before, strict=True)]
         if self.weights and changes and torch.stack(changes).any():
+            assert self.lender is not None
+            self.lender.begin_change()
             self.weights.overwrite(parameters_of(optimizer))
+            self.lender.end_change()
         return result
 
     @contextlib.contextmanager
@@ -136,6 +146,7 @@ class Stepper:
     ) -> Iterator[list[Tensor]]:
         masters = self._masters
         masters.mastered.update(filter(masters.is_kept, chosen))
+        gradients = [parameter.grad for parameter in chosen]
         with torch.no_grad():
             shards = {p: rows for p in chosen if (rows := masters.rows_of(p)) is not None}
             tensors = {p: self._stand_in(p, rows, multiplier) for p, rows in shards.items()}
@@ -151,6 +162,9 @@ class Stepper:
             _rekey(optimizer, {tensor: parameter for parameter, tensor in tensors.items()})
             for group, given in zip(optimizer.param_groups, lists, strict=True):
                 group["params"][:] = given
+            for parameter, gradient in zip(chosen, gradients, strict=True):
+                if isinstance(gradient, ShardedTensor) and parameter.grad is not gradient:
+                    parameter.grad = gradient
         for parameter, tensor in tensors.items():
             if tensor is not parameter:
                 masters.write_back(parameter, shards[parameter], tensor.data)
@@ -164,6 +178,12 @@ class Stepper:
         gradient = parameter.grad
         if gradient is not None:
             gradient = partition.shard_of(parameter, gradient)
+        if values is rows and not (
+            isinstance(parameter, ShardedTensor) or partition.is_cut(parameter)
+        ):
+            # An optimizer may have settings for a parameter by its id, as bitsandbytes' have.
+            parameter.grad = gradient
+            return parameter
         if gradient is not None:
             if gradient.is_sparse:
                 gradient = gradient.to(values.device, values.dtype, copy=True)

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,17 +18,18 @@ from lightning_rtx._health import Health
 from lightning_rtx._params import building
 from lightning_rtx._params.all_gather import AllGather
 from lightning_rtx._params.averages import Average, watch_copies
-from lightning_rtx._params.collecting import collect_rows
+from lightning_rtx._params.collecting import collect_rows, placeholder
 from lightning_rtx._params.layout import ShardingLayout
 from lightning_rtx._params.low_precision import LowPrecisionWeights
 from lightning_rtx._params.masters import Masters, reconciled
 from lightning_rtx._params.modules import retype, untracked
 from lightning_rtx._params.offload import check_offload
 from lightning_rtx._params.optimizer_state import OptimizerStates
-from lightning_rtx._params.optimizers import check_masters_supported, check_shardable
+from lightning_rtx._params.optimizers import check_masters_supported, check_not_cut, check_shardable
 from lightning_rtx._params.partition import OwnerPartition, RowPartition
 from lightning_rtx._params.replicated import ReplicatedWeights
 from lightning_rtx._params.shard import Shard, ShardGroup
+from lightning_rtx._params.shard_lender import ShardLender
 from lightning_rtx._params.sharded import ShardedModels, ignored_by_ddp
 from lightning_rtx._params.sharded_tensor import ShardedTensor, become_whole, shard_of
 from lightning_rtx._params.stepping import Stepper
@@ -68,6 +69,7 @@ class ParameterStore:
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         """In the order in which all ranks admit them, each with the groups that were checked."""
         self._materialised: list[building.Materialised] = []
+        self._lender: ShardLender | None = None
         self._distributed = 0
         self._undo = ExitStack()
 
@@ -157,7 +159,6 @@ class ParameterStore:
         if self.layout.stage and not number:
             assert engine is not None
             self._start_sharding(engine, device)
-            self._health.outlive_run()
         if self.sharded:
             shared = self.sharded.add_model(
                 model, number, buckets_mb, shares_buffers=shares_buffers
@@ -170,6 +171,8 @@ class ParameterStore:
                 self.sharded.unsharder.expect_values(self._materialised.pop())
         if self.replicated:
             self.replicated.add_model(model, number)
+        if self._lender:
+            self._lender.add_parameters(shared)
         self._distributed += 1
         self._half.find_averages()
         if self.steps_on_masters:
@@ -194,14 +197,21 @@ class ParameterStore:
             masters.partition = OwnerPartition(group.rank, group.degree, config.partition_algor)
         else:
             masters.partition = RowPartition(group.rank, group.degree)
-        gather = AllGather(ring, masters.partition, device)
+        gather, lender = (
+            AllGather(ring, masters.partition, device),
+            ShardLender(masters, group, self._health, device),
+        )
+        self._lender = self._stepper.lender = group.lender = lender
+        self._health.set_lender(lender)
         if layout.stage > 1:
             self.sharded = ShardedModels(config, layout, engine, gather, group)
             self._stepper.weights = self.sharded.unsharder
+            self._states.after_dealing = partial(self.sharded.follow_partition, masters.partition)
         if layout.stage < 3:
             masters.sends_differences = gather.is_lossy
             self.replicated = ReplicatedWeights(masters, gather, group, config)
             self._stepper.weights = self.replicated
+            lender.wait_for_weights = self.replicated.wait_from_any_thread
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers:
@@ -227,7 +237,11 @@ class ParameterStore:
         stage = self.layout.stage
         parameters = parameters_of(optimizer)
         if stage and parameters:
-            check_shardable(optimizer, stage, self.masters.device_of(parameters[0]))
+            if check_shardable(optimizer, stage, self.masters.device_of(parameters[0])):
+                check_not_cut(optimizer, self.masters.partition.is_cut)
+                self._states.needing_whole.add(optimizer)
+            if self._lender:
+                self._lender.add_optimizer(optimizer)
         self._optimizers[optimizer] = len(optimizer.param_groups)
 
     # Steps
@@ -261,15 +275,20 @@ class ParameterStore:
         if self._half.names and keep and self._half.rounding.is_due():
             self.wait()
             stepped = {p for each in self._optimizers for p in parameters_of(each)}
-            self._half.warn_of_stalls(stepped, is_sharded=self.layout.stage == 3)
+            self._half.prevent_stalls(stepped)
 
     # Checkpoints
 
-    def state_dict(self, model: nn.Module, *, is_wanted: bool = True) -> dict[str, Any]:
-        """The model's whole tensors, from the masters if there are any.
+    def is_joint(self, subject: str) -> bool:
+        """Return whether all ranks that hold shards have come to gather the same thing."""
+        return self._lender is None or self._group.is_joint(subject)
 
-        If the store `gathers_weights`, all ranks call this together. One that does not want the
-        result gets placeholders for what the others hold.
+    def state_dict(
+        self, model: nn.Module, *, is_wanted: bool = True, is_joint: bool = True
+    ) -> dict[str, Any]:
+        """Return the model's whole tensors, from the masters if there are any.
+
+        A rank that does not want the result gets placeholders for what the others hold.
         """
         self.wait()
         if not self.gathers_weights:
@@ -278,12 +297,33 @@ class ParameterStore:
         state = model.state_dict(keep_vars=True)
         tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
         device = _CPU if is_wanted else None
-        full = {key: self._exact(tensor, device) for key, tensor in tensors.items()}  # ties stay
+        exact = self._exact if is_joint else self._exact_alone
+        full = {key: exact(tensor, device) for key, tensor in tensors.items()}  # ties stay
         state.update({name: full.get(id(value), value) for name, value in state.items()})
         return state
 
-    def optimizer_state_dict(self, optimizer: Optimizer, *, is_wanted: bool) -> dict[str, Any]:
-        return self._states.whole(optimizer, is_wanted=is_wanted)
+    def optimizer_state_dict(
+        self, optimizer: Optimizer, *, is_wanted: bool, is_joint: bool
+    ) -> dict[str, Any]:
+        lender = None if is_joint else self._lender
+        return self._states.whole(optimizer, is_wanted=is_wanted, lender=lender)
+
+    def replicated_state_dict(self, *, is_wanted: bool) -> dict[str, Any]:
+        """Return the weights that follow their masters by rounded differences, if any do."""
+        if not (self.replicated and self.masters.sends_differences):
+            return {}
+        lender = None if self.is_joint("the replicated weights") else self._lender
+        return self.replicated.state_dict(lender, is_wanted=is_wanted)
+
+    def _exact_alone(self, tensor: Tensor, device: torch.device | None) -> Tensor:
+        masters = self.masters
+        has_masters = tensor in masters.mastered and masters.partition.is_sharded(tensor)
+        if not (has_masters or isinstance(tensor, ShardedTensor)):
+            return self._exact(tensor, device)
+        if device is None:
+            return placeholder(tensor.shape, masters.dtype_of(tensor))
+        assert self._lender is not None
+        return self._lender.fetch_exact(tensor) if has_masters else shard_of(tensor).fetch(device)
 
     def _exact(self, tensor: Tensor, device: torch.device | None) -> Tensor:
         masters = self.masters
@@ -307,6 +347,7 @@ class ParameterStore:
             value = state.get(name)
             if not isinstance(value, Tensor) or value.shape != parameter.shape:
                 continue  # torch says what is wrong
+            self._half.rounding.note_load(parameter)
             is_finer = value.dtype != parameter.dtype and not isinstance(parameter, Average)
             if is_finer or (self.masters.is_followed(parameter) and parameter.requires_grad):
                 self.masters.set_master(parameter, value)
@@ -317,6 +358,7 @@ class ParameterStore:
         The masters stay, so `state_dict` still works.
         """
         sharded, self.sharded = self.sharded, None
+        self._health.release_lender()
         if self.replicated:
             self.replicated.close(orderly=orderly)
         if sharded:
@@ -352,15 +394,14 @@ def make_whole(model: nn.Module) -> None:
 
 
 def gather_for_save(content: Any, *, is_wanted: bool) -> Any:
-    """Replace each sharded tensor in nested containers. All ranks call this together."""
+    """Replace each sharded tensor in nested containers by the whole one."""
 
     def whole(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, ShardedTensor):
             return tensor
         shard = shard_of(tensor)
         if shard not in found:
-            shard.group.require_all_ranks()
-            found[shard] = shard.gather(_CPU if is_wanted else None)
+            found[shard] = shard.whole(_CPU if is_wanted else None)
         return found[shard]
 
     found: dict[Shard, Tensor] = {}

@@ -13,6 +13,7 @@ from lightning_rtx._comm.plan import Plan
 from lightning_rtx._compat.autograd import base_of, is_in_backward, version_of
 from lightning_rtx._compat.modules import parameter_dict
 from lightning_rtx._config import ShardingConfig
+from lightning_rtx._errors import ConfigError
 from lightning_rtx._params.all_gather import AllGather, Packing
 from lightning_rtx._params.building import Materialised
 from lightning_rtx._params.comm_scheduler import CommScheduler
@@ -58,6 +59,9 @@ class _Member:
     def on_edit(self, _: Shard) -> None:
         self._unsharder.outdate(self.unit.bucket)
 
+    def on_move(self) -> None:
+        self._unsharder.has_moved = True
+
 
 class Unsharder:
     """Gathers each block for its forward, and again for its backward.
@@ -71,7 +75,9 @@ class Unsharder:
     ) -> None:
         self.depth = 0
         """How many calls of the models' modules are under way."""
-        self._is_evaluating = False
+        self.has_moved = False
+        """Whether the script has converted a parameter, as it may for a save after training."""
+        self._is_evaluating = self._is_alone = False
         self._config, self._scheduler, self._gather, self._group = config, scheduler, gather, group
         self._members: dict[Tensor, _Member] = {}
         self._slots: dict[Tensor, list[Slot]] = {}
@@ -181,8 +187,15 @@ class Unsharder:
         if bucket not in self._held:
             self._held = {n: weights for n, weights in self._held.items() if n in self._roots}
             with untracked():
-                self._held[bucket] = self._scheduler.gather(bucket)()
+                self._held[bucket] = self._get_weights(bucket)
         return self._held[bucket]
+
+    def _get_weights(self, bucket: int) -> dict[Tensor, Tensor]:
+        if not self._is_alone:
+            return self._scheduler.gather(bucket)()
+        with torch.inference_mode(False):
+            device = self._gather.device
+            return {p: shard_of(p).fetch(device, keeps=True) for p in self._buckets[bucket]}
 
     def outdate(self, bucket: int) -> None:
         self._held.pop(bucket, None)
@@ -200,7 +213,7 @@ class Unsharder:
             self._unchecked[-1].check_filled()
             self._unchecked.pop()
         if not self.depth:
-            self._is_evaluating = not (torch.is_grad_enabled() or module.training)
+            self._begin_call(module)
         self.depth += 1
         try:
             with ExitStack() as stack:
@@ -210,6 +223,19 @@ class Unsharder:
                 yield
         finally:
             self.depth -= 1
+            if self._is_alone and not self.depth:
+                self._held, self._is_alone = {}, False
+
+    def _begin_call(self, module: nn.Module) -> None:
+        """A call without gradients, outside any pass, may be this rank's alone."""
+        if self.has_moved:
+            raise ConfigError(
+                "A sharded parameter cannot change its shape, dtype or device during the run. "
+                "Change the model before it is set up, or use sharding.stage 1."
+            )
+        may_be_alone = not (torch.is_grad_enabled() or is_in_backward() or self._scheduler.is_begun)
+        self._is_alone = may_be_alone and not self._group.is_joint("a call of the model")
+        self._is_evaluating = not (torch.is_grad_enabled() or module.training or self._is_alone)
 
     def _unshard(self, unit: _Unit, stack: ExitStack) -> None:
         if unit.is_root and unit.bucket not in self._held:
@@ -251,7 +277,7 @@ class Unsharder:
         rounded: dict[Tensor, Tensor] = {}
         with untracked():
             for packing in self._gather.packings(self._buckets[unit.bucket]):
-                if packing.plan.is_lossy:
+                if packing.plan.is_lossy and not self._is_alone:
                     flat, views = self._with_own_rows(packing)
                     packing.round_own_rows(flat)
                     rounded |= views
@@ -334,12 +360,15 @@ class Unsharder:
             torch.autograd.graph.increment_version(changed)
             for parameter in changed:
                 shard_of(parameter).note_edit()
+                shard_of(parameter).script_edits = 0
 
     def close(self, *, orderly: bool) -> None:
         """Move the parameters to the CPU. Unless the ranks are out of step, make them whole."""
         self._hooks.close()
         self._held, members, self._members = {}, self._members, {}
         for parameter in members:
+            if not isinstance(parameter, ShardedTensor):  # the script has moved it
+                continue
             shard = shard_of(parameter)
             shard.owner, shard.rows = None, shard.rows.cpu() if orderly else shard.rows
             if orderly and parameter not in self._stays_sharded:

@@ -15,7 +15,7 @@ _TRAINED = "trained"
 _UNUSED = (
     "lightning-rtx: the command has ended, and no process on this machine trained through "
     "lightning-rtx. It acts where a Python in which it is installed uses DistributedDataParallel, "
-    "and leaves FSDP, DeepSpeed and runs on one device alone."
+    "and leaves FSDP, DeepSpeed and, without a config, runs on one device alone."
 )
 
 

@@ -1,10 +1,30 @@
 """Why a program is left alone. Each function gives a clause that says so, or None."""
 
+import os
 from typing import Any
 
 from lightning_rtx._run.notices import ONE_DEVICE
 
 OWN_HOOK = "it brings its own communication hook"
+
+
+def has_options() -> bool:
+    """Return whether the config asks for more than the ring, which needs several ranks."""
+    from lightning_rtx._config import changed, resolve_config
+
+    return any(not name.startswith("ring") for name in changed(resolve_config(None)))
+
+
+def is_one_device_with_options(strategy: Any) -> bool:
+    """Return whether ours is to take the place of Lightning's strategy for one device.
+
+    A rank of a larger run may make a Trainer of its own, to test what the run has trained.
+    """
+    from lightning_rtx._session import has_other_ranks
+
+    if type(strategy).__name__ != "SingleDeviceStrategy" or of_device(strategy.root_device.type):
+        return False
+    return has_options() and not has_other_ranks() and int(os.getenv("WORLD_SIZE") or 1) == 1
 
 
 def of_strategy(strategy: Any, ours: type) -> str | None:
@@ -14,7 +34,7 @@ def of_strategy(strategy: Any, ours: type) -> str | None:
     classes = type(strategy).__mro__
     stock = next(base for base in ours.__mro__ if base.__name__ == "DDPStrategy")
     lightnings = [each for each in classes if each.__module__.startswith(stock.__module__[:-3])]
-    if strategy.world_size == 1:
+    if strategy.world_size == 1 and not (isinstance(strategy, stock) and has_options()):
         return ONE_DEVICE
     if lightnings[0] is not stock:
         return f"it asks for {lightnings[0].__name__}"
@@ -36,7 +56,7 @@ def of_accelerator(accelerator: Any) -> str | None:
     kind, handler = accelerator.distributed_type.value, accelerator.ddp_handler
     if not kind.startswith(("NO", "MULTI_")):
         return f"it asks for {kind}"
-    if accelerator.num_processes == 1:
+    if accelerator.num_processes == 1 and not has_options():
         return ONE_DEVICE
     if getattr(accelerator, "parallelism_config", None) or accelerator.state.torch_tp_plugin:
         return "it asks for tensor or context parallelism"

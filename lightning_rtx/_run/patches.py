@@ -30,6 +30,8 @@ def install() -> None:
         return
     for framework, (module, connector) in patched.CONNECTORS.items():
         register_post_import_hook(partial(_patch_lightning, framework, connector), module)
+    for module in ("lightning.fabric.fabric", "lightning_fabric.fabric"):
+        register_post_import_hook(_patch_fabric, module)
     register_post_import_hook(_patch_accelerate, "accelerate.accelerator")
     register_post_import_hook(_patch_transformers, "transformers.trainer")
     register_post_import_hook(_patch_ddp, "torch.nn.parallel.distributed")
@@ -109,9 +111,24 @@ def _patch_lightning(framework: str, connector: Any, module: ModuleType) -> None
     def connect(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
         strategy, ours = self.strategy, registry.strategy_class(framework)
+        if obstacles.is_one_device_with_options(strategy):
+            strategy = ours()
+            strategy._stands_for_one_device = True
+            arguments = inspect.signature(stock).bind(self, *args, **kwargs).arguments
+            stock(**arguments | {"strategy": strategy})
         if not isinstance(strategy, ours) and _is_taken(obstacles.of_strategy(strategy, ours)):
             _add_class(strategy, ours)
             strategy._take_over(None)
+
+
+def _patch_fabric(module: ModuleType) -> None:
+    @_around(module.Fabric, patched.validate_launched.name)
+    def validate_launched(stock: Any, self: Any) -> None:
+        """On one device, a script need not call `launch`."""
+        is_ours = getattr(self.strategy, "_stands_for_one_device", False)
+        if is_ours and not patched.is_launched(self):
+            self.launch()
+        stock(self)
 
 
 def _patch_accelerate(module: ModuleType) -> None:
@@ -126,24 +143,23 @@ def _patch_accelerate(module: ModuleType) -> None:
         is_decided = isinstance(self, RTXAccelerator) or _caller() == "transformers.trainer"
         if not is_decided and _is_taken(obstacles.of_accelerator(self)):
             _add_class(self, RTXAccelerator)
-            self._take_over(resolve_config(None), had_group=had_group)
+            given = inspect.signature(stock).bind(self, *args, **kwargs).arguments
+            self._take_over(resolve_config(None), had_group=had_group, given=given)
 
 
 def _patch_transformers(module: ModuleType) -> None:
     @_around(module.Trainer, "create_accelerator_and_postprocess")
     def create_accelerator(stock: Any, self: Any) -> None:
-        from lightning_rtx._config import changed, resolve_config
+        from lightning_rtx._config import resolve_config
         from lightning_rtx.transformers import RTXTrainer
 
         stock(self)
         if not isinstance(self, RTXTrainer) and _is_taken(
             obstacles.of_accelerator(self.accelerator)
         ):
-            config = resolve_config(None)
-            # These options must also act on a subclass's methods that do not call `super()`.
-            has_options = any(not name.startswith("ring") for name in changed(config))
-            _add_class(self, RTXTrainer, ours_first=has_options)
-            self._take_over(config)
+            # The options must also act on a subclass's methods that do not call `super()`.
+            _add_class(self, RTXTrainer, ours_first=obstacles.has_options())
+            self._take_over(resolve_config(None))
 
 
 def _patch_ddp(module: ModuleType) -> None:

@@ -1,6 +1,7 @@
 """How DDP is set up, and what a script gets in its place where it comes late or not at all."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_rtx._comm import Communicator
 from lightning_rtx._compat import ddp as private
-from lightning_rtx._compat.distributed import can_count_uses
+from lightning_rtx._compat.distributed import can_count_uses, names_ignored_by_ddp
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._errors import ConfigError
 
@@ -19,6 +21,7 @@ _BUCKETS = {"cpu": 4, "cuda": 8}
 _LEAST_BUCKET_MB = {"cpu": 1, "cuda": 8}
 _MOST_BUCKET_MB = {"cpu": (8, 16, 32), "cuda": (64, 96, 128)}
 """On up to 2, up to 4, and more ranks. A message is a bucket divided by their number."""
+_CPU = torch.device("cpu")
 BUCKET_MB, _BUCKET_NUMEL = "ring.bucket_mb", "sharding.grad_bucket_size_numel"
 
 
@@ -109,20 +112,61 @@ def check_static_graph(static_graph: object, accumulation: int | str) -> None:
         )
 
 
+def _public_attributes(
+    module: nn.Module, device: torch.device, ddp_kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the attributes of a DDP with these keywords. It has no reducer, and no logger."""
+    signature = inspect.signature(DistributedDataParallel).parameters
+    keywords = {name: each.default for name, each in signature.items() if name != "module"}
+    keywords |= {name: value for name, value in ddp_kwargs.items() if value is not None}
+    comm, ignored = Communicator.of(), set(names_ignored_by_ddp(module))
+    buffers = {name: each for name, each in module.named_buffers() if name not in ignored}
+    card = None if device.type == "cpu" else device.index
+    return keywords | {
+        "device": device,
+        "device_type": device.type,
+        "device_ids": None if card is None else [card],
+        "output_device": card,
+        "is_multi_device_module": False,
+        "process_group": keywords["process_group"] or getattr(comm, "group", None),
+        "parameters_to_ignore": ignored,
+        "broadcast_buffers": shares_buffers(ddp_kwargs),
+        "forward_sync_buffers": shares_buffers(ddp_kwargs),
+        "require_forward_param_sync": True,
+        "modules_buffers": list(buffers.values()),
+        "named_module_buffers": buffers,
+        "bucket_bytes_cap": int((keywords["bucket_cap_mb"] or 25) * 2**20),
+        "bucket_bytes_cap_default": keywords["bucket_cap_mb"] is None,
+        "bucket_bytes_cap_list": [
+            int(mb * 2**20) for mb in keywords.get("bucket_cap_mb_list") or ()
+        ],
+        "broadcast_bucket_size": 250 << 20,
+        "use_side_stream_for_tensor_copies": True,
+        "reducer": None,
+        "logger": None,
+    }
+
+
 class LazyDDP(DistributedDataParallel):
     """A wrapper whose real DDP is made after tuning, or never if sharding takes its place.
 
     It is of DDP's class, so that `module`, `no_sync` and the frameworks' unwrapping go on working.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        device: torch.device = _CPU,
+        ddp_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """A pickle of 0.2.0 gives only the module."""
         nn.Module.__init__(self)
         self.module = module
         self.at_first_batch: Callable[[Any, Any], None] | None = None
-        self._ddp: list[
-            DistributedDataParallel
-        ] = []  # not a submodule, whose keys would come twice
+        self._ddp: list[DistributedDataParallel] = []
+        """In a list it is no submodule, whose keys would come twice."""
         self._syncs = True
+        vars(self).update(_public_attributes(module, device, ddp_kwargs or {}))
 
     @property
     def require_backward_grad_sync(self) -> bool:
@@ -134,9 +178,8 @@ class LazyDDP(DistributedDataParallel):
         for ddp in self._ddp:
             ddp.require_backward_grad_sync = syncs
 
-    def wrap(self, device: torch.device, ddp_kwargs: Mapping[str, Any]) -> nn.Module:
-        cards = None if device.type == "cpu" else [device]
-        self._ddp.append(DistributedDataParallel(self.module, cards, **ddp_kwargs))
+    def wrap(self, ddp_kwargs: Mapping[str, Any]) -> nn.Module:
+        self._ddp.append(DistributedDataParallel(self.module, self.device_ids, **ddp_kwargs))
         self._ddp[0].require_backward_grad_sync = self._syncs
         return self._ddp[0]
 

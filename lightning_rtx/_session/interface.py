@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_rtx._checkpoint import Checkpointer, Ranks
-from lightning_rtx._comm import RingStats
+from lightning_rtx._comm import RingStats, Stopwatch
 from lightning_rtx._comm.activity import BARRIER, COLLECTIVE
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._data import loader_workers, merging
@@ -29,11 +29,13 @@ from lightning_rtx._session.ddp import LazyDDP
 from lightning_rtx._session.loop_traits import LoopTraits
 from lightning_rtx._session.metrics import Metrics
 from lightning_rtx._session.models import Models, Wrap
+from lightning_rtx._session.own_collectives import OwnCollectives
 from lightning_rtx._session.own_loop import OwnLoop
 from lightning_rtx._session.plain_ddp import PlainDDP
+from lightning_rtx._session.ring_use import RingUse
 from lightning_rtx._session.runner import Batch, Result, Runner, merged
 from lightning_rtx._session.signals import StopSignals
-from lightning_rtx._session.start_line import say, start_line
+from lightning_rtx._session.start_line import options_of, say, start_line
 from lightning_rtx._session.steps import NormType, Steps, trained_among
 from lightning_rtx._session.trial import Subject
 from lightning_rtx._session.world import World
@@ -107,12 +109,14 @@ class Session:
         models.ddp_sync.shares_buffers_first = bool(data and data.config.shares == "auto")
         if data:
             data.check_stage(models.layout.stage)
-            data.on_batch = models.stopwatch.start
         self._steps = Steps(models, self.state, self._traits, data, has_loaded=has_loaded)
         self._runner, self._metrics = Runner(self._steps), Metrics(self.state, data, models.ring)
+        if data:
+            data.on_batch = partial(_begin_batch, models.stopwatch, self._runner.own_collectives)
         # A cycle would keep a deleted model's memory until the next collection.
         end_batch = weakref.WeakMethod(self._end_inferred_batch)
         self._loop = OwnLoop(self._steps, end_batch, infer_batch_end=self._infer_batch_end)
+        self._ring_use = RingUse(models)
         self._untuned: list[tuning.Untuned] = []
         self.checkpointer = Checkpointer(self._steps)
 
@@ -125,6 +129,10 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """End the exchange. After an `error` of this rank alone, the others are not waited for."""
+        if self._runner.own_collectives:
+            self._runner.own_collectives.close()
+        if error is None:
+            self._ring_use.end_run()
         self._models.close(error)
         self.release_signals()
 
@@ -230,7 +238,7 @@ class Session:
 
         `called` is the model or its compiled form, and `call_copy` runs a copy of it for the tuner.
         """
-        wrapper = LazyDDP(called)
+        wrapper = LazyDDP(called, self.world.device, ddp_kwargs)
 
         def tune(args: Any, kwargs: Any) -> None:
             if not self.tune(Subject(model, call_copy, (args, kwargs), accumulation()), folder):
@@ -239,7 +247,7 @@ class Session:
         wrapper.at_first_batch = tune if self.config.tuning.enable else None
         is_trained = any(parameter.requires_grad for parameter in model.parameters())
         if is_trained and self.world.size != 1:
-            self.prepare_model(model, ddp_kwargs, partial(wrapper.wrap, self.world.device), **facts)
+            self.prepare_model(model, ddp_kwargs, wrapper.wrap, **facts)
         else:
             self.prepare_model(model, ddp_kwargs, lambda _: model, **facts)
         self._models.hook_forward(wrapper)
@@ -295,12 +303,7 @@ class Session:
         return tuning.tune(self._models, waiting, subject, folder)
 
     def start_line(self) -> str:
-        parts, local_steps = [f"precision {self.amp.precision}"], self._models.local_steps
-        if self.sharding_stage:
-            parts.append(f"sharding stage {self.sharding_stage}")
-        if local_steps is not None:
-            count, every = len(local_steps.workers.ranks), self.config.local_steps.every
-            parts.append(f"local steps on {count} workers, exchanging every {every}")
+        parts = [f"precision {self.amp.precision}", *options_of(self._models)]
         if self.data:
             parts.append(str(self.data))
         return start_line(self.config.ring, self.world, self._models.ring, *parts)
@@ -325,6 +328,8 @@ class Session:
     def snapshot_buffers(self) -> None:
         """Call this before a training forward, whose effects a skipped step takes back."""
         self._models.buffers.remember()
+        if self._runner.own_collectives:
+            self._runner.own_collectives.begin_forward()
 
     def end_forward(self) -> None:
         """Call this if the user's hooks run between a forward of `run_batches` and its backward."""
@@ -361,6 +366,7 @@ class Session:
         self._print_banner_once()
         if self._infer_batch_end and self._recovers and self.part is None:
             warnings.warn(_NOT_RETRIED, stacklevel=1)
+        self._ring_use.before_backward()
         self._runner.check_first_forward()
         observer = self._loop if is_observed else None
         self._steps.backward(loss, micro_batch, run, observer, is_replaced=is_replaced)
@@ -513,6 +519,8 @@ class Session:
 
         The optimizer that it `keeps` has begun the next batch already.
         """
+        if self._steps.decisions:
+            self._ring_use.before_end_of_batch()
         decisions = self._steps.end_batch(keeps, is_from_scaler=is_from_scaler)
         if decisions:
             ring = self._models.ring if self.config.ring.enable else None
@@ -536,6 +544,10 @@ class Session:
     @contextlib.contextmanager
     def collective(self, *, is_barrier: bool = False) -> Iterator[None]:
         """Enter this around a framework's collective, so that a wait or a failure is explained."""
+        if self._runner.own_collectives:
+            self._runner.own_collectives.before_any()
+        if self._models.local_steps is not None:
+            self._models.local_steps.before_wait()
         self.end_evaluation(only_if_begun=True)
         label = BARRIER if is_barrier else COLLECTIVE
         with self._models.stopwatch.paused(), self._models.health.waiting(label):
@@ -612,6 +624,7 @@ class Session:
         """Close the run, and end as the signal would have ended the process."""
         assert self._signals is not None
         self._models.close()
+        self._models.health.end()
         self._signals.end_process()
 
     # The ring, as a script uses it by itself
@@ -650,6 +663,12 @@ class Session:
     def attach(self, model: DistributedDataParallel) -> None:
         """Send the gradients of a DDP model that the script has made through the ring."""
         self._open_plain_ddp().attach(model)
+
+
+def _begin_batch(stopwatch: Stopwatch, own_collectives: OwnCollectives | None) -> None:
+    stopwatch.start()
+    if own_collectives:
+        own_collectives.begin_forward()
 
 
 def copy_of(state: RunState, size: int | None, amp: Amp, infer_batch_end: bool = False) -> Session:

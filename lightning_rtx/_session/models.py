@@ -313,6 +313,8 @@ class Models:
                     self.local_steps.end_run()
         finally:
             self.health.close(error)
+            if self.store.sharded is not None:
+                self.store.sharded.stop_following_backward()
             if self._comm is not None:
                 self._comm.end_helper()
             if self.ring is not None:

@@ -27,7 +27,9 @@ class PlainDDP:
     def __init__(self, engine: RingEngine, shared: Models | None = None) -> None:
         self.engine, self.shared = engine, shared
         self._tensors = TensorReducer(engine)
-        self._attached: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._attached: weakref.WeakKeyDictionary[DistributedDataParallel, None]
+        self._attached = weakref.WeakKeyDictionary()
+        """A set's order would differ between the ranks, which compare their models in order."""
         self._scalers: weakref.WeakSet[BackwardPasses] = weakref.WeakSet()
         self._latest: weakref.ref[BackwardPasses] | None = None
 
@@ -49,7 +51,7 @@ class PlainDDP:
             self._attach_to_worker(self.shared, model)
             return
         attach_ring(self.engine, model)
-        self._attached.add(model)
+        self._attached[model] = None
         for passes in self._scalers:
             _add_model(passes.models, model)
 

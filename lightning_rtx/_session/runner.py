@@ -27,6 +27,12 @@ from lightning_rtx._data.sampler import UnevenSampler
 from lightning_rtx._data.size_limit import SizeLimit
 from lightning_rtx._errors import AgreedError, ElasticityConfigError, RingError
 from lightning_rtx._session.backward import RetryStep
+from lightning_rtx._session.own_collectives import (
+    GATHERING,
+    OwnCollectives,
+    RefusedCollectiveError,
+    oom_refusal,
+)
 from lightning_rtx._session.reducer import Reducer
 from lightning_rtx._session.steps import Steps
 from lightning_rtx._step.accumulation import BackwardRecord
@@ -92,6 +98,14 @@ class Runner:
         self._obstacle: str | None = None
         self._collectives: int | None = None
         self._has_run = False
+        self.own_collectives: OwnCollectives | None = None
+        data = steps.data
+        if (
+            data
+            and (data.config.shares or data.config.recover_oom)
+            and steps.models.world.size != 1
+        ):
+            self.own_collectives = OwnCollectives(data)
 
     @property
     def _data(self) -> ElasticData:
@@ -185,6 +199,8 @@ class Runner:
                     raise
                 traceback.clear_frames(error.__traceback__)  # which hold the activations
                 failure = _Failure(error, self._obstacle)
+            except RefusedCollectiveError as error:
+                failure = _Failure(error, GATHERING)
             if failure:
                 self._free_activations()
                 is_stuck = any(reducer.is_stuck(passes.reached) for reducer in reducers)
@@ -261,11 +277,15 @@ class Runner:
         for reducer in self._reducers:
             reducer.begin_pass(syncs=syncs)
         self.part = part
+        if self.own_collectives:
+            self.own_collectives.is_in_part = True
         try:
             with contextlib.nullcontext() if syncs else self._steps.models.sync.no_sync():
                 return batch.train(content)
         finally:
             self.part = None
+            if self.own_collectives:
+                self.own_collectives.is_in_part = False
 
     def _parts(self, batch: Batch, size: int) -> list[tuple[range, Any]]:
         data, spans = self._data, self._limit.split(size)
@@ -302,9 +322,13 @@ class Runner:
             f"Rank {comm.members[comm.rank]} has run out of memory"
             f"{failure.obstacle or _NOT_REPEATED} {_REMEDIES} torch said: {failure.error}"
         )
+        obstacle, text = failure and failure.obstacle, mine or ""
+        is_refused = obstacle == GATHERING
         if is_agreed:
-            found = comm.all_gather_object((bool(failure and failure.obstacle), mine or ""))
-            _, text = max(found)
+            is_refused, _, text = max(comm.all_gather_object((is_refused, bool(obstacle), text)))
+        if is_refused:
+            raise oom_refusal(GATHERING)
+        if is_agreed:
             raise OutOfMemoryError(text) from (failure and failure.error)
         error = torch.OutOfMemoryError(mine)
         self._steps.models.close(error)  # which tells the other ranks
@@ -326,23 +350,29 @@ class Runner:
         layers = {type(layer) for model in steps.models for layer in model.modules()}
         if self._data.config.recover_oom:
             if nn.SyncBatchNorm in layers and steps.models.comm.size > 1:
-                raise _refusal("SyncBatchNorm")
+                raise oom_refusal("SyncBatchNorm")
             if any(issubclass(kind, _BATCH_NORMS) for kind in layers):
                 warnings.warn(_BATCH_NORM, stacklevel=1)
         steps.models.ddp_sync.share_buffers()
         self._collectives = activity.on_default_group()
 
+    def _end_first_forward(self) -> None:
+        self._collectives = None
+        if self.own_collectives:
+            self.own_collectives.end_forward()
+
     def skip_first_forward_check(self) -> None:
         """The tuner runs inside the first forward, and its collectives are not the model's."""
-        self._collectives = None
+        self._end_first_forward()
 
     def check_first_forward(self) -> None:
         """After the run's first forward, see whether it has waited for the other ranks."""
-        before, self._collectives = self._collectives, None
+        before = self._collectives
+        self._end_first_forward()
         if before in (None, activity.on_default_group()) or self._steps.models.comm.size == 1:
             return
         if self._data.config.recover_oom:
-            raise _refusal("a forward or a loss that gathers from the other ranks")
+            raise oom_refusal(GATHERING)
         sampler = self._data.sampler
         if isinstance(sampler, UnevenSampler):
             if len(set(sampler.initial.micro_batches)) > 1:
@@ -358,13 +388,6 @@ def merged(results: Sequence[Result]) -> Any:
 
 def _copies(batches: Sequence[Batch]) -> list[Batch]:
     return [replace(batch, content=copy.deepcopy(batch.content)) for batch in batches]
-
-
-def _refusal(cause: str) -> ElasticityConfigError:
-    return ElasticityConfigError(
-        f"elasticity.recover_oom cannot be used with {cause}: the other ranks would wait there for "
-        "one that has run out of memory. Turn it off."
-    )
 
 
 _ONE_SAMPLE = " on a micro-batch of one sample, which cannot be made smaller."

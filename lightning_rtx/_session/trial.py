@@ -6,7 +6,6 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -69,7 +68,7 @@ def time_steps(
     state = RunState()  # which has no loss scale, with which early steps would be skipped
     models = Models(config, Amp(run.amp.config, run.amp.precision), world, state.residuals)
     steps = Steps(models, state, LoopTraits())
-    wrapper, half = LazyDDP(_Called(model, subject.call)), models.amp.dtype
+    wrapper, half = LazyDDP(_Called(model, subject.call), device, ddp_kwargs), models.amp.dtype
     seconds = []
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -78,7 +77,7 @@ def time_steps(
             if parameter.requires_grad:
                 stack.enter_context(parameter.register_hook(_raise_for_original))
         models.convert(model, others=[subject.model])
-        models.distribute(model, ddp_kwargs, partial(wrapper.wrap, device))
+        models.distribute(model, ddp_kwargs, wrapper.wrap)
         for optimizer in optimizers:
             steps.add_optimizer(optimizer)
         for _ in range(_WARM_UP + config.tuning.profile_end_step):

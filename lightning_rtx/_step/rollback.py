@@ -33,10 +33,16 @@ class _Slot:
     is_copied: bool
 
     def get(self) -> Tensor | None:
+        """Return the tensor, or this rank's rows of it. Nothing here may gather a weight."""
         found = getattr(self.module(), self.name, None)
-        # Not a quantised or sharded subclass, which computes in its own way.
-        is_plain = isinstance(found, Tensor) and not autograd.has_own_dispatch(found)
-        return found if is_plain and found.layout == torch.strided else None  # type: ignore[union-attr]
+        # Not a quantised subclass, which computes in its own way.
+        if not isinstance(found, Tensor) or autograd.has_own_dispatch(found) or _is_trained(found):
+            return None
+        return autograd.local_shard(found) if found.layout == torch.strided else None
+
+    @property
+    def is_sharded(self) -> bool:
+        return getattr(self.module(), self.name, None) is not self.get()
 
     def flags(self) -> dict[str, bool]:
         """The module's own booleans, one of which may say that the tensor has been initialised."""
@@ -126,14 +132,13 @@ class BufferSnapshot:
         prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
         for slot, saved in self._after_any_step.items():
             module = slot.module()
-            if module in prefixes and saved.values is not None:
+            if module in prefixes and saved.values is not None and not slot.is_sharded:
                 key = prefixes[module] + slot.name
                 if key in state_dict and _has_changed(slot, saved):
                     state_dict[key] = saved.values
 
     def _take_snapshot(self) -> _Snapshot:
         found = {slot: tensor for slot in self._slots if (tensor := slot.get()) is not None}
-        found = {slot: tensor for slot, tensor in found.items() if not _is_trained(tensor)}
         self._slots = list(found)
         groups: dict[object, dict[_Slot, Tensor]] = defaultdict(dict)
         for slot, tensor in found.items():
@@ -146,13 +151,14 @@ class BufferSnapshot:
             values.update(zip(group, copies, strict=True))
         if self._steps in (0, 8, 64, 512, 4096):
             room = _HOST_BYTES
-            for slot in sorted(found.keys() - values.keys(), key=lambda slot: found[slot].nbytes):
+            large = [slot for slot in found if slot not in values]
+            for slot in sorted(large, key=lambda slot: found[slot].nbytes):
                 room -= found[slot].nbytes
                 if room >= 0:
                     values[slot] = found[slot].detach().to("cpu", copy=True)
         return {
             slot: _Saved(
-                tensor, values.get(slot), None if slot in values else _mark(tensor), slot.flags()
+                tensor, values.get(slot), None if slot in values else _mark(slot), slot.flags()
             )
             for slot, tensor in found.items()
         }
@@ -162,9 +168,11 @@ def _is_trained(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) and tensor.requires_grad
 
 
-def _mark(tensor: Tensor) -> int | Tensor:
+def _mark(slot: _Slot) -> int | Tensor:
     """Something cheap that an edit changes. DDP's broadcast changes the version of every buffer."""
-    if isinstance(tensor, nn.Parameter):
+    tensor = slot.get()
+    assert tensor is not None
+    if isinstance(tensor, nn.Parameter) or slot.is_sharded:
         return autograd.version_of(tensor)
     values = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
     return values.sum(dtype=values.dtype).nan_to_num()
@@ -176,14 +184,14 @@ def _has_changed(slot: _Slot, saved: _Saved, *, may_wait: bool = True) -> bool:
         return True
     if saved.values is not None:
         return not torch.equal(now.to(saved.values.device), saved.values)
-    return (may_wait or isinstance(saved.mark, int)) and bool(_mark(now) != saved.mark)
+    return (may_wait or isinstance(saved.mark, int)) and bool(_mark(slot) != saved.mark)
 
 
 def _restore(snapshot: _Snapshot, *, is_spoiled: bool) -> None:
     for slot, saved in snapshot.items():
         now, module = slot.get(), slot.module()
         # A cache that has grown, or a tensor just initialised, goes with the module's own state.
-        if now is None or now.shape != saved.tensor.shape or _is_trained(now):
+        if now is None or now.shape != saved.tensor.shape:
             continue
         if slot.flags() != saved.flags and not is_spoiled:
             continue
@@ -191,7 +199,10 @@ def _restore(snapshot: _Snapshot, *, is_spoiled: bool) -> None:
             # Through `data`, because a graph that has saved the buffer may still be run.
             with torch.inference_mode(saved.tensor.is_inference()):
                 saved.tensor.data.copy_(saved.values)
-            setattr(module, slot.name, saved.tensor)
+            if not slot.is_sharded:
+                setattr(module, slot.name, saved.tensor)
+            elif now is not saved.tensor:
+                now.copy_(saved.values)
         elif saved.values is None and _has_changed(slot, saved):
             slot.is_copied = True
             warnings.warn(

@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from lightning_rtx._errors import ConfigError
 from lightning_rtx._params.modules import add_scope
 from lightning_rtx._transforms import qat, recompute
 from lightning_rtx._transforms.amp import Amp
+from lightning_rtx._transforms.evaluation import cast_evaluations
 
 _MOST_HALF_SUMMANDS = {torch.bfloat16: 32, torch.float16: 256}
 """A sum of more micro-batches' gradients than this, in the half type, may be off by a percent."""
@@ -52,7 +54,11 @@ class ModelTransforms:
             self._ranges.add_model(model)
         if self.config.recompute.enable:
             self._undo.enter_context(recompute.apply(model, self.config.recompute, others))
-        return self.amp.apply(model, others, self._undo)
+        downcast = self.amp.apply(model, others, self._undo)
+        if downcast:
+            autocast = partial(_own_autocast, self.amp)
+            self._undo.enter_context(cast_evaluations(model, downcast, autocast))
+        return downcast
 
     def quantize(self, model: nn.Module) -> None:
         """Apply qat alone, for a model that is loaded or copied before `apply`."""
@@ -63,10 +69,7 @@ class ModelTransforms:
         self, stock_context: AbstractContextManager[Any], device_type: str
     ) -> AbstractContextManager[Any]:
         """The context that a front end enters around a forward, in place of its own autocast."""
-        if self.amp.casts is None:
-            return stock_context
-        outer = nullcontext() if self.amp.is_guarded else stock_context
-        return _nested(outer, self.amp.casts.acting(device_type))
+        return _with_casts(self.amp, stock_context, device_type)
 
     def cast_calls(self, model: nn.Module, device_type: str) -> None:
         """Apply amp's lists in each call, for a front end that has no context around a forward."""
@@ -103,6 +106,18 @@ class ModelTransforms:
     def close(self) -> None:
         """Remove the hooks. The models stay quantised, and keep their low-precision weights."""
         self._undo.close()
+
+
+def _own_autocast(amp: Amp, device_type: str) -> AbstractContextManager[Any]:
+    return _with_casts(amp, torch.autocast(device_type, amp.dtype), device_type)
+
+
+def _with_casts(
+    amp: Amp, autocast: AbstractContextManager[Any], device_type: str
+) -> AbstractContextManager[Any]:
+    if amp.casts is None:
+        return autocast
+    return _nested(nullcontext() if amp.is_guarded else autocast, amp.casts.acting(device_type))
 
 
 @contextlib.contextmanager

@@ -81,8 +81,8 @@ class _Recomputed:
         )
         """A frozen parameter counts as a buffer, such as a codebook, unless it is a layer's."""
         self._edited: set[tuple[nn.Module, str]] = set()
-        self._is_verified = False
-        """Until a backward has compared the block's two runs, each call is a trial."""
+        self._calls, self._next_trial = 0, 1
+        """In a trial, backward compares the block's two runs. Their gaps double."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._own is None:  # the new block has no state yet, so this finds its class's method
@@ -91,7 +91,7 @@ class _Recomputed:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Load a pickle of 0.2.0, whose block has no state yet either."""
-        vars(self).update(state, _has_buffers=True, _edited=set(), _is_verified=False)
+        vars(self).update(state, _has_buffers=True, _edited=set(), _calls=0, _next_trial=1)
         self.__wrapped__ = self._own or self._block.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -120,7 +120,8 @@ class _Recomputed:
 
     @outside_compiled_code
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        forward, block, is_trial = self.__wrapped__, self._block, not self._is_verified
+        self._calls += 1
+        forward, block, is_trial = self.__wrapped__, self._block, self._calls >= self._next_trial
         given = (*args, *kwargs.values())
         state = _BlockState(block, given, self._edited, is_trial=is_trial)
         at_start = _without_later_edits((args, kwargs))
@@ -152,17 +153,21 @@ class _Recomputed:
         return output
 
     def _verify(self, first: list[Tensor], second: list[Tensor]) -> None:
-        """Warn if the two runs differ by more than a card's unordered sums can explain."""
-        self._is_verified = True
-        pairs = ((a, b) for a, b in zip(first, second, strict=False) if a.shape == b.shape)
-        if any((a - b).norm() > 0.01 * a.norm() for a, b in pairs):
-            warnings.warn(
+        """Raise if the two runs differ by more than the order of a sum can explain."""
+        self._next_trial = 2 * self._calls
+        if len(first) != len(second) or not all(map(_is_close, first, second)):
+            raise ConfigError(
                 f"recompute got another output from {type(self._block).__name__} in backward, so "
-                "its gradients are wrong. It depends on something that is not replayed, such as a "
-                "global counter or generator. Make that an attribute of the module, or leave the "
-                "module out of recompute.checkpoints.",
-                stacklevel=1,
+                "its gradients would be wrong. It depends on something that is not replayed, such "
+                "as a global counter or generator. Make that an attribute of the module, or leave "
+                "the module out of recompute.checkpoints."
             )
+
+
+def _is_close(first: Tensor, second: Tensor) -> bool:
+    """A card adds in no fixed order. A value that is not finite is left to the step's decision."""
+    tolerance = 0.01 if first.is_cuda else 1e-5
+    return first.shape == second.shape and not (first - second).norm() > tolerance * first.norm()
 
 
 def _samples(output: Any) -> list[Tensor]:

@@ -82,19 +82,19 @@ def test_a_lone_save_with_error_feedback_says_what_it_lacks_and_loads(rank, wait
 
 
 @pytest.mark.parametrize("stage", [1, 3])
-def test_a_lone_save_with_sharding_fails_with_the_reason_and_the_run_goes_on(stage):
+def test_a_lone_save_with_sharding_resumes_in_stock_and_the_run_goes_on(stage):
     folder = shared_folder() / "saved"
 
     def after_step(index):
         if index == 2 and accelerator.is_main_process:
-            with pytest.raises(rtx.RTXError, match=r"all must save together\. Rank 1"):
-                accelerator.save_state(folder)
-            assert not folder.exists()
+            accelerator.save_state(folder)
 
     with accelerator_for(sharded(stage)) as accelerator:
         found = accelerator.get_state_dict(train(accelerator, network(), after_step))
     with accelerator_for(None) as accelerator:
         assert_close(found, train(accelerator, network()))
+    with accelerator_for(None) as accelerator:
+        assert_close(found, train(accelerator, network(), resume=folder, start=3))
 
 
 def test_all_ranks_may_load_right_after_they_have_saved():

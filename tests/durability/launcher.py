@@ -1,6 +1,7 @@
 """Start a script's ranks as torchrun does, in sessions of their own, and see how each one ends."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -110,15 +111,26 @@ def _run(rank, job, environment, logs):
         with noting_our_threads() as started:
             result = script(*arguments)
         sys.setprofile(None)
-        left = tuple(name for thread, name in started.items() if thread in sys._current_frames())
-        outcome = {"result": result, "threads": left}
+        returned = time.time()
+        outcome = {"result": result, "threads": _left_of(started), "time": returned}
     except BaseException as error:
         sys.setprofile(None)
         outcome = {"error": f"{type(error).__name__}: {error}"}
         raise
     finally:
-        torch.save(outcome | {"time": time.time()}, logs / f"draft{rank}")
+        torch.save({"time": time.time()} | outcome, logs / f"draft{rank}")
         (logs / f"draft{rank}").rename(logs / f"outcome{rank}")
+
+
+def _left_of(started):
+    """With sharding, the heartbeat lasts until rank 0 has dropped its model and its optimizer."""
+    for _ in range(30):
+        left = tuple(name for thread, name in started.items() if thread in sys._current_frames())
+        if not left:
+            break
+        gc.collect()
+        time.sleep(0.1)
+    return left
 
 
 def weights_of(endings):

@@ -37,8 +37,11 @@ FEEDBACK = {"ring": {"compression": "int4", "error_feedback": True}}
 @each_script
 def test_a_run_that_is_killed_resumes_to_the_bits_of_an_unbroken_one(script, device, tmp_path):
     run = scripts.Run(tmp_path / "broken", FEEDBACK, device)
-    first, second = launch(2, script, replace(run, events=Fault("SIGKILL", 1, 4)))
-    assert (first.code, second.code) == (1, -signal.SIGKILL), (first, second)
+    impatient = {"ring": FEEDBACK["ring"] | {"timeout": 5}}  # NCCL does not notice a lost peer
+    broken = replace(run, config=impatient, events=Fault("SIGKILL", 1, 4))
+    first, second = launch(2, script, broken)
+    codes = [1] if device == "cpu" else [1, -signal.SIGABRT]  # as NCCL's own watchdog ends it
+    assert (first.code in codes, second.code) == (True, -signal.SIGKILL), (first, second)
     resumed = weights_of(launch(2, script, replace(run, events=StartsAt(3))))
     assert bits(resumed) == bits(weights_of(launch(2, script, replace(run, folder=tmp_path))))
 

@@ -194,10 +194,10 @@ def test_the_smaller_size_is_kept_and_a_larger_one_is_tried_ever_more_rarely():
         while (size := max(map(len, limit.split(16)))) > 5:
             limit.fail(size)
             tries.append((step, size))
-        limit.end_step()
+        limit.count_good_step()
     assert tries == [(0, 16), (0, 8), (200, 8), (600, 8), (1400, 8)]
     for _ in range(2 * limit.patience):
-        limit.end_step()
+        limit.count_good_step()
     assert limit.split(16) == [range(16)]
 
 

@@ -78,7 +78,7 @@ def simulated(seconds, steps, size=2, batch=64, noise=0.0, seed=0):
         taken = [
             t * draw.lognormvariate(0, noise) * (9 if draw.random() < 0.01 else 1) for t in taken
         ]
-        balancer.speeds.add([items / t for items, t in zip(now.items, taken, strict=True)])
+        balancer.speeds.add_step([items / t for items, t in zip(now.items, taken, strict=True)])
         now = balancer.better(now, lambda s, now=now: limits.fastest(now, s, 1)) or now
     return history
 
@@ -139,7 +139,7 @@ def test_a_card_is_timed_by_events_that_are_read_only_once_it_has_passed_them():
             with stopwatch.paused():
                 Cuda.queued += 100
             stopwatch.stop()
-            speeds.append(stopwatch.end_step(8))
+            speeds.append(stopwatch.read_speed(8))
             Cuda.reached = Cuda.queued
     assert speeds == [0, 4, 2]
 

@@ -152,7 +152,6 @@ def test_what_cannot_work_is_refused_by_name():
     for message, config, kwargs in [
         ("comm_hook", {}, {"kwargs_handlers": [hooked]}),
         ("amp.dtype", {"amp": {"enable": True}}, {"mixed_precision": "bf16"}),
-        ("gradient_accumulation_steps=2", ELASTIC, {"gradient_accumulation_steps": 2}),
     ]:
         with pytest.raises(rtx.ConfigError, match=message), fresh_accelerate():
             rtx.accelerate.RTXAccelerator(config, **kwargs)

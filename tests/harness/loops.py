@@ -165,9 +165,10 @@ def accelerate(job, config, device="cpu", *, resumed=None, is_careless=False):
     folder = job.folder or shared_folder()
     arguments = {
         "project_dir": str(folder),
-        "gradient_accumulation_steps": job.accumulation,
         "kwargs_handlers": [DistributedDataParallelKwargs(**job.ddp)],
     }
+    if job.accumulation > 1:
+        arguments["gradient_accumulation_steps"] = job.accumulation
     with accelerator_for(config, device, **arguments) as accelerator:
         net = job.build(own_rank())
         parameters = [p for p in net.parameters() if p.requires_grad]

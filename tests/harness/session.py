@@ -1,7 +1,6 @@
 """A `Job` on a `Session` alone. It is also the shortest example of a front end."""
 
 import os
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -49,11 +48,12 @@ def session(job, config, device="cpu"):
 
 
 def _train(run, job, model, folder):
-    device, wrapper = run.world.device, LazyDDP(model)
+    device = run.world.device
+    wrapper = LazyDDP(model, device, job.ddp)
     run.convert_model(model)
     if run.sharding_stage < 2 or run.config.tuning.enable:
         model.to(device)
-    run.prepare_model(model, job.ddp, partial(wrapper.wrap, device))
+    run.prepare_model(model, job.ddp, wrapper.wrap)
     optimizer, scheduler = job.optimize(model)
     run.prepare_optimizer(optimizer)
     if job.resume:

@@ -69,6 +69,12 @@ def test_a_rank_that_has_gone_on_is_found_without_waiting_for_a_slow_one(status,
     assert others.now < within
 
 
+def test_a_rank_that_will_read_the_others_state_waits_until_each_has_come_or_gone_on():
+    others = Others((BUSY._replace(collectives=6), TIMEOUT), (BUSY, 2))
+    assert others.wait(MINE._replace(meeting=Meeting.GATHER)) == [1]
+    assert 2 <= others.now < 2.2
+
+
 def test_a_rank_whose_own_sends_have_raised_its_count_may_still_come():
     assert Others((BUSY._replace(torch_collectives=3), 0.9)).wait() == []
 
@@ -85,7 +91,7 @@ def test_at_the_limit_all_that_have_not_come_are_absent():
 
 @pytest.mark.parametrize(("meeting", "absent"), [(Meeting.LOAD, [1]), (Meeting.SAVE, [])])
 def test_a_rank_that_has_loaded_without_the_others_is_not_waited_for_at_that_load(meeting, absent):
-    others = Others((BUSY._replace(has_given_up_load=True), 5))
+    others = Others((BUSY._replace(left_meeting=Meeting.LOAD), 5))
     assert others.wait(MINE._replace(meeting=meeting)) == absent
 
 

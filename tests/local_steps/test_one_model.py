@@ -151,14 +151,70 @@ def test_a_lone_save_gets_one_model_if_the_others_wait_at_the_barrier(device):
         assert is_one_model(net)
 
 
+@pytest.mark.parametrize("delay", [0, 2])
+@pytest.mark.parametrize("how", ["save_state", "get_state_dict", "save"])
+def test_a_lone_save_holds_the_model_of_a_joint_one(device, how, delay):
+    def run(is_alone):
+        folder = shared_folder()
+        with script(device, local(overlap_steps=delay)) as (accelerator, net, train):
+            train(5)
+            calls = accelerator.is_main_process or not is_alone
+            if calls and how == "get_state_dict":
+                weights = accelerator.get_state_dict(net)
+                weights = weights if is_alone else copy.deepcopy(weights)
+            elif calls and how == "save":
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", f".*{ONE_WORKER}")
+                    accelerator.save(net.state_dict(), folder / "model.safetensors", True)
+            elif calls:
+                accelerator.save_state(folder)
+            train(1)
+            if how != "get_state_dict":
+                weights = load_file(folder / "model.safetensors")
+            return accelerator.is_main_process and [weights[n] for n, _ in net.named_parameters()]
+
+    torch.testing.assert_close(run(is_alone=True), run(is_alone=False), atol=1e-6, rtol=0)
+
+
+@pytest.mark.filterwarnings(f"ignore:.*{ONE_WORKER}")
+def test_a_lone_save_leaves_out_a_worker_that_has_swapped_an_average_in(device):
+    with script(device) as (accelerator, net, train):
+        train(5)
+        if accelerator.is_main_process:
+            assert bits(accelerator.get_state_dict(net).values()) == bits(net.state_dict().values())
+        else:
+            net[3].weight.data.fill_(100)
+        accelerator.gather(torch.zeros(1, device=accelerator.device))
+
+
+@pytest.mark.parametrize("gap", [1, 2, 7])
+def test_rows_that_are_set_again_and_again_are_never_amplified(device, gap):
+    def make():
+        net = network()
+        net.unused = nn.Parameter(torch.zeros(30, 8))
+        net.register_forward_hook(lambda net, _, outputs: outputs + 0 * net.unused.sum())
+        return net
+
+    with script(device, make=make) as (accelerator, net, train):
+        for row in range(6):
+            train(gap)
+            net.unused.data[5 * row] = 0.5
+        train(20)
+        accelerator.synchronize_workers()
+        assert net.unused.unique().tolist() == [0, 0.5]
+        assert not accelerator._session._models.local_steps._plain
+
+
 @pytest.mark.parametrize("act", ["save", "evaluate"])
-def test_a_lone_rank_warns_and_does_not_disturb_the_run(device, act):
+def test_a_lone_rank_does_not_disturb_the_run(device, act):
     def run(is_disturbed):
         with script(device) as (accelerator, net, train):
             train(5)
             if is_disturbed and accelerator.is_main_process:
-                with pytest.warns(UserWarning, match=ONE_WORKER):
+                with warnings.catch_warnings(record=True) as said:
+                    warnings.simplefilter("always")
                     accelerator.save_state(folder) if act == "save" else evaluate(net)
+                assert any(ONE_WORKER in str(each.message) for each in said) == (act != "save")
             train(4)
             accelerator.synchronize_workers()
             found = bits(values(net))

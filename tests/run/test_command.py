@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import lightning_rtx as rtx
 from tests.package.scripts import ROOT, free_port, run_python
 
 RUN = [sys.executable, "-m", "lightning_rtx", "run"]
@@ -121,3 +122,40 @@ def test_each_front_end_sends_under_a_third_under_a_real_launcher(tmp_path, scri
         assert [0.25 < float(share) < 1 / 3 for share in shares] == [True, True], output
     lines = re.findall("lightning-rtx: .*", output)
     assert [" int8 ring " in line for line in lines] == [True] * len(scripts.split()), output
+
+
+ON_ONE_DEVICE = """
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from tests.run import stock
+
+class Net(stock.Net):
+    def __init__(self):
+        super().__init__()
+        self.unused = torch.nn.Parameter(torch.zeros(1))
+
+def fabric():
+    import lightning
+    fabric = lightning.Fabric(accelerator="cpu", devices=1)  # which it never launches
+    model, optimizer = fabric.setup(net := Net(), stock.sgd(net))
+    for batch in fabric.setup_dataloaders(stock.DataLoader(stock.data(), stock.BATCH)):
+        fabric.backward(model(batch)["loss"])
+        if not fabric.strategy.is_accumulating:
+            optimizer.step()
+
+steps, stock.Net = [], Net
+register_optimizer_step_post_hook(lambda *_: steps.append(1))
+for train in (stock.accelerate, stock.transformers, lambda: stock.trainer(devices=1), fabric):
+    train()
+    print("steps:", len(steps))
+"""
+
+
+@pytest.mark.slow
+def test_a_config_acts_on_one_device_too(tmp_path):
+    config = {"elasticity": {"enabled": True, "global_batch_size": 16}, "offload": {"enable": True}}
+    rtx.RTXConfig(**config).save(tmp_path / "rtx.yaml")
+    command = "-m", "lightning_rtx", "run", "--config", "rtx.yaml", sys.executable, "-c"
+    output = run_python(*command, ON_ONE_DEVICE, folder=tmp_path, PYTHONPATH=str(ROOT))
+    assert output.count("1 rank on cpu") == output.count("offload, global batch 16") == 4
+    assert re.findall(r"steps: (\d+)", output) == ["3", "6", "9", "12"]

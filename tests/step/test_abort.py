@@ -31,7 +31,7 @@ def train(config, rank, world_size, device, *, aborts):
     net = nn.Sequential(nn.Linear(96, 96), nn.BatchNorm1d(96), nn.Linear(96, 96))
     run.convert_model(net)
     net.to(device)
-    run.prepare_model(net, {}, partial((wrapper := LazyDDP(net)).wrap, device))
+    run.prepare_model(net, {}, (wrapper := LazyDDP(net, device, {})).wrap)
     run.prepare_optimizer(optimizer := torch.optim.Adam(net.parameters(), 0.01))
 
     def accumulate(seed, passes):

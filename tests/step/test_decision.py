@@ -81,7 +81,7 @@ def test_the_factor_gives_the_weighted_mean(data, ranks, window):
 def test_passes_count_for_an_optimizer_until_it_steps_or_they_are_zeroed():
     first, second, accumulation = torch.zeros(1), torch.zeros(1), Accumulation()
     for items, reached in [(3, {first}), (5, {first, second}), (7, {second})]:
-        accumulation.add(BackwardRecord(MicroBatch(num_items=items).counts, reached=reached))
+        accumulation.add_pass(BackwardRecord(MicroBatch(num_items=items).counts, reached=reached))
 
     def weights():
         return [
@@ -89,7 +89,7 @@ def test_passes_count_for_an_optimizer_until_it_steps_or_they_are_zeroed():
         ]
 
     assert weights() == [8, 12]
-    accumulation.release(0, [first])
+    accumulation.mark_stepped(0, [first])
     accumulation.merge()
     assert weights() == [0, 12]
     accumulation.discard({second}, is_all=False)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import swa_utils
 
+import lightning_rtx as rtx
 from tests.compare import assert_same_on_all_ranks, error, noise
 from tests.harness import assert_close
 from tests.release.jobs import make_fabric, make_trainer
@@ -205,20 +206,27 @@ def test_a_frozen_layer_runs_in_a_compiled_graph_and_can_be_unfrozen(device):
     assert error(run(half()), run(half("o1"))) < 0.05
 
 
-def test_an_update_that_has_no_master_gives_a_warning():
-    net = network()
-    net.codebook = nn.Parameter(noise(0, 5, 3), requires_grad=False)
-    with pytest.warns(match="keeps updating 'codebook'.* stalls"):
-        train(*prepared("cpu", half(), net), lambda: net.codebook.data.mul_(0.9), steps=4)
+def test_a_weight_of_any_shape_gets_a_master_once_the_script_changes_it():
+    net, start = network(), noise(0, 5, 3)
+    net.codebook = nn.Parameter(start.clone(), requires_grad=False)
+    factors = iter([0.5, 0.5, *[0.9999] * 100])  # of which the later round away in a half type
+    train(*prepared("cpu", half(), net), lambda: net.codebook.data.mul_(next(factors)), steps=102)
+    assert (net.codebook.float() / start).mean().item() == pytest.approx(0.25 * 0.99, rel=2e-3)
 
 
-def test_a_sharded_teacher_gives_a_warning():
+def test_a_sharded_teacher_is_refused():
     module = Distilled("lerp_")
     module.on_train_batch_end = torch.no_grad()(
         lambda *_: UPDATES["lerp_"](module.teacher, module.net)
     )
-    with pytest.warns(match="'teacher.* mirror the trained ones"):
-        fit("cpu", module, half(stage=3), action="always")
+    with pytest.raises(rtx.ConfigError, match=r"keeps updating 'teacher.* would stall"):
+        fit("cpu", module, half(stage=3))
+
+
+def test_a_sharded_reference_model_that_never_changes_is_not():
+    module = Distilled("lerp_")
+    module.on_train_batch_end = lambda *_: None
+    fit("cpu", module, half(stage=3))
 
 
 def test_a_sharded_model_with_frozen_blocks_is_not_taken_for_a_teacher():

@@ -1,5 +1,6 @@
 """bitsandbytes' 8-bit optimizers and a 4-bit frozen base work, or are refused by name."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import lightning_rtx as rtx
+from lightning_rtx._compat.modules import tensors_in
 from tests.harness import Job, assert_close, exact, loops, sharded
 
 bnb = pytest.importorskip("bitsandbytes")
@@ -41,23 +43,42 @@ def job(is_quantised=False, **fields):
 
 @pytest.mark.parametrize("loop", [loops.trainer, loops.accelerate])
 @pytest.mark.parametrize("is_quantised", [False, True])
-@pytest.mark.parametrize("config", [exact(), sharded(1)], ids=["unsharded", "stage 1"])
+@pytest.mark.parametrize("config", [exact(), sharded(1), sharded(2)], ids=["unsharded", "1", "2"])
 def test_they_train_as_under_ddp(loop, is_quantised, config):
     ours, stock = (loop(job(is_quantised=is_quantised), each) for each in (config, None))
     assert_close(ours.weights, stock.weights)
     assert ours.optimizer_state["state"].keys() == stock.optimizer_state["state"].keys()
 
 
-def test_an_8_bit_optimizer_resumes_in_stage_1():
-    first = loops.fabric(job(), sharded(1))
-    resumed = loops.fabric(job(steps=range(3, 6), resume=first.checkpoint, epochs=1), sharded(1))
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (1, 2)])
+def test_an_8_bit_optimizer_resumes(before, after):
+    first = loops.fabric(job(), sharded(before))
+    later = job(steps=range(3, 6), resume=first.checkpoint, epochs=1)
+    resumed = loops.fabric(later, sharded(after))
     assert_close(resumed.weights, loops.fabric(job(steps=range(6)), None).weights)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_an_8_bit_optimizer_is_refused_where_rows_are_cut(stage):
-    with pytest.raises(rtx.ConfigError, match=f"AdamW8bit cannot be used with .*stage={stage}"):
-        loops.trainer(job(), sharded(stage))
+def test_an_8_bit_optimizer_is_refused_in_stage_3():
+    with pytest.raises(rtx.ConfigError, match=r"AdamW8bit cannot be used with .*stage=3"):
+        loops.trainer(job(), sharded(3))
+
+
+def test_a_module_that_is_registered_for_32_bits_keeps_them_in_stage_2():
+    def build():
+        net = job().make()
+        manager = bnb.optim.GlobalOptimManager.get_instance()
+        manager.register_module_override(net.up, "weight", {"optim_bits": 32})
+        return net
+
+    def dtypes(config):
+        bnb.optim.GlobalOptimManager.get_instance().initialize()
+        found = loops.fabric(replace(job(), make=build), config).optimizer_state["state"]
+        return {key: [each.dtype for each in tensors_in(state)] for key, state in found.items()}
+
+    expected = dtypes(None)
+    assert (torch.uint8 in expected[0], torch.uint8 in expected[2]) == (True, False)
+    assert dtypes(sharded(2)) == expected
+    bnb.optim.GlobalOptimManager.get_instance().initialize()
 
 
 def test_a_4_bit_base_is_refused_in_stage_3():
@@ -65,7 +86,7 @@ def test_a_4_bit_base_is_refused_in_stage_3():
         loops.trainer(job(is_quantised=True, optimizer=torch.optim.AdamW), sharded(3))
 
 
-@pytest.mark.parametrize("config", [exact(offload={"enable": True}), sharded(1)])
+@pytest.mark.parametrize("config", [exact(offload={"enable": True}), sharded(1), sharded(2)])
 def test_they_work_beside_half_weights(config):
     amp = {"amp": {"enable": True, "dtype": "bf16", "level": "o2"}}
     ours, plain = (loops.fabric(job(is_quantised=True), each | amp) for each in (config, exact()))

@@ -10,6 +10,7 @@ from torch import nn
 
 import lightning_rtx as rtx
 from lightning_rtx._comm import SingleRank
+from lightning_rtx._health import Health
 from lightning_rtx._params import ParameterStore, ShardingLayout
 from tests.compare import noise
 from tests.harness import Job, assert_close, core, exact, loops, matrix, one_process, sharded
@@ -68,14 +69,13 @@ def test_the_state_and_the_masters_are_on_the_host_and_the_weights_are_not(is_ha
         rtx.RTXConfig(**OFFLOAD),
         ShardingLayout(0, 1, 1),
         SingleRank(),
+        Health(),
         level=level,
         steps_in_fp32=is_half,
     )
     store.add_model(net, {weight: noise(0, 6, 5).to(card)} if is_half else {})
     store.add_optimizer(ours := adam([weight]))
-    store.distribute(
-        net, SingleRank(), None, card, monitor=None, buckets_mb=[1], shares_buffers=False
-    )
+    store.distribute(net, SingleRank(), None, card, buckets_mb=[1], shares_buffers=False)
     for step in range(1, 5):
         expected.grad = noise(step, 6, 5, dtype=dtype).float()
         weight.grad = expected.grad.to(card, dtype)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import lightning_rtx as rtx
 from tests.compare import noise
 from tests.release.jobs import make_fabric
 
@@ -72,10 +73,14 @@ def test_generators_and_the_blocks_own_state_move_once(name):
     torch.testing.assert_close(found, train(FACTORS[name], recompute=False), atol=0, rtol=0)
 
 
-def test_state_that_cannot_be_replayed_gives_a_warning():
+COUNTING = {"much": lambda n: n, "little": lambda n: 1 + n / 100, "later": lambda n: max(n, 4) / 4}
+
+
+@pytest.mark.parametrize("name", COUNTING)
+def test_state_that_cannot_be_replayed_is_refused(name):
     counter = itertools.count(1)
-    with pytest.warns(match="another output from Block in backward"):
-        train(lambda _: next(counter), recompute=True)
+    with pytest.raises(rtx.ConfigError, match="another output from Block in backward"):
+        train(lambda _: COUNTING[name](next(counter)), recompute=True)
 
 
 def compiler(graphs):

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import threading
+import time
 from unittest import mock
 
 import psutil
@@ -145,15 +146,16 @@ def test_a_loss_of_full_tensor_has_its_gradient_averaged(device, stage):
 
 
 @pytest.mark.ranks(2)
-def test_the_first_rank_alone_reads_whole_weights_in_stage_2_and_is_told_in_stage_3(device, rank):
+def test_the_first_rank_alone_reads_whole_weights_and_is_told_of_gradients(device, rank):
     for stage in (2, 3):
         with accelerator_for(sharded(stage), device) as accelerator:
-            net = accelerator.unwrap_model(accelerator.prepare(Job().build(0)))
-            if rank == 0 and stage == 2:
+            net = accelerator.unwrap_model(model := accelerator.prepare(Job().build(0)))
+            tokens = Job().micro_batch(0, rank).to(accelerator.device)
+            accelerator.backward(plain_loss(model, tokens, 0, rank))
+            if rank == 0:
                 assert_close(pickled(net.state_dict()), Job().build(0), 0)
-            elif rank == 0:
                 with pytest.raises(rtx.RTXError, match="on all ranks"):
-                    pickled(net.state_dict())
+                    pickled(net.positions.grad)
             accelerator.wait_for_everyone()
 
 
@@ -203,7 +205,9 @@ def test_every_group_of_an_optimizer_is_checked():
         return Interpolating([{"params": [p for p in parameters if p.dim() != 2]}, matrices])
 
     with pytest.raises(rtx.ConfigError, match="depends on the rest of the tensor"):
-        core(Job(optimizer=optimizer), sharded(2))
+        core(Job(optimizer=optimizer), sharded(3))
+    job = Job(optimizer=optimizer)
+    assert_close(core(job, sharded(2)).weights, core(job, sharded(0)).weights, 1e-4)
 
 
 @pytest.mark.ranks(2)
@@ -249,6 +253,7 @@ def test_repeated_fits_leave_no_thread_and_no_descriptor(device, rank, stage):
         trainer = make_trainer(device, strategy=rtx.RTXStrategy(sharded(stage)))
         trainer.fit(module, as_loader(module.job.batches(rank)))
         gathered(gc.collect())
+        time.sleep(0.5)  # in which the heartbeat of the fit before sees that its state has gone
         counts.append((threading.active_count(), psutil.Process().num_fds()))
     assert counts[-1][0] <= counts[1][0] + 1  # one may be ending
     assert counts[-1][1] <= counts[1][1] + 1, counts

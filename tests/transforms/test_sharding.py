@@ -19,6 +19,7 @@ from lightning_rtx._params.partition import greedy_even, use_order
 from lightning_rtx._params.shard_reducer import ShardReducer
 from tests.compare import bits, error, gathered
 from tests.harness import (
+    EXACT,
     Job,
     accelerator_for,
     assert_close,
@@ -31,7 +32,7 @@ from tests.harness import (
     sharded,
 )
 from tests.harness.frameworks import as_loader, on_machines_of
-from tests.harness.models import Net, plain_loss
+from tests.harness.models import Net, plain_loss, random_tokens
 
 stages = pytest.mark.parametrize("stage", [1, 2, 3])
 SGD = partial(torch.optim.SGD, lr=0.3, momentum=0.9)
@@ -362,11 +363,13 @@ class Normed(torch.optim.Optimizer):
     ("optimizer", "stage", "reason"),
     [
         (torch.optim.LBFGS, 1, "LBFGS .* evaluates the model again"),
-        (torch.optim.Adafactor, 2, "Adafactor .* depends on the rest of the tensor"),
+        (torch.optim.Adafactor, 3, "Adafactor .* depends on the rest of the tensor"),
         (partial(Normed, by="tensor"), 3, "Normed .* depends on the rest of the tensor"),
         (partial(Normed, by="all"), 1, "Normed .* depends on the others"),
         (torch.optim.Adafactor, 1, None),
         (partial(Normed, by="tensor"), 1, None),
+        (torch.optim.Adafactor, 2, None),
+        (partial(Normed, by="tensor"), 2, None),
         (partial(Normed, by="element"), 3, None),
         (partial(torch.optim.AdamW, eps=1e-4, fused=True), 3, None),
     ],
@@ -453,3 +456,41 @@ def test_the_buckets_of_gradients_shrink_towards_the_end_of_backward(device, sta
     has_list = "bucket_cap_mb_list" in inspect.signature(DistributedDataParallel).parameters
     on_cpu = [4, 4, 4, 2, 1, 1] if has_list else [4] * 4
     assert sizes == 2 * (on_cpu if device == "cpu" else [8, 8])  # a card's hold at least 8 MiB
+
+
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize("more", [{}, {"degree": 2, "param_compression": "int8"}], ids=str)
+def test_whole_parameters_in_stage_2_still_shard_the_gradients_and_resume(more, device):
+    def watch(net, _):
+        held.append(sum(local_shard(p.grad).numel() for p in net.parameters()))
+
+    held, config = [], {"sharding": {"enable": True, "stage": 2, **more}} | EXACT
+    job = Job(optimizer=torch.optim.Adafactor, accumulation=2, clip=0.05, watch=watch)
+    unbroken = core(job, config, device)
+    total, degree = sum(p.numel() for p in job.build(0).parameters()), more.get("degree")
+    assert held[0] < 1.4 * total / (degree or dist.get_world_size())
+    first = core(replace(job, steps=range(2)), config, device)
+    resumed = core(replace(job, steps=range(2, 4), resume=first.checkpoint), config, device)
+    assert_close(resumed.weights, unbroken.weights, 0)
+    assert_close(unbroken.weights, one_process(replace(job, watch=Job.watch)), 1e-3)
+
+
+@pytest.mark.ranks(2)
+def test_an_optimizer_that_needs_whole_parameters_may_come_after_a_backward():
+    def run(config):
+        with accelerator_for(config) as accelerator:
+            model = accelerator.prepare(net := Job().build(0))
+            tokens = random_tokens(0, accelerator.process_index)
+            accelerator.backward(plain_loss(model, tokens, 0, 0))
+            accelerator.prepare(torch.optim.Adafactor(net.parameters())).step()
+            return accelerator.get_state_dict(model)
+
+    assert_close(run(sharded(2)), run(None), 1e-5)
+
+
+@pytest.mark.ranks(2)
+def test_it_is_refused_after_an_optimizer_for_which_they_were_cut():
+    with accelerator_for(sharded(2)) as accelerator:
+        accelerator.prepare(net := Net(), torch.optim.AdamW(net.parameters()))
+        with pytest.raises(rtx.ConfigError, match="cut by rows for an earlier optimizer"):
+            accelerator.prepare(torch.optim.Adafactor(net.parameters()))

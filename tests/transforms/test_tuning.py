@@ -97,7 +97,7 @@ def test_all_ranks_adopt_the_fastest_and_one_shows_the_table(device, rank):
     )
     assert output.getvalue().count("winner") == (rank == 0)
     record = json.loads((found.checkpoint.parent / "rtx_tuning.json").read_text())
-    assert [each["stage"] for each in record if "Adafactor" in each.get("refused", "")] == [2, 3]
+    assert [each["stage"] for each in record if "Adafactor" in each.get("refused", "")] == [3]
     fastest = min((r for r in record if "refused" not in r), key=lambda r: r["step_seconds"][1])
     assert all(
         getattr(found.config.ring, k) == fastest[k] for k in ("bucket_mb", "buffer_size", "streams")

@@ -106,10 +106,10 @@ class RTXAccelerator(Checkpoints):
                 timeout = stack.enter_context(starting_group(config.ring))
                 handlers.append(InitProcessGroupKwargs(timeout=timeout))
             super().__init__(kwargs_handlers=_with_usable_backend(handlers), **accelerator_kwargs)
-        self._take_over(config, had_group=had_group)
+        self._take_over(config, had_group=had_group, given=accelerator_kwargs)
 
-    def _take_over(self, config: RTXConfig, *, had_group: bool) -> None:
-        """Add ours to an accelerator that the stock class has just initialised."""
+    def _take_over(self, config: RTXConfig, *, had_group: bool, given: Mapping[str, Any]) -> None:
+        """Add ours to an accelerator that the stock class has initialised with these arguments."""
         self.config = config
         """After tuning, it holds the winner."""
         if self._writes:
@@ -142,9 +142,14 @@ class RTXAccelerator(Checkpoints):
         self._copied_plan: BatchPlan | None = None
         self._forget_prepared()
         self._set_accumulation(accumulation_for(getattr(self, FLAG), FLAG, config.gradient_merge))
+        self._own_accumulation = self._accumulation_among(given)
         if data := self._session.data:
-            data.check_not_hand_set(FLAG, getattr(self, FLAG))
             self._set_accumulation(data.plan.accumulation_steps)
+
+    def _accumulation_among(self, given: Mapping[str, Any]) -> int | None:
+        """Return the accumulation if the script or its launcher has named one."""
+        is_named = FLAG in given or given.get("gradient_accumulation_plugin")
+        return getattr(self, FLAG) if is_named or getattr(self, FLAG) != 1 else None
 
     def _set_precision(self, state: RunState) -> Amp:
         flag: str = _PRECISIONS.get(self.mixed_precision) or self.mixed_precision
@@ -296,6 +301,8 @@ class RTXAccelerator(Checkpoints):
                     "keeps the place in them itself. Turn it off."
                 )
         ours, self._training_loader = self._session.prepare_loader(data_loader), None
+        if self._own_accumulation is not None:
+            data.check_scripts_own(FLAG, self._own_accumulation)
         self._set_accumulation(data.plan.accumulation_steps)
         cursor = self._session.cursor
         if ours is None or cursor is None:
@@ -349,7 +356,7 @@ class RTXAccelerator(Checkpoints):
         )
 
     def _after_step(self) -> None:
-        session = self._session
+        session, self._finished_epoch = self._session, None
         self._window.end_step(self._session.cursor)
         for tracker in self.trackers:
             if tracker.name == "wandb":  # whose steps must never go back, so ours joins the user's

@@ -33,11 +33,14 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
     _scheduler_starts: list[SchedulerStart]
     """Only with elasticity."""
     _has_loaded: bool
+    _own_accumulation: int | None
+    _finished_epoch: tuple[int, int] | None = None
+    """The loaded position, if it was at an epoch's end and the loader has been moved on."""
     _stream_loader: Any
     """The prepared training loader, if a `Stream` keeps its place."""
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """Return whole weights, and the masters under o2. With sharding, all ranks call this."""
+        """Return whole weights, and the masters under o2."""
         return self._session.checkpointer.model_state(self.unwrap_model(model) if unwrap else model)
 
     @property
@@ -46,11 +49,9 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
         return self.is_local_main_process if is_local else self.is_main_process
 
     def save(self, obj: Any, *args: Any, **kwargs: Any) -> None:
-        """Sharded tensors are gathered, so all ranks call this if there are any."""
         checkpointer = self._session.checkpointer
         with checkpointer.saving("unknown", writes=self._writes):
-            obj = checkpointer.gathered(obj)
-        super().save(obj, *args, **kwargs)
+            super().save(checkpointer.gathered(obj), *args, **kwargs)
 
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         with self._session.checkpointer.saving("unknown", writes=self._writes):
@@ -66,8 +67,11 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
             return dataloader
         if data is None or not isinstance(dataloader, ElasticShard):
             return super().skip_first_batches(dataloader, num_batches)
-        if not self._has_loaded:
+        if self._finished_epoch and num_batches:  # the script means to go through that epoch's end
+            data.seek(self._finished_epoch)
+        elif not self._has_loaded:
             data.seek((data.position[0], num_batches // data.plan.accumulation_steps))
+        self._finished_epoch = None
         return dataloader
 
     @property
@@ -77,12 +81,12 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
         return Path(self.project_dir, "checkpoints") if is_on else None
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As in stock, the main process may call it alone. With sharding, all ranks must."""
+        """As in stock, the main process may call it alone."""
         checkpointer, numbered = self._session.checkpointer, self._numbered
         if numbered:
             output_dir = os.path.join(numbered, f"checkpoint_{self.save_iteration}")
         folder = Path(output_dir)
-        with checkpointer.saving("unknown", writes=self._writes, has_optimizer=True):
+        with checkpointer.saving("unknown", writes=self._writes):
             last = self._make_room(folder) if numbered else None
             if numbered and last != folder:
                 self.wait_for_everyone()
@@ -185,6 +189,13 @@ class Checkpoints(Accelerator):  # type: ignore[misc]
                 scheduler.move_to_world_size(saved["world_size"], self.num_processes)
         if session.data and session.data.has_stream_place and self._stream_loader is not None:
             self._stream_loader.iteration = session.data.position[0]
+        self._finished_epoch = None
+        if self._own_accumulation is not None and session.data and session.cursor:
+            # A script that counts its epochs by its steps would lose one to an empty pass.
+            epoch, step = session.data.position
+            if step >= session.cursor.steps_per_epoch:
+                self._finished_epoch = epoch, step
+                session.data.seek((epoch + 1, 0))
 
 
 def mapping_files(session: Session) -> contextlib.AbstractContextManager[Any]:

@@ -39,7 +39,7 @@ class GuardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             self._session.note_zeroed(self.optimizer)
 
     def state_dict(self) -> dict[str, Any]:
-        """With sharding it gathers the shards, so all ranks call it together."""
+        """With sharding it gathers the shards."""
         return self._session.checkpointer.optimizer_state(self.optimizer)
 
     def __getattr__(self, name: str) -> Any:

@@ -119,8 +119,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
             )
         self._micro_batches = None
         if not obstacle and (data.config.recover_oom or data.config.shares):
-            if not plugin._has_strategy or plugin._session.sharding_stage < 2:
-                data.allow_grouped_micro_batches()
+            data.allow_grouped_micro_batches()
             self._micro_batches = MicroBatchLoop(trainer, plugin)
 
     def _prepare_loader(

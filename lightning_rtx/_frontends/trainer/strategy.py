@@ -265,6 +265,8 @@ class TrainerStrategy(StrategyBase, _Base):
 
     def _wrap(self, keywords: dict[str, Any]) -> Module:
         """Let the stock strategy set its DDP up with these keywords, in place of the user's."""
+        if self._stands_for_one_device:
+            return self._trainer.lightning_module
         given = private.ddp_kwargs(self)
         private.ddp_kwargs.set(self, keywords)
         try:

@@ -157,15 +157,15 @@ class Checkpoints(Trainer):  # type: ignore[misc]
             return private.save_checkpoint(super())(model, trial, *args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """With sharding, all ranks call this together. The stock method acts on the first alone."""
+        """The stock method acts on the first rank alone. Others that come send their shards."""
         checkpointer, writes = self._rtx_session.checkpointer, self.args.should_save
         with checkpointer.saving("unknown", writes=writes):
             if checkpointer.replaces_weights and (writes or self._rtx_session.sharding_stage):
                 self._rtx_weights = self.accelerator.get_state_dict(self.model)
-        try:
-            super().save_model(*args, **kwargs)
-        finally:
-            self._rtx_weights = None
+            try:
+                super().save_model(*args, **kwargs)
+            finally:
+                self._rtx_weights = None
 
     @private.save_optimizer.override
     def _save_whole_optimizer(self, output_dir: str) -> None:

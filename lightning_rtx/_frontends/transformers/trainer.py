@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -44,6 +44,9 @@ class _Accelerator(RTXAccelerator):
         """The loss is the micro-batch's share of one that is normalised over the whole step."""
         self.is_training_loader = False
         super().__init__(**kwargs)
+
+    def _accumulation_among(self, given: Mapping[str, Any]) -> None:
+        return None
 
     def _set_accumulation(self, steps: int) -> None:
         if self._session.data and self._session.data.has_loader:
