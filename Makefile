@@ -60,7 +60,7 @@ test-oldest-quick: $(OLDEST)/.dev
 	$(OLDEST_PYTEST) -m "$(CPU) and not slow" $(OLDEST_QUICK)
 
 test-projects: $(VENV)/.dev
-	$(BIN)/python -m pytest tests/projects/compare.py -s -rfEs $(ARGS)
+	$(BIN)/python -m pytest $(or $(ARGS),tests/projects/compare.py tests/projects/options.py) -s -rfEs
 
 soak: $(VENV)/.compiled
 	$(BIN)/python -m tests.durability.soak $(ARGS)

@@ -1,7 +1,6 @@
 """Train real projects, unedited, under stock DDP and under `lightning-rtx run`.
 
-`make test-projects` runs this file, which other runs of pytest do not collect. The projects' pins
-conflict, so each gets an environment of its own, on top of one that holds torch.
+`make test-projects` runs this file, which other runs of pytest do not collect.
 """
 
 import csv
@@ -10,16 +9,14 @@ import os
 import re
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.package.scripts import ROOT, free_port
+from tests.projects.environments import OFFLINE, ON_CPU, environment
 
-HOME = Path(os.environ.get("PROJECTS") or ROOT / ".venv-projects").absolute()
-TORCH = "torch==2.14.1 torchvision==0.29.1"
 REQUIREMENTS = {
     "trl": ["trl==1.20.0 peft==0.22.0"],
     "diffusers": ["diffusers==0.43.0 datasets==5.2.0 tensorboard"],
@@ -28,29 +25,13 @@ REQUIREMENTS = {
     # It never imports torchaudio, which would bring another torch.
     "yoyodyne": ["jsonargparse[signatures] maxwell omegaconf wandb", "--no-deps yoyodyne==0.5.27"],
 }
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
-ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "1", "GLOO_SOCKET_IFNAME": "lo"}
-
-
-def environment(name, *installs):
-    folder = HOME / name
-    if not (folder / "ready").exists():
-        subprocess.check_call([sys.executable, "-m", "venv", folder])
-        if name != "torch":
-            (shared,) = environment("torch", TORCH).glob("lib/*/site-packages")
-            (own,) = folder.glob("lib/*/site-packages")
-            (own / "torch.pth").write_text(str(shared))
-        for arguments in installs:
-            subprocess.check_call([folder / "bin/pip", "install", "-q", *shlex.split(arguments)])
-        (folder / "ready").touch()
-    return folder
 
 
 class Shell:
     """Runs a project's commands in one folder, each behind `prefix`."""
 
     def __init__(self, name, folder, prefix):
-        path = environment(name, *REQUIREMENTS[name], f"--editable '{ROOT}'") / "bin"
+        path = environment(name, *REQUIREMENTS[name]) / "bin"
         self.variables = os.environ | OFFLINE | ON_CPU | {"HF_HOME": str(folder / "cache")}
         self.variables["PATH"] = f"{path}{os.pathsep}{os.environ['PATH']}"
         self.folder, self.prefix, self.output = folder, "", ""

@@ -1,6 +1,8 @@
 """Write tiny inputs for one project into the current folder. It runs in the project's Python."""
 
+import itertools
 import json
+import pickle
 import random
 import string
 import sys
@@ -37,13 +39,123 @@ def trl():
     Path("data/train.jsonl").write_text("\n".join(json.dumps({"text": s}) for s in SENTENCES))
 
 
-def diffusers():
-    from diffusers import UNet2DModel
+def write_rows(rows):
+    Path("data").mkdir(exist_ok=True)
+    for name, part in (("train", rows[:48]), ("test", rows[48:56])):
+        Path(f"data/{name}.jsonl").write_text("\n".join(map(json.dumps, part)))
+
+
+def sft():
+    trl()
+    write_rows([{"text": line} for line in SENTENCES])
+
+
+def dpo():
+    trl()
+    write_rows([{"prompt": s[:20], "chosen": s[20:], "rejected": s[:20:-1]} for s in SENTENCES])
+
+
+def grpo():
+    trl()
+    write_rows([{"prompt": line[:20]} for line in SENTENCES])
+
+
+def llamafactory():
+    trl()
+    write_rows([{"instruction": s[:20], "input": "", "output": s[20:]} for s in SENTENCES])
+    files = {name: {"file_name": f"{name}.jsonl"} for name in ("train", "test")}
+    Path("data/dataset_info.json").write_text(json.dumps(files))
+
+
+def sentences():
+    import transformers
+
+    trl()
+    Path("model/generation_config.json").unlink()
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = transformers.BertConfig(vocab_size=384, num_attention_heads=2, **sizes, **dropout)
+    transformers.BertModel(config, add_pooling_layer=True).save_pretrained("model")
+    pairs = itertools.pairwise(SENTENCES)
+    write_rows([{"first": a, "second": b, "score": len(a) % 2 / 2} for a, b in pairs])
+
+
+def whisper():
+    import transformers
+
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
+    config = transformers.WhisperConfig(
+        vocab_size=32,
+        d_model=32,
+        max_source_positions=4,
+        max_target_positions=16,
+        pad_token_id=0,
+        bos_token_id=1,
+        eos_token_id=2,
+        decoder_start_token_id=1,
+        begin_suppress_tokens=None,
+        **{f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in sizes.items()},
+    )
+    transformers.WhisperForConditionalGeneration(config).save_pretrained("model")
+
+
+def write_images(folder, count):
     from PIL import Image
 
-    Path("data").mkdir()
-    for index in range(32):
-        Image.new("RGB", (16, 16), tuple(random.randbytes(3))).save(f"data/{index}.png")
+    Path(folder).mkdir(parents=True)
+    for index in range(count):
+        Image.new("RGB", (16, 16), tuple(random.randbytes(3))).save(f"{folder}/{index}.png")
+
+
+def stable_diffusion():
+    import diffusers
+    import transformers
+
+    write_images("data", 24)
+    write_images("instances", 24)
+    rows = ({"file_name": f"{index}.png", "text": "a colour"} for index in range(24))
+    Path("data/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    letters = [letter + end for letter in string.ascii_lowercase for end in ("", "</w>")]
+    words = {word: n for n, word in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    text = transformers.CLIPTextConfig(vocab_size=len(words), num_attention_heads=2, **sizes)
+    diffusers.StableDiffusionPipeline(
+        vae=diffusers.AutoencoderKL(block_out_channels=(32,), sample_size=16),
+        text_encoder=transformers.CLIPTextModel(text),
+        tokenizer=transformers.CLIPTokenizer(words, [], model_max_length=16),
+        unet=diffusers.UNet2DConditionModel(
+            sample_size=8,
+            layers_per_block=1,
+            block_out_channels=(32, 32),
+            cross_attention_dim=32,
+            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+            up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        ),
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained("model")
+
+
+def timm():
+    for split in ("train", "validation"):
+        for label in "ab":
+            write_images(f"data/{split}/{label}", 12)
+
+
+def nanogpt():
+    Path("data/text").mkdir(parents=True)
+    text = "".join(SENTENCES).encode("ascii", "ignore")
+    for name in ("train", "val"):
+        torch.tensor(list(text)).numpy().astype("uint16").tofile(f"data/text/{name}.bin")
+    Path("data/text/meta.pkl").write_bytes(pickle.dumps({"vocab_size": 128}))
+
+
+def diffusers():
+    from diffusers import UNet2DModel
+
+    write_images("data", 32)
     UNet2DModel(
         sample_size=16,
         layers_per_block=1,
