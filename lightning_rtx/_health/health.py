@@ -119,6 +119,7 @@ class Health:
         self._at_exit.cancel()
         watchdog.stop(waits=lingers)
         heartbeat.end(lingers=lingers)
+        heartbeat.comm.end_helper()
         self._lending = self._watchdog = None
 
     def end_with_process(self, error: BaseException | None) -> None:
@@ -203,6 +204,7 @@ class Health:
         if not self.arrivals(Meeting.GATHER).have_all_come:
             return False
         comm, digest = heartbeat.comm, zlib.crc32(subject.encode()).to_bytes(4, "big")
+        comm.keeps_helper = True  # since a script may come here at every step
         if len(set(comm.gather(digest, comm.comm_device()))) == 1:
             return True
         heartbeat.leave_meeting(Meeting.GATHER)
