@@ -308,6 +308,7 @@ class Runner:
         steps.models.ddp_sync.forget_forwards()
         if is_reset:
             steps.models.world.comm().barrier()  # behind DDP's own transfers, still in flight
+            wait_for_cards()  # gloo copies their results back on streams of its own
             for reducer in self._reducers:
                 reducer.reset_buckets()
         for optimizer in steps.grads.optimizers:
