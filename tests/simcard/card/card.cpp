@@ -81,6 +81,15 @@ TORCH_LIBRARY(simcard, ops) {
   ops.def("limit_memory", [](int64_t card, double part) { cards[card].usable_fraction = part; });
   ops.def("pinned_bytes", [] { return std::tuple(pinned_bytes.current, pinned_bytes.peak); });
   ops.def("reset_pinned_peak", [] { pinned_bytes.reset_peak(); });
+  ops.def("memory_limit", [](int64_t card) { return cards[card].usable_fraction; });
+  ops.def("log_uploads", [](bool is_on) {
+    Locked locked;
+    are_uploads_logged = is_on;
+    std::vector<int64_t> numbers;
+    for (const Upload& upload : std::exchange(uploads, {}))
+      numbers.insert(numbers.end(), {upload.address, upload.nbytes, upload.overlapping_ops});
+    return numbers;
+  });
   ops.def("host_waits", [] { return host_waits; });
   ops.def("forbid_host_waits", [](bool is_forbidden) { are_waits_errors = is_forbidden; });
   ops.def("reduce_op_number", [](c10::intrusive_ptr<c10d::ReduceOp> op) -> int64_t {

@@ -34,6 +34,27 @@ inline auto& pending_copies = forever<std::list<PendingCopy>>();
 inline int64_t host_waits;
 inline bool are_waits_errors;
 
+// An upload with `non_blocking`. It can overlap the ops that its reader queued before it waited.
+struct Upload {
+  int64_t address, nbytes;
+  Tick tick;
+  Clock follows;
+  int64_t overlapping_ops = 0;
+  bool is_awaited = false;
+};
+
+inline auto& uploads = forever<std::vector<Upload>>();
+inline bool are_uploads_logged;
+
+inline void note_awaited_uploads(const Timeline& reader) {
+  for (Upload& upload : uploads) {
+    if (upload.is_awaited || upload.tick.stream == reader.number) continue;
+    if (!reader.clock.has_seen(upload.tick)) continue;
+    upload.is_awaited = true;
+    upload.overlapping_ops = reader.clock.at(reader.number) - upload.follows.at(reader.number);
+  }
+}
+
 inline void forget_copies_of(const Block* block) {
   pending_copies.remove_if([&](const PendingCopy& copy) { return copy.block == block; });
 }
@@ -117,6 +138,11 @@ inline at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blockin
   access(from, stream, /*writes=*/false, "copy_");
   Tick tick = access(to, stream, /*writes=*/true, "copy_");
   auto move = [&] { on_host(to).copy_(on_host(from)); };
+  if (are_uploads_logged && non_blocking && !is_download) {
+    Locked locked;
+    uploads.push_back(
+        {int64_t(from.data_ptr()), int64_t(from.nbytes()), tick, timeline_of(stream).clock});
+  }
   bool is_pinned = block_of(hosts);
   if (non_blocking && is_pinned) {
     copy_pinned(hosts, tick, is_download, move);

@@ -81,6 +81,7 @@ class DeviceGuard : public c10::impl::DeviceGuardImplInterface {
   void block(void* event, const c10::Stream& stream) const override {
     Locked locked;
     if (event) timeline_of(stream).clock.see(clock_of(event));
+    note_awaited_uploads(timeline_of(stream));
   }
 
   bool queryEvent(void* event) const override {

@@ -37,8 +37,20 @@ def _over_gloo(call):
         return torch.ops.simcard.work(call.tensors, call.outputs, call.card)
 
 
+def _all_reduce_sparse(*values):
+    call = Call("allreduce_", values)
+    if call.group._get_backend_name() != "gloo":
+        raise RuntimeError("simcard: NCCL cannot take a sparse tensor.")
+    for tensor in call.outputs:
+        on_host = tensor.cpu()
+        call.group.allreduce([on_host]).wait()
+        tensor.copy_(on_host.to(call.card))
+    return call.result(torch.ops.simcard.work(call.tensors, call.outputs, call.card))
+
+
 def install():
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in PUBLIC_NAMES:
             _c10d.impl(name, functools.partial(_dispatch, name), "CUDA", allow_override=True)
+        _c10d.impl("allreduce_", _all_reduce_sparse, "SparseCUDA", allow_override=True)

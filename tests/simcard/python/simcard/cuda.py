@@ -11,6 +11,7 @@ from torch import accelerator
 _ops = torch.ops.simcard
 _CUDA = 1
 """The number of that device type."""
+_ALREADY_REGISTERED = 712
 
 
 @dataclass
@@ -131,6 +132,27 @@ def set_per_process_memory_fraction(fraction, device=None):
     _ops.limit_memory(_index(device), fraction)
 
 
+def get_per_process_memory_fraction(device=None):
+    return _ops.memory_limit(_index(device))
+
+
+class _Runtime:
+    """Copies from registered memory run as those from ordinary memory, which need no wait."""
+
+    def __init__(self):
+        self.registered = {}
+
+    def cudaHostRegister(self, address, nbytes, _flags):
+        if any(at < address + nbytes and address < at + n for at, n in self.registered.items()):
+            return _ALREADY_REGISTERED
+        self.registered[address] = nbytes
+        return 0
+
+    def cudaHostUnregister(self, address):
+        del self.registered[address]
+        return 0
+
+
 def _lazy_call(function, **_):
     function()
 
@@ -151,6 +173,7 @@ _REPLACEMENTS = {
         default_stream,
         device_count,
         get_device_properties,
+        get_per_process_memory_fraction,
         is_available,
         is_initialized,
         mem_get_info,
@@ -165,6 +188,7 @@ _REPLACEMENTS = {
 } | {
     "_maybe_exchange_device": lambda index: _exchange_device(index),  # dynamo wants two functions
     "reset_max_memory_allocated": reset_peak_memory_stats,
+    "cudart": _returning(_Runtime()),
     "_lazy_init": _returning(None),
     "empty_cache": _returning(None),
     "ipc_collect": _returning(None),

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+from typing import NamedTuple
 
 import torch
 
@@ -24,6 +25,32 @@ def pinning():
     torch.ops.simcard.reset_pinned_peak()
     before, _ = torch.ops.simcard.pinned_bytes()
     yield lambda: torch.ops.simcard.pinned_bytes()[1] - before
+
+
+class Upload(NamedTuple):
+    """A copy to a card with `non_blocking`."""
+
+    address: int
+    nbytes: int
+    overlapping_ops: int
+    """How many accesses and events its reader queued that may run at the same time."""
+
+    @property
+    def is_registered(self):
+        ranges = torch.cuda.cudart().registered.items()
+        return any(at <= self.address <= at + nbytes - self.nbytes for at, nbytes in ranges)
+
+
+@contextlib.contextmanager
+def logging_uploads():
+    """Give a list, which holds the block's uploads once that has ended."""
+    found = []
+    torch.ops.simcard.log_uploads(True)
+    try:
+        yield found
+    finally:
+        numbers = torch.ops.simcard.log_uploads(False)
+        found += (Upload(*numbers[start : start + 3]) for start in range(0, len(numbers), 3))
 
 
 @contextlib.contextmanager

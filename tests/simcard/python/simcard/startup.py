@@ -11,6 +11,7 @@ from simcard import kernels
 
 def install():
     sys.meta_path.insert(0, _Finder())
+    sys.modules["triton"] = None  # so that libraries find none, and use plain torch
 
 
 def _import_torch(execute, module):
@@ -20,7 +21,16 @@ def _import_torch(execute, module):
         importlib.import_module(f"simcard.{name}").install()
 
 
-_IMPORTERS = {"torch": _import_torch, kernels.MODULE: kernels.import_module}
+def _leave_empty(execute, module):
+    """The module would register what a real card's library has, so plain torch runs instead."""
+
+
+_IMPORTERS = {
+    "torch": _import_torch,
+    kernels.MODULE: kernels.import_module,
+    "bitsandbytes.backends.cuda.ops": _leave_empty,
+    "torchvision._meta_registrations": _leave_empty,
+}
 """Each takes the call that would execute its module, and that module."""
 
 
