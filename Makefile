@@ -13,9 +13,10 @@ OLDEST ?= .venv-oldest
 OLDEST_PYTEST := RTX_TESTS_OLDEST=1 $(OLDEST)/bin/python -m pytest --numprocesses $(WORKERS) \
 	--dist worksteal
 OLDEST_TESTS := tests/local_steps tests/step tests/front_ends tests/run tests/trainer \
-	tests/elastic tests/drop_in tests/durability/test_resume.py tests/durability/test_signals.py \
+	tests/elastic tests/frozen tests/drop_in tests/durability/test_resume.py tests/durability/test_signals.py \
 	tests/ring/test_hook.py tests/ring/test_error_feedback.py tests/package/test_private_names.py \
 	tests/codecs/test_cuda_build.py
+PROJECT_TESTS := tests/projects/compare.py tests/projects/options.py tests/projects/frozen.py
 OLDEST_QUICK := tests/package/test_private_names.py tests/front_ends/test_scenarios.py
 
 .PHONY: demo test test-quick test-release test-cpu test-triton test-triton-quick test-gpu \
@@ -60,7 +61,7 @@ test-oldest-quick: $(OLDEST)/.dev
 	$(OLDEST_PYTEST) -m "$(CPU) and not slow" $(OLDEST_QUICK)
 
 test-projects: $(VENV)/.dev
-	$(BIN)/python -m pytest $(or $(ARGS),tests/projects/compare.py tests/projects/options.py) -s -rfEs
+	$(BIN)/python -m pytest $(or $(ARGS),$(PROJECT_TESTS)) -s -rfEs
 
 soak: $(VENV)/.compiled
 	$(BIN)/python -m tests.durability.soak $(ARGS)

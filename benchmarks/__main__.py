@@ -29,8 +29,9 @@ OTHER_LINKS = [
     "sharding --only offload --rate loopback",
     "peak shares --rate loopback",
     "shares --ranks 3 --rate loopback",
+    "frozen",
 ]
-ON_REQUEST = ["scaling", "peak", "shares", "local_steps", "quality"]
+ON_REQUEST = ["scaling", "peak", "shares", "local_steps", "frozen", "quality"]
 
 
 def parse_options():
@@ -61,6 +62,8 @@ def parse_options():
         parser.error("--ranks must be at least 2")
     if options.delay and (options.machines or options.ranks) != 2:
         parser.error("--delay needs two machines")
+    if "frozen" in options.suites and len(options.suites) > 1:
+        parser.error("frozen runs by itself, on simulated cards unless --device is cuda")
     options.suites = options.suites or SUITES
     return options
 
@@ -73,6 +76,11 @@ def main():
         harness.run_rank(options)
         return 0
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if "frozen" in options.suites:  # which needs no link, and starts its own ranks
+        from benchmarks import frozen
+
+        frozen.run_alone(options)
+        return 0
     command = [sys.executable, "-m", "benchmarks", *sys.argv[1:]]
     status = network.launch(command, options.ranks, options.rate, options.machines, options.delay)
     for arguments in OTHER_LINKS if len(sys.argv) == 1 and not network.is_inside() else ():

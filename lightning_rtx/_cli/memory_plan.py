@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,10 +14,76 @@ from rich.table import Table
 from lightning_rtx._errors import ConfigError
 
 GIB = 2**30
-_RESERVED_GIB = 1
+RESERVED_GIB = 1
 """For the CUDA context, the ring's buffers and the buckets that are in flight."""
 _WEIGHT_BYTES = {"o1": 4, "o2": 2}
 _SHARDINGS = [(0, "none"), (1, "int8"), (1, "none"), (2, "int8"), (2, "none"), (3, "int8")]
+
+
+_SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
+_TOKENS, _VOCABULARY = 2048, 32_000
+
+
+@dataclass(frozen=True)
+class Model:
+    """A transformer of the usual shape, of which only the number of parameters is known."""
+
+    parameters: float
+
+    @staticmethod
+    def of(text: str) -> "Model":
+        factor = _SUFFIXES.get(text.strip()[-1:].upper())
+        try:
+            parameters = float(text.strip()[:-1]) * factor if factor else float(text)
+        except ValueError:
+            parameters = math.nan
+        if not 1 <= parameters < math.inf:
+            raise ConfigError(
+                f"--parameters {text} must be positive and finite, as in 7e9, 13B or 350M."
+            )
+        return Model(parameters)
+
+    def __str__(self) -> str:
+        for suffix, factor in reversed(_SUFFIXES.items()):
+            if self.parameters >= factor:
+                return f"{self.parameters / factor:g}{suffix} parameters"
+        return f"{self.parameters:g} parameters"
+
+    @property
+    def width(self) -> float:
+        """A layer has 12 times its square of parameters, and there is one for each 128 of it."""
+        return math.pow(self.parameters * 128 / 12, 1 / 3)
+
+    @property
+    def layers(self) -> float:
+        return max(1, self.width / 128)
+
+    @property
+    def embedding_gib(self) -> float:
+        return 2 * _VOCABULARY * self.width / GIB
+
+    @property
+    def activation_gib(self) -> float:
+        """Each block's input in half, one block's own values, and the logits thrice in fp32."""
+        for_a_token = 2 * self.width * self.layers + 68 * self.width + 12 * _VOCABULARY
+        return _TOKENS * for_a_token / GIB
+
+    def needs_recompute(self, card_gib: float, memory: float, level: str) -> bool:
+        """Without it, every block keeps its values, and under o1 a half copy of its weights."""
+        kept = _TOKENS * 34 * self.width * self.layers
+        if level == "o1":
+            kept += 2 * self.parameters
+        return not self.fits(card_gib + kept / GIB, memory)
+
+    def fits(self, card_gib: float, memory: float) -> bool:
+        return card_gib + RESERVED_GIB + self.activation_gib <= memory
+
+    def rule(self) -> str:
+        return (
+            f"A choice fits if it leaves {RESERVED_GIB} GiB for CUDA and for buffers, and "
+            f"{self.activation_gib:.1f} GiB for activations: an estimate for {_TOKENS:,} tokens "
+            "a micro-batch, with recompute."
+        )
 
 
 @dataclass(frozen=True)
@@ -65,30 +132,25 @@ def choices(cards: int) -> list[Choice]:
     return sorted(found, key=lambda each: (each.offload, each.on_link, each.stage))
 
 
-def show(parameters: float | None, cards: int | None, memory: float | None, as_json: bool) -> None:
-    if parameters is None or cards is None or memory is None:
-        raise ConfigError(
-            "A plan of memory needs --parameters, --cards and --memory together, as in "
-            "`--parameters 7e9 --cards 2 --memory 24`."
-        )
-    if not (1 <= parameters < float("inf") and 0 < memory < float("inf")):
-        raise ConfigError(
-            f"--parameters {parameters:g} and --memory {memory:g} must be positive and finite."
-        )
+def show(model: Model, cards: int, memory: float, as_json: bool) -> None:
+    parameters = model.parameters
     needs = {
         each: (parameters * each.on_card(cards) / GIB, parameters * each.on_host(cards) / GIB)
         for each in choices(cards)
     }
-    fitting = [each for each, (card, _) in needs.items() if card + _RESERVED_GIB <= memory]
+    fitting = [each for each, (card, _) in needs.items() if model.fits(card, memory)]
+    fastest = fitting[0].config() if fitting else None
+    if fastest and model.needs_recompute(needs[fitting[0]][0], memory, fitting[0].level):
+        fastest["recompute"] = {"enable": True}
     if as_json:
         rows = [
             asdict(each) | {"card_gib": card, "host_gib": host, "fits": each in fitting}
             for each, (card, host) in needs.items()
         ]
-        fastest = fitting[0].config() if fitting else None
-        typer.echo(json.dumps({"choices": rows, "fastest": fastest}, indent=2))
+        content = {"choices": rows, "fastest": fastest, "activation_gib": model.activation_gib}
+        typer.echo(json.dumps(content, indent=2))
         return
-    typer.echo(f"Training all {parameters:g} parameters with Adam, from the fastest choice:")
+    typer.echo(f"Training all of {model} with Adam, from the fastest choice:")
     table = Table("level", "stage", "param_compression", "offload", "card GiB", "host GiB", "fits")
     for each, (card, host) in needs.items():
         names = each.level, str(each.stage or ""), each.param_compression if each.stage else ""
@@ -96,18 +158,17 @@ def show(parameters: float | None, cards: int | None, memory: float | None, as_j
         offloads = "yes" if each.offload else ""
         table.add_row(*names, offloads, f"{card:.1f}", f"{host:.1f}", fits)
     Console().print(table)
-    typer.echo(
-        "Activations are not counted, nor the half copies of weights that o1 saves with them. A "
-        f"choice fits if it leaves {_RESERVED_GIB} GiB for CUDA and for buffers."
-    )
-    if not fitting:
-        typer.echo("No choice fits. Use more cards, or train fewer parameters, as LoRA does.")
+    typer.echo(model.rule())
+    if fastest is None:
+        typer.echo("No choice fits. Use more cards, or train adapters: see plan --adapters.")
         return
     card, host = needs[fitting[0]]
     typer.echo(
-        f"The fastest that fits leaves {memory - card - _RESERVED_GIB:.1f} GiB on each card for "
+        f"The fastest that fits leaves {memory - card - RESERVED_GIB:.1f} GiB on each card for "
         f"activations{f', and needs {host:.1f} GiB of host memory' if host else ''}:\n"
     )
-    typer.echo(
-        yaml.safe_dump(fitting[0].config(), default_flow_style=None, sort_keys=False, width=100)
-    )
+    print_config(fastest)
+
+
+def print_config(config: dict[str, Any]) -> None:
+    typer.echo(yaml.safe_dump(config, default_flow_style=None, sort_keys=False, width=100))

@@ -1,6 +1,7 @@
 """`lightning-rtx plan` shows how a global batch is split, or which memory options fit a card."""
 
 import json
+import math
 import os
 import re
 import warnings
@@ -12,12 +13,14 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
-from lightning_rtx._cli import memory_plan
+from lightning_rtx._cli import adapter_plan, memory_plan
 from lightning_rtx._config import ElasticityConfig, RTXConfig, resolve_config
 from lightning_rtx._config.deepspeed import BATCH_KEYS, is_deepspeed
 from lightning_rtx._config.root import PATH_VARIABLE, opened
 from lightning_rtx._data.planner import BatchPlan, Planner, micro_batch_text
 from lightning_rtx._errors import ConfigError, plural
+
+_OF_MEMORY = {"parameters", "cards", "memory", "adapters", "base_bits", "as_json"}
 
 
 def plan(
@@ -40,22 +43,24 @@ def plan(
     ] = None,
     world_size: Annotated[int | None, Option(min=1, help="Show only this one, or fail.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    parameters: Annotated[float | None, Option(help="Plan memory for so many, as 7e9.")] = None,
+    parameters: Annotated[str | None, Option(help="Plan memory for so many, as 13B.")] = None,
     cards: Annotated[int | None, Option(min=1, help="The cards that share them.")] = None,
     memory: Annotated[float | None, Option(help="GiB on the smallest card.")] = None,
+    adapters: Annotated[bool, Option("--adapters", help="The parameters are frozen.")] = False,
+    base_bits: Annotated[int | None, Option(help="Of such a base: 16, 8 or 4.")] = None,
 ) -> None:
     """Show the micro batch and the accumulation for each world size. Flags override the file.
 
     With --parameters, --cards and --memory, show which memory options fit instead.
     """
     flags: dict[str, Any] = dict(locals())
-    if (parameters, cards, memory) != (None, None, None):
+    if adapters or (parameters, cards, memory, base_bits) != (None, None, None, None):
         given = {name for name, value in flags.items() if value not in (None, [])}
-        if others := sorted(given - {"parameters", "cards", "memory", "as_json"}):
+        if others := sorted(given - _OF_MEMORY):
             raise ConfigError(
                 f"A plan of memory takes no {others[0]}. Plan the batch in a command of its own."
             )
-        memory_plan.show(parameters, cards, memory, as_json)
+        _plan_memory(parameters, cards, memory, adapters, base_bits, as_json)
         return
     if micro_batch_sizes:
         flags["micro_batch_sizes"] = re.findall(r"[^\s,\[\]]+", " ".join(micro_batch_sizes))
@@ -67,6 +72,30 @@ def plan(
     for warning in caught:
         typer.echo(f"Warning: {warning.message}", err=True)
     (_print_json if as_json else _print_table)(plans, planner.config.min_time)
+
+
+def _plan_memory(
+    parameters: str | None,
+    cards: int | None,
+    memory: float | None,
+    adapters: bool,
+    base_bits: int | None,
+    as_json: bool,
+) -> None:
+    if parameters is None or cards is None or memory is None:
+        raise ConfigError(
+            "A plan of memory needs --parameters, --cards and --memory together, as in "
+            "`--parameters 7e9 --cards 2 --memory 24`."
+        )
+    model = memory_plan.Model.of(parameters)
+    if not 0 < memory < math.inf:
+        raise ConfigError(f"--memory {memory:g} must be positive and finite.")
+    if adapters:
+        adapter_plan.show(model, cards, memory, 16 if base_bits is None else base_bits, as_json)
+    elif base_bits is not None:
+        raise ConfigError("--base-bits describes a frozen base, so it needs --adapters.")
+    else:
+        memory_plan.show(model, cards, memory, as_json)
 
 
 def _section(paths: list[Path | None], flags: dict[str, Any]) -> ElasticityConfig:

@@ -2,14 +2,16 @@
 
 import os
 import shutil
+import uuid
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from lightning_rtx._config import resolve_config
+from lightning_rtx._config import RTXConfig, resolve_config
 from lightning_rtx._config.root import PATH_VARIABLE
+from lightning_rtx._run import INDEX_VARIABLE, LOADING_VARIABLE
 from lightning_rtx._run.launch import launch
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell
@@ -21,7 +23,7 @@ def run(
 ) -> None:
     """Run a command, unedited, with lightning-rtx wherever its Python processes would use DDP."""
     if path := config or os.environ.get(PATH_VARIABLE):
-        resolve_config(path)  # so that a fault shows now, and not in every rank
+        _choose_loading(resolve_config(path))  # a fault shows now, and not in every rank
         os.environ[PATH_VARIABLE] = os.path.abspath(path)
     name = command[0]
     if (program := shutil.which(name)) is None:
@@ -33,3 +35,19 @@ def run(
     except OSError as error:
         typer.echo(f"Error: {name} cannot be run: {error.strerror}.", err=True)
         raise typer.Exit(_NOT_EXECUTABLE) from None
+
+
+def _choose_loading(config: RTXConfig) -> None:
+    """Stage 3 builds other weights on the host, but quantised ones are made on the card."""
+    if config.offload.frozen:
+        os.environ[LOADING_VARIABLE] = "all"
+        _open_index()
+    elif config.sharding.enable and config.sharding.stage == 3 and not config.tuning.enable:
+        os.environ[LOADING_VARIABLE] = "quantised"
+
+
+def _open_index() -> None:
+    """The command inherits this descriptor, and so keeps it open for its ranks."""
+    if hasattr(os, "memfd_create"):
+        name = f"rtx-index-{uuid.uuid4().hex}"
+        os.environ[INDEX_VARIABLE] = f"/proc/{os.getpid()}/fd/{os.memfd_create(name, 0)} {name}"

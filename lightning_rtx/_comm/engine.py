@@ -18,6 +18,7 @@ from lightning_rtx._comm.bucket_views import BucketViews
 from lightning_rtx._comm.cards import with_index
 from lightning_rtx._comm.codecs import Kernels, kernels_for
 from lightning_rtx._comm.codecs.formats import CODECS
+from lightning_rtx._comm.codecs.reference import TorchKernels
 from lightning_rtx._comm.codecs.wire import EXACT, Codec, Op
 from lightning_rtx._comm.communicator import Communicator, SingleRank
 from lightning_rtx._comm.executors import Executor, executor_for
@@ -336,14 +337,16 @@ class RingEngine:
 
 
 def _codec(compression: str, dtype: torch.dtype) -> Codec:
-    """Choose the configured codec, unless it saves nothing or the gradients are float64."""
+    """Choose the configured codec, unless it saves nothing or the values have 64 bits."""
     codec = CODECS[compression]
-    return codec if codec.bits < 8 * dtype.itemsize and dtype != torch.float64 else EXACT
+    return codec if codec.bits < 8 * dtype.itemsize < 64 else EXACT
 
 
 def _kernels(
     compression: str, device: torch.device, ops: tuple[Op, ...], dtype: torch.dtype
 ) -> Kernels:
+    if not dtype.is_floating_point:  # a quantised weight's bytes, which are only ever copied
+        return TorchKernels()
     return kernels_for(device, _codec(compression, dtype), dtype, ops)
 
 

@@ -1,6 +1,7 @@
 """The private names of torch's autograd, tensors and optimizers that a step needs."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -66,6 +67,43 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+@uses("torch._C", "_DisableTorchDispatch")
+def without_dispatch() -> AbstractContextManager[Any]:
+    """Hide the ops in this context from every `__torch_dispatch__`."""
+    return torch._C._DisableTorchDispatch()
+
+
+@uses("torch.Tensor", "_make_subclass")
+def as_class(values: Tensor, kind: type[Tensor], requires_grad: bool) -> Tensor:
+    """Return an alias of a plain tensor that is of this class, without calling the class."""
+    return Tensor._make_subclass(kind, values, requires_grad)
+
+
+@uses("torch.Tensor", "_use_count")
+def is_in_a_graph(tensor: Tensor) -> bool:
+    """Whether anything holds it but its Python object, such as autograd or DDP's reducer."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+@uses("torch._ops.OpOverload", "_schema")
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that an ATen op edits. BatchNorm's kernels do not declare their statistics."""
+    found: list[Tensor] = []
+    for index, name in _written_places(op):
+        given: Any = args[index] if index < len(args) else kwargs.get(name)
+        found += given if isinstance(given, list | tuple) else [given]
+    return found
+
+
+@functools.cache
+def _written_places(op: Any) -> list[tuple[int, str]]:
+    return [
+        (index, each.name)
+        for index, each in enumerate(op._schema.arguments)
+        if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_")
+    ]
+
+
 @uses("torch._utils", "_flatten_dense_tensors")
 def flattened(tensors: list[Tensor]) -> Tensor:
     """The values of all these tensors end to end. It may be a view if there is only one."""
@@ -114,12 +152,17 @@ def has_post_accumulate_hooks(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
 
-@uses("torch._C", "_swap_tensor_impl")
-@uses("torch.Tensor", "_backward_hooks", "_post_accumulate_grad_hooks")
 def replace_meta(parameter: Tensor, values: Tensor) -> None:
     """Give a parameter on the meta device real values, which an assignment to `data` cannot."""
+    swap_contents(parameter, values.detach().requires_grad_(parameter.requires_grad))
+
+
+@uses("torch._C", "_swap_tensor_impl")
+@uses("torch.Tensor", "_backward_hooks", "_post_accumulate_grad_hooks")
+def swap_contents(parameter: Tensor, other: Tensor) -> None:
+    """Exchange two tensors behind their Python objects. The parameter keeps its hooks."""
     hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-    torch._C._swap_tensor_impl(parameter, values.detach().requires_grad_(parameter.requires_grad))
+    torch._C._swap_tensor_impl(parameter, other)
     if hooks[0]:
         parameter._backward_hooks = hooks[0]
     if hooks[1]:

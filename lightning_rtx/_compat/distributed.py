@@ -1,6 +1,7 @@
 """The private names of c10d and of DDP that the exchange of gradients needs."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_rtx._compat import exists, uses
+from lightning_rtx._compat import Overrides, exists, uses
 
 _C10D = "torch.distributed.distributed_c10d"
 _GROUP = "torch.distributed.ProcessGroup"
@@ -87,6 +88,15 @@ def abort_groups(groups: Sequence[dist.ProcessGroup]) -> None:
 def names_ignored_by_ddp(module: nn.Module) -> Collection[str]:
     """The parameters and buffers that the user has told DDP to leave alone."""
     return getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+
+
+@contextlib.contextmanager
+def ignoring_in_ddp(module: nn.Module, names: Collection[str]) -> Iterator[None]:
+    """Add to those names for a DDP that is made in this context."""
+    with contextlib.closing(Overrides()) as overrides:
+        ignored = [*names_ignored_by_ddp(module), *names]
+        overrides.set(module, "_ddp_params_and_buffers_to_ignore", ignored)
+        yield
 
 
 @uses(_DDP, "_module_parameters")

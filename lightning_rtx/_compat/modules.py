@@ -23,6 +23,12 @@ def buffer_dict(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+@uses("torch.nn.Module", "_apply")
+def convert_own_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Do what `Module.to` does, with this function, and leave the submodules alone."""
+    nn.Module._apply(module, convert, recurse=False)
+
+
 @uses("torch.nn.Module", "_forward_pre_hooks")
 def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
     return module._forward_pre_hooks.values()

@@ -20,3 +20,5 @@ register_builtin_hook = Private("_register_builtin_comm_hook", _DDP)
 _FABRICS = "lightning.fabric.Fabric", "lightning_fabric.Fabric"
 validate_launched = Private("_validate_launched", *_FABRICS)
 is_launched = Private("_launched", *_FABRICS)
+convert_tensors = Private("_apply", "torch.nn.Module")
+DIFFUSERS_WARMUP = "diffusers.models.model_loading_utils:_caching_allocator_warmup"

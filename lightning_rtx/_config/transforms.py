@@ -2,12 +2,19 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from lightning_rtx._config.model import (
     Count,
     Megabytes,
     Names,
+    NonNegative,
     Settings,
     Streams,
     listed,
@@ -19,7 +26,19 @@ _Stage = Annotated[Count, Field(le=3)]
 _Stages = Annotated[list[_Stage], Field(max_length=100), BeforeValidator(listed)]
 _TrialStep = Annotated[Count, Field(le=10_000)]
 _Bits = Annotated[Count, Field(ge=2, le=16)]
+_Gib = Annotated[NonNegative, Field(le=1_000_000)]
+_Resident = Literal["auto"] | _Gib | Annotated[list[_Gib], Field(min_length=1, max_length=10_000)]
 SKIP_QUANT = "skip_quant"
+
+
+def _resident(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(lower_case(value))
+    except ValidationError:
+        raise ValueError(
+            "Input should be 'auto', a number of GiB from 0 up, or a list with one for each rank, "
+            "such as [12, 4]"
+        ) from None
 
 
 class RecomputeConfig(Settings):
@@ -73,12 +92,20 @@ class ShardingConfig(Settings):
 
 
 class OffloadConfig(Settings):
-    """Trade the speed of the optimizer's step for memory on the card."""
+    """Keep the optimizer's state or the frozen weights in host memory."""
 
     prefix = "offload."
 
     enable: bool = False
     """Keeps the optimizer's state and the fp32 masters in host memory, and steps there."""
+    frozen: bool = False
+    """Uploads frozen weights from host memory block by block. It does not need `enable`."""
+    resident_gib: Annotated[_Resident, WrapValidator(_resident)] = "auto"
+    """GiB of them that stay on a card: a number, one for each rank, or `auto` for what fits."""
+
+    def _check(self) -> None:
+        if self.resident_gib != "auto" and not self.frozen:
+            raise ConfigError("offload.resident_gib needs offload.frozen. Set both, or drop it.")
 
 
 class QatConfig(Settings):

@@ -49,10 +49,12 @@ class Packing:
 
 
 class AllGather:
-    """The ring of one sharding group, whose codec is `sharding.param_compression`."""
+    """A sharding group's ring. Unless it is `exact`, its codec is `param_compression`."""
 
-    def __init__(self, engine: RingEngine, partition: Partition, device: torch.device) -> None:
-        self.device, self.is_lossy = device, engine.config.compression != "none"
+    def __init__(
+        self, engine: RingEngine, partition: Partition, device: torch.device, *, exact: bool = False
+    ) -> None:
+        self.device, self.is_lossy = device, engine.config.compression != "none" and not exact
         self._engine, self._partition, self._route = engine, partition, engine.route(device)
         self._packings: PlanCache[list[Packing]] = PlanCache(_KEPT_PLANS)
 
@@ -78,7 +80,8 @@ class AllGather:
             shape = as_real(
                 torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
             ).shape
-            whole = tiling.parameter_layout(shape, self._engine.codec_for(dtype))
+            codec = self._engine.codec_for(dtype) if self.is_lossy else EXACT
+            whole = tiling.parameter_layout(shape, codec)
             counts = self._partition.row_counts(parameter)
             for owner, count in enumerate(counts):
                 if count and whole.numel:

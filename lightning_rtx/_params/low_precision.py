@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor, nn
 
 from lightning_rtx._params.averages import Average, add_master, remove_master
+from lightning_rtx._params.frozen.models import restore
 from lightning_rtx._params.masters import Masters
 from lightning_rtx._params.rounding import RoundingMonitor
 from lightning_rtx._params.sharded_tensor import ShardedTensor
@@ -41,6 +42,9 @@ class LowPrecisionWeights:
             {p: n for p, n in others.items() if isinstance(p, ShardedTensor)}
         )
         for parameter in self.rounding.changed_among(p for p in others if type(p) is nn.Parameter):
+            self._add_average(parameter)
+        for parameter in self.rounding.edited_among(others):
+            restore([parameter])
             self._add_average(parameter)
         if self._level == "o3":
             self.rounding.check_trained([p for p in stepped if p.requires_grad])

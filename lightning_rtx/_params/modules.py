@@ -100,6 +100,25 @@ def repeated_blocks(model: nn.Module, *, layers: bool = False) -> list[nn.Module
     return list(dict.fromkeys(blocks))
 
 
+def own_parameters(
+    model: nn.Module, blocks: Sequence[nn.Module], parameters: Iterable[Tensor]
+) -> dict[nn.Module, list[Tensor]]:
+    """Give each block those of the parameters that no module outside it holds, if it has any."""
+    holders: dict[Tensor, set[nn.Module]] = {parameter: set() for parameter in parameters}
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            holders.get(parameter, set()).add(module)
+    found = {}
+    for block in blocks:
+        inside = set(block.modules())
+        own: list[Tensor] = [p for p in block.parameters() if p in holders and holders[p] <= inside]
+        if own:
+            found[block] = own
+        for taken in own:
+            del holders[taken]
+    return found
+
+
 class Scope:
     """Enters a context before a module's call and leaves it afterwards, from two forward hooks.
 

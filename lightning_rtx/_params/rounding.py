@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_rtx._compat.autograd import local_shard
 from lightning_rtx._errors import ConfigError
+from lightning_rtx._params.frozen.tensor import storage_of
 from lightning_rtx._params.modules import sample_of, untracked
 from lightning_rtx._params.sharded_tensor import shard_of
 from lightning_rtx._step.gradients import checksum
@@ -41,6 +42,16 @@ class RoundingMonitor:
             now = {p: int(checksum(p)) for p in parameters if p.itemsize == 2 and not p.is_meta}
         before, self._checksums = self._checksums, now
         return [p for p, found in now.items() if before.get(p, found) != found]
+
+    def edited_among(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Return the offloaded ones that the script has edited since the first look."""
+        found = []
+        for parameter in parameters:
+            if (storage := storage_of(parameter)) is not None:
+                edits = storage.edits - self._loads[parameter]
+                if edits > self._first_edits.setdefault(parameter, edits):
+                    found.append(parameter)
+        return found
 
     def note_load(self, parameter: Tensor) -> None:
         self._loads[parameter] += 1

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -72,20 +72,28 @@ class ShardedModels:
         self._hooks = ExitStack()
 
     def add_model(
-        self, model: nn.Module, number: int, buckets_mb: Sequence[float], *, shares_buffers: bool
+        self,
+        model: nn.Module,
+        number: int,
+        buckets_mb: Sequence[float],
+        words: Mapping[Tensor, list[Tensor]],
+        *,
+        whole: Collection[Tensor],
+        shares_buffers: bool,
     ) -> list[Tensor]:
         """Give all ranks the first one's values, on the device. Returns the parameters to shard.
 
         `buckets_mb` are the sizes of a backward's buckets. The last holds for any further ones.
+        Stage 3 leaves the `whole` parameters as stage 2 does. See `Unsharder` for `words`.
         """
         ignored = ignored_by_ddp(model)
         named = {p: name for name, p in model.named_parameters(str(number)) if p not in ignored}
         _check(model, named, is_cut=self.unsharder is not None)
         if self.unsharder:
-            self.unsharder.add_model(model, list(named))
+            self.unsharder.add_model(model, [p for p in named if p not in whole], words)
         model.to(self._device)
-        if self.unsharder is None:
-            for parameter in named:
+        for parameter in named:
+            if self.unsharder is None or parameter in whole:
                 self._world.take_first(parameter)
         chosen: list[Tensor] = [p for p in named if p.is_floating_point()]
         followed = set(self._reducer.parameters)

@@ -16,9 +16,11 @@ from lightning_rtx._compat.modules import map_tensors
 from lightning_rtx._config import RTXConfig, changed
 from lightning_rtx._health import Health
 from lightning_rtx._params import building
+from lightning_rtx._params.adapters import MixedWeights, small_adapters
 from lightning_rtx._params.all_gather import AllGather
 from lightning_rtx._params.averages import Average, watch_copies
 from lightning_rtx._params.collecting import collect_rows, placeholder
+from lightning_rtx._params.frozen import cutting
 from lightning_rtx._params.layout import ShardingLayout
 from lightning_rtx._params.low_precision import LowPrecisionWeights
 from lightning_rtx._params.masters import Masters, reconciled
@@ -33,6 +35,7 @@ from lightning_rtx._params.shard_lender import ShardLender
 from lightning_rtx._params.sharded import ShardedModels, ignored_by_ddp
 from lightning_rtx._params.sharded_tensor import ShardedTensor, become_whole, shard_of
 from lightning_rtx._params.stepping import Stepper
+from lightning_rtx._params.unsharding import Unsharder
 from lightning_rtx._step.gradients import parameters_of
 
 _CPU = torch.device("cpu")
@@ -70,6 +73,7 @@ class ParameterStore:
         """In the order in which all ranks admit them, each with the groups that were checked."""
         self._materialised: list[building.Materialised] = []
         self._lender: ShardLender | None = None
+        self._exact_gather: AllGather | None = None
         self._distributed = 0
         self._undo = ExitStack()
 
@@ -108,7 +112,8 @@ class ParameterStore:
 
     @property
     def _shards_early(self) -> bool:
-        return self.layout.stage == 3 and not self.config.tuning.enable
+        config = self.config
+        return self.layout.stage == 3 and not (config.tuning.enable or config.offload.frozen)
 
     def building(self, model: nn.Module) -> AbstractContextManager[None]:
         """The context in which a model adds its layers. All ranks enter it together."""
@@ -148,10 +153,12 @@ class ParameterStore:
         *,
         buckets_mb: Sequence[float],
         shares_buffers: bool,
+        frozen: Sequence[Tensor] = (),
     ) -> None:
         """Give all ranks of `comm` the same masters, and shard. All ranks call this together.
 
-        In stages 2 and 3, this also moves the model to `device`.
+        In stages 2 and 3, this also moves the model to `device`. The `frozen` parameters are those
+        that are offloaded, or else the quantised ones of stage 3.
         """
         ignored, masters, number = ignored_by_ddp(model), self.masters, self._distributed
         shared: list[Tensor] = [p for p in model.parameters() if p not in ignored]
@@ -159,12 +166,17 @@ class ParameterStore:
         if self.layout.stage and not number:
             assert engine is not None
             self._start_sharding(engine, device)
+        words = {} if self.config.offload.frozen else cutting.cut(frozen, self._group)
+        whole = set(small_adapters(model)) if self.layout.stage == 3 else set()
         if self.sharded:
             shared = self.sharded.add_model(
-                model, number, buckets_mb, shares_buffers=shares_buffers
+                model, number, buckets_mb, words, whole=whole, shares_buffers=shares_buffers
             )
         if self.sharded and self.sharded.unsharder:
-            new = [p for p in shared if not masters.partition.is_sharded(p)]
+            if whole:
+                self._replicate_adapters(self.sharded.unsharder)
+            shared += [each for stand_ins in words.values() for each in stand_ins]
+            new = [p for p in shared if p not in whole and not masters.partition.is_sharded(p)]
             masters.partition.assign_owners(new)
             masters.keep_own_rows(new)
             while self._materialised:
@@ -212,6 +224,17 @@ class ParameterStore:
             self.replicated = ReplicatedWeights(masters, gather, group, config)
             self._stepper.weights = self.replicated
             lender.wait_for_weights = self.replicated.wait_from_any_thread
+        else:
+            self._exact_gather = AllGather(ring, masters.partition, device, exact=True)
+
+    def _replicate_adapters(self, unsharder: Unsharder) -> None:
+        if self.replicated is None:
+            assert self._exact_gather is not None
+            config = self.config.sharding.model_copy(update={"enable_overlap": False})
+            self.replicated = ReplicatedWeights(
+                self.masters, self._exact_gather, self._group, config
+            )
+            self._stepper.weights = MixedWeights(unsharder, self.replicated)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers:
@@ -236,13 +259,20 @@ class ParameterStore:
     def _check_groups(self, optimizer: Optimizer) -> None:
         stage = self.layout.stage
         parameters = parameters_of(optimizer)
+        if stage == 3 and self.replicated:
+            is_cut = any(isinstance(p, ShardedTensor) and p.requires_grad for p in parameters)
+            stage = 3 if is_cut else 2
         if stage and parameters:
             if check_shardable(optimizer, stage, self.masters.device_of(parameters[0])):
-                check_not_cut(optimizer, self.masters.partition.is_cut)
+                check_not_cut(optimizer, self._is_cut_for_steps)
                 self._states.needing_whole.add(optimizer)
             if self._lender:
                 self._lender.add_optimizer(optimizer)
         self._optimizers[optimizer] = len(optimizer.param_groups)
+
+    def _is_cut_for_steps(self, parameter: Tensor) -> bool:
+        is_base = isinstance(parameter, ShardedTensor) and not parameter.requires_grad
+        return self.masters.partition.is_cut(parameter) and not is_base
 
     # Steps
 
@@ -318,6 +348,8 @@ class ParameterStore:
     def _exact_alone(self, tensor: Tensor, device: torch.device | None) -> Tensor:
         masters = self.masters
         has_masters = tensor in masters.mastered and masters.partition.is_sharded(tensor)
+        if device is None and cutting.is_cut(tensor):
+            return placeholder(tensor.shape, tensor.dtype)
         if not (has_masters or isinstance(tensor, ShardedTensor)):
             return self._exact(tensor, device)
         if device is None:
@@ -330,6 +362,9 @@ class ParameterStore:
         if isinstance(tensor, Average) and masters.keeps_fp32:
             with untracked():
                 return reconciled(tensor.master.values, tensor.detach().cpu()).clone()
+        if cutting.is_cut(tensor):
+            whole = tensor.detach().to("cpu", copy=True)
+            return placeholder(tensor.shape, tensor.dtype) if device is None else whole
         if tensor not in masters.mastered:
             is_sharded = isinstance(tensor, ShardedTensor)
             return shard_of(tensor).gather(device) if is_sharded else tensor.detach()

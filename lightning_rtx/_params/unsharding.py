@@ -17,7 +17,14 @@ from lightning_rtx._errors import ConfigError
 from lightning_rtx._params.all_gather import AllGather, Packing
 from lightning_rtx._params.building import Materialised
 from lightning_rtx._params.comm_scheduler import CommScheduler
-from lightning_rtx._params.modules import Slot, add_scope, repeated_blocks, swapped_in, untracked
+from lightning_rtx._params.modules import (
+    Slot,
+    add_scope,
+    own_parameters,
+    repeated_blocks,
+    swapped_in,
+    untracked,
+)
 from lightning_rtx._params.partition import buckets_of
 from lightning_rtx._params.shard import Shard, ShardGroup
 from lightning_rtx._params.sharded_tensor import (
@@ -95,8 +102,13 @@ class Unsharder:
         """Whether the latest call of a model is over, and was one of an evaluation."""
         return self._is_evaluating and not self.depth
 
-    def add_model(self, model: nn.Module, parameters: Sequence[Tensor]) -> None:
-        """Shard the first rank's values. Only this rank's rows go to the card."""
+    def add_model(
+        self, model: nn.Module, parameters: Sequence[Tensor], words: Mapping[Tensor, list[Tensor]]
+    ) -> None:
+        """Shard the first rank's values. Only this rank's rows go to the card.
+
+        `words` has, for each quantised parameter, the sharded ones that are gathered in its place.
+        """
         new = [parameter for parameter in parameters if parameter not in self._members]
         for parameter in new:
             if isinstance(parameter, ShardedTensor):
@@ -108,23 +120,20 @@ class Unsharder:
         for module in model.modules():
             for name, parameter in parameter_dict(module).items():
                 self._slots.setdefault(parameter, []).append((parameter_dict(module), name))
-        self._add_units(model, new)
+        self._add_units(model, {parameter: [parameter] for parameter in new} | dict(words))
 
     def expect_values(self, made: Materialised) -> None:
         """A checkpoint may still fill these parameters, until the first call of a module."""
         self._unchecked.append(made)
         self._stays_sharded.update(made.parameters)
 
-    def _add_units(self, model: nn.Module, parameters: Sequence[Tensor]) -> None:
+    def _add_units(self, model: nn.Module, gathered: Mapping[Tensor, list[Tensor]]) -> None:
         """Group the parameters into units, and hook each module that needs some of them."""
-        blocks, left, units = repeated_blocks(model, layers=True), dict.fromkeys(parameters), []
-        for block in blocks:
-            places = {id(parameter_dict(module)) for module in block.modules()}
-            own: list[Tensor] = [p for p in block.parameters() if p in left]
-            if own := [p for p in own if all(id(owner) in places for owner, _ in self._slots[p])]:
-                units.append(_Unit(own))
-            for parameter in own:
-                del left[parameter]
+        blocks = repeated_blocks(model, layers=True)
+        owned = own_parameters(model, blocks, [p for p in gathered if gathered[p]]).values()
+        units = [_Unit([each for p in own for each in gathered[p]]) for own in owned]
+        placed = {parameter for own in owned for parameter in own}
+        left = [each for p in gathered if p not in placed for each in gathered[p]]
         # Frozen ones are apart, since their memory is kept for as long as they do not change.
         for is_trained in (True, False):
             if own := [parameter for parameter in left if parameter.requires_grad is is_trained]:
@@ -140,7 +149,8 @@ class Unsharder:
             self._add_bucket(run)
         inside = {module for block in blocks for module in block.modules()}
         for module in model.modules():
-            found = (self._members[p].unit for p in module.parameters() if p in self._members)
+            held = (each for p in module.parameters() for each in gathered.get(p, [p]))
+            found = (self._members[each].unit for each in held if each in self._members)
             needs = dict.fromkeys(unit for unit in found if module in inside or unit.is_root)
             if needs or module is model:
                 self._needs[module] = list(needs)
@@ -254,9 +264,10 @@ class Unsharder:
             stack.enter_context(self._regathering(unit, weights))
             return
         # Those of a checkpoint or of the user may keep the very tensor, which must then stay whole.
-        aliases = {parameter: parameter.alias() for parameter in unit.parameters}
-        slots = [(slot, alias) for p, alias in aliases.items() for slot in self._slots[p]]
-        stack.enter_context(swapped_in(*zip(*slots, strict=True)))
+        aliases = {p: p.alias() for p in unit.parameters if p in self._slots}
+        slots = [slot for parameter in aliases for slot in self._slots[parameter]]
+        tensors = [alias for parameter, alias in aliases.items() for _ in self._slots[parameter]]
+        stack.enter_context(swapped_in(slots, tensors))
 
     def _reshard(self, unit: _Unit, versions: Sequence[int]) -> None:
         edited = [

@@ -19,7 +19,7 @@ from wrapt import register_post_import_hook
 
 from lightning_rtx._compat import patched
 from lightning_rtx._frontends import registry
-from lightning_rtx._run import PID_VARIABLE, notices, obstacles
+from lightning_rtx._run import LOADING_VARIABLE, PID_VARIABLE, notices, obstacles
 
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "lightning_rtx"}
 """A DDP that one of these makes has been decided on already."""
@@ -37,7 +37,15 @@ def install() -> None:
     register_post_import_hook(_patch_ddp, "torch.nn.parallel.distributed")
     register_post_import_hook(_patch_backend, "torch.distributed")
     register_post_import_hook(_listen_for_training, "lightning_rtx._comm.activity")
+    if LOADING_VARIABLE in os.environ:
+        register_post_import_hook(_patch_loading, "torch")
     atexit.register(_at_exit, Path(os.environ[notices.FOLDER_VARIABLE]))
+
+
+def _patch_loading(_: ModuleType) -> None:
+    from lightning_rtx._run.loading import Loading
+
+    Loading(only_quantised=os.environ[LOADING_VARIABLE] == "quantised").install()
 
 
 def _listen_for_training(module: ModuleType) -> None:

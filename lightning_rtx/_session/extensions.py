@@ -25,6 +25,8 @@ class Extensions:
         found: dict[str, StepExtension] = {"pace": self._pace}
         if self._models.local_steps is not None:
             found["local_steps"] = self._models.local_steps
+        if self._models.frozen is not None:
+            found["frozen"] = self._models.frozen
         found["replicas"] = self._replicas
         return found
 

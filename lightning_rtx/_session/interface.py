@@ -178,6 +178,11 @@ class Session:
         """Return whether the model is on the meta device, until `convert_model` fills it."""
         return self.sharding_stage == 3 and has_meta_tensors(model)
 
+    def offload_frozen(self, model: nn.Module) -> None:
+        """With `offload.frozen`, call this before a model is moved that has not been converted."""
+        if self._models.frozen is not None and self.config.offload.frozen:
+            self._models.frozen.place(model)
+
     def make_whole(self, model: nn.Module) -> None:
         """Gather the parameters that a run has left sharded. All ranks call this together."""
         make_whole(model)

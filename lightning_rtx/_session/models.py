@@ -36,7 +36,13 @@ from lightning_rtx._config import RTXConfig, check, flatten
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._health import Health, close_at_exit
 from lightning_rtx._local_steps import LocalSteps, check_local_steps
-from lightning_rtx._params import ParameterStore, ShardingLayout, ignored_by_ddp
+from lightning_rtx._params import (
+    FrozenWeights,
+    ParameterStore,
+    ShardingLayout,
+    ignored_by_ddp,
+    left_out,
+)
 from lightning_rtx._session.ddp import LazyDDP, ddp_arguments, shares_buffers
 from lightning_rtx._session.grad_sync import DDPSync, GradSync, ShardedSync
 from lightning_rtx._session.world import World
@@ -79,7 +85,8 @@ class Models:
             level=amp.level,
             steps_in_fp32=amp.steps_in_fp32,
         )
-        self.buffers = BufferSnapshot()
+        self.frozen = self._frozen_weights()
+        self.buffers = BufferSnapshot(self.frozen if config.offload.frozen else None)
         self.stopwatch = Stopwatch(world.device)
         """It times this rank's forward and backward passes, where ranks do not wait in them."""
         self.ddp_sync = DDPSync(self.stopwatch)
@@ -98,6 +105,13 @@ class Models:
         self._hooks = ExitStack()
         if ring is not None:
             ring.residuals = residuals
+
+    def _frozen_weights(self) -> FrozenWeights | None:
+        config, stage, world = self.config, self.layout.stage, self.world
+        check(config.offload)
+        if not (config.offload.frozen or (stage == 3 and not config.tuning.enable)):
+            return None
+        return FrozenWeights(config, stage, world.comm(), world.device)
 
     def __iter__(self) -> Iterator[nn.Module]:
         return (model for each in self._models if (model := each()) is not None)
@@ -170,7 +184,11 @@ class Models:
             others = [other for other in (*self, *others) if other is not model]
             self._models.append(weakref.ref(model))
             self.store.materialise(model)
+            if self.frozen is not None:
+                self.frozen.restore_trained(model)
             self.store.add_model(model, self.transforms.apply(model, others))
+            if self.frozen is not None:
+                self.frozen.place(model)
             self.buffers.add_module(model)
 
     def broadcast(self, model: nn.Module) -> None:
@@ -188,25 +206,37 @@ class Models:
         # Without DDP, buckets always fill in the order of backward.
         given = {**ddp_kwargs, "find_unused_parameters": None} if layout.stage > 1 else ddp_kwargs
         keywords = ddp_arguments(config, given, model, self.world.device, self.world.size or 1)
+        frozen = self._join_frozen(model, ddp_kwargs)
         # A front end may make DDP on a stream of its own, and order nothing against that.
         wait_for_cards()
-        wrapper = model if layout.stage > 1 else wrap(keywords)
+        with left_out(model, frozen) as names:
+            wrapper = model if layout.stage > 1 else wrap(keywords)
         wait_for_cards()
         if isinstance(wrapper, DistributedDataParallel):
+            wrapper.parameters_to_ignore -= names  # they are averaged if they are unfrozen later
             self._add_ddp(wrapper, is_hierarchical=is_hierarchical)
         engine = self.open_ring() if layout.stage else None
         self.store.layout = layout  # which tuning may have changed
-        self.store.distribute(
-            model,
-            self.comm,
-            engine,
-            self.world.device,
-            buckets_mb=keywords.get("bucket_cap_mb_list") or [keywords.get("bucket_cap_mb") or 25],
-            shares_buffers=shares_buffers(ddp_kwargs),
-        )
+        buckets_mb = keywords.get("bucket_cap_mb_list") or [keywords.get("bucket_cap_mb") or 25]
+        with left_out(model, frozen):
+            self.store.distribute(
+                model,
+                self.comm,
+                engine,
+                self.world.device,
+                buckets_mb=buckets_mb,
+                shares_buffers=shares_buffers(ddp_kwargs),
+                frozen=frozen,
+            )
         if self.store.sharded is not None:
             self.local_parameters.update(map(id, ignored_by_ddp(model)))
             self.sync = ShardedSync(self.store.sharded)
+
+    def _join_frozen(self, model: nn.Module, ddp_kwargs: Mapping[str, Any]) -> list[Tensor]:
+        if self.frozen is None:
+            return []
+        timeout = max(timeout_for(self.config.ring), START_SECONDS)
+        return self.frozen.join(model, self.world.comm(ddp_kwargs.get("process_group"), timeout))
 
     def _add_ddp(self, wrapper: DistributedDataParallel, *, is_hierarchical: bool) -> None:
         config = self.config
@@ -339,5 +369,7 @@ class Models:
         if self.local_steps is not None:
             self.local_steps.close()
         self.store.close(orderly=orderly)
+        if self.frozen is not None:
+            self.frozen.close(orderly=orderly)
         self.transforms.close()
         self._hooks.close()

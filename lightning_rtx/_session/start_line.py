@@ -38,6 +38,7 @@ def options_of(models: Models) -> list[str]:
     config, amp, layout = models.config, models.amp, models.layout
     sharding, size, local_steps = config.sharding, models.world.size or 1, models.local_steps
     casting = [name for name in changed(config.amp) if name.startswith(("custom_", "use_"))]
+    frozen_gib = models.frozen.nbytes / 2**30 if models.frozen else 0
     acts = {
         f"amp level {amp.level}": amp.level != "o1",
         f"amp {' and '.join(casting)}": amp.casts is not None,
@@ -48,6 +49,7 @@ def options_of(models: Models) -> list[str]:
         "overlapped weights": layout.stage and sharding.enable_overlap,
         f"hierarchical in machines of {layout.local_size}": layout.local_size < size,
         "offload": config.offload.enable,
+        f"offload of {frozen_gib:.3g} GiB of frozen weights": config.offload.frozen,
         "recompute": config.recompute.enable,
         "qat": config.qat.enable,
         "tuning": config.tuning.enable,

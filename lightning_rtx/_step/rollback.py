@@ -8,9 +8,9 @@ is copied only once it has been seen to change.
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -64,10 +64,21 @@ class _Saved(NamedTuple):
 _Snapshot = dict[_Slot, _Saved]
 
 
+class EditLog(Protocol):
+    """Sees each edit of the offloaded weights, so those need no copy on suspicion."""
+
+    def record_edits(self) -> None: ...
+
+    def take_edits(self) -> list[Callable[[], None]]:
+        """Stop recording, and return the call that undoes each edit, in the order of the edits."""
+
+
 @dataclass
 class BufferSnapshot:
     """Holds the models' buffers as they were before the micro-batch, and before the step."""
 
+    log: EditLog | None = None
+    _undo: list[Callable[[], None]] = field(default_factory=list)
     _slots: list[_Slot] = field(default_factory=list)
     _before_forward: _Snapshot | None = None
     _after_any_step: _Snapshot = field(default_factory=dict)
@@ -75,7 +86,7 @@ class BufferSnapshot:
     _steps: int = 0
 
     def __bool__(self) -> bool:
-        return bool(self._slots)
+        return bool(self._slots or self.log)
 
     def add_module(self, module: nn.Module, owners: set[int] | None = None) -> None:
         if owners is None or any(p.requires_grad for p in module.parameters()):
@@ -90,13 +101,19 @@ class BufferSnapshot:
 
     def remember(self) -> None:
         """Call this before a forward. Only the first call after a backward or a step copies."""
+        if self.log:
+            self.log.record_edits()
         if self._before_forward is None and self._slots:
             self._before_forward = self._take_snapshot()
             self._after_any_step = self._after_any_step or self._before_forward
             self._after_own_step = self._before_forward | self._after_own_step
 
     def end_micro_batch(self, *, keep: bool) -> None:
-        if not keep:
+        edits = self.log.take_edits() if self.log else []
+        if keep:
+            self._undo += edits
+        else:
+            _undo(edits)
             _restore(self._before_forward or {}, is_spoiled=False)
         self._before_forward = None
 
@@ -107,6 +124,9 @@ class BufferSnapshot:
 
         A forward with a `nan_loss` has harmed every layer that it ran through, whoever owns it.
         """
+        edits, self._undo = [*self._undo, *(self.log.take_edits() if self.log else ())], []
+        if not keep:
+            _undo(edits)
         if not self._slots:
             return
         theirs = set(map(id, others))
@@ -126,6 +146,9 @@ class BufferSnapshot:
     def clear(self) -> None:
         """Forget the copies, when no step is under way that they could be restored for."""
         self._before_forward, self._after_any_step, self._after_own_step = None, {}, {}
+        self._undo = []
+        if self.log:
+            self.log.take_edits()
 
     def put_saved_into(self, model: nn.Module, state_dict: dict[str, Tensor]) -> None:
         """Put the buffers as they were after the last step into the model's `state_dict`."""
@@ -164,6 +187,11 @@ class BufferSnapshot:
         }
 
 
+def _undo(edits: list[Callable[[], None]]) -> None:
+    for undo in reversed(edits):
+        undo()
+
+
 def _is_trained(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) and tensor.requires_grad
 
@@ -183,7 +211,8 @@ def _has_changed(slot: _Slot, saved: _Saved, *, may_wait: bool = True) -> bool:
     if slot.get() is not now:
         return True
     if saved.values is not None:
-        return not torch.equal(now.to(saved.values.device), saved.values)
+        # A quantised parameter's own `to` would also move its scales, in place.
+        return not torch.equal(now.detach().to(saved.values.device), saved.values)
     return (may_wait or isinstance(saved.mark, int)) and bool(_mark(slot) != saved.mark)
 
 

@@ -28,6 +28,30 @@ def test_a_small_model_is_not_sharded_and_a_huge_one_does_not_fit():
     assert "No choice fits" in plan("--parameters 7e10 --cards 1 --memory 24").stdout
 
 
+@pytest.mark.parametrize(("text", "number"), [("13B", 13e9), ("350m", 35e7), ("1.5b", 1.5e9)])
+def test_a_count_may_have_a_suffix(text, number):
+    outputs = {plan(f"--parameters {each} --cards 2 --memory 24").stdout for each in (text, number)}
+    assert len(outputs) == 1
+
+
+def test_a_base_that_is_larger_than_the_card_goes_to_the_host():
+    output = plan("--adapters --base-bits 4 --parameters 70B --cards 2 --memory 24").stdout
+    assert rtx.RTXConfig(**yaml.safe_load(output.split("\n\n")[1])).offload.frozen
+    assert f"{70e9 * (4 + 32 / 64) / 8 / 2**30:.1f} GiB of host memory" in output
+    assert "about 1,700 tokens" in output
+
+
+@pytest.mark.parametrize("kind", ["", "--adapters", "--adapters --base-bits 4"])
+@pytest.mark.parametrize("parameters", ["350M", "1.5B", "7B", "11B", "34B"])
+def test_what_fits_leaves_room_for_activations_and_has_a_config_that_loads(kind, parameters):
+    found = json.loads(
+        plan(f"{kind} --parameters {parameters} --cards 2 --memory 24 --json").stdout
+    )
+    left = [24 - each["card_gib"] for each in found["choices"] if each["fits"]]
+    assert min(left, default=24) >= 1 + found["activation_gib"] > 1.5
+    assert bool(left) == bool(found["fastest"] and rtx.RTXConfig(**found["fastest"]))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -35,6 +59,10 @@ def test_a_small_model_is_not_sharded_and_a_huge_one_does_not_fit():
         ("--parameters nan --cards 2 --memory 24", "positive and finite"),
         ("--parameters 7e9 --cards 2 --memory 0", "positive and finite"),
         ("--parameters 7e9 --cards 2 --memory 24 --world-size 2", "takes no world_size"),
+        ("--parameters 7G --cards 2 --memory 24", "as in 7e9, 13B or 350M"),
+        ("--adapters", "--memory together"),
+        ("--parameters 7B --cards 2 --memory 24 --base-bits 4", "needs --adapters"),
+        ("--parameters 7B --cards 2 --memory 24 --adapters --base-bits 3", "give 16, 8 or 4"),
     ],
 )
 def test_bad_input_is_named(arguments, message):

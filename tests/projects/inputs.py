@@ -25,14 +25,14 @@ def tokenizer():
     made.save("model/tokenizer.json")
 
 
-def trl():
+def trl(width=128, layers=2):
     import transformers
 
     tokenizer()
     transformers.PreTrainedTokenizerFast(
         tokenizer_file="model/tokenizer.json", eos_token=END, pad_token=END
     ).save_pretrained("model")
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": layers}
     config = transformers.LlamaConfig(vocab_size=384, num_attention_heads=2, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained("model")
     Path("data").mkdir()
@@ -48,6 +48,11 @@ def write_rows(rows):
 def sft():
     trl()
     write_rows([{"text": line} for line in SENTENCES])
+
+
+def large_sft():
+    trl(512, 40)
+    write_rows([{"text": line[:40]} for line in SENTENCES])
 
 
 def dpo():
@@ -107,7 +112,7 @@ def write_images(folder, count):
         Image.new("RGB", (16, 16), tuple(random.randbytes(3))).save(f"{folder}/{index}.png")
 
 
-def stable_diffusion():
+def stable_diffusion(channels=32, layers=1):
     import diffusers
     import transformers
 
@@ -125,8 +130,8 @@ def stable_diffusion():
         tokenizer=transformers.CLIPTokenizer(words, [], model_max_length=16),
         unet=diffusers.UNet2DConditionModel(
             sample_size=8,
-            layers_per_block=1,
-            block_out_channels=(32, 32),
+            layers_per_block=layers,
+            block_out_channels=(channels, channels),
             cross_attention_dim=32,
             down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
             up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
@@ -136,6 +141,10 @@ def stable_diffusion():
         feature_extractor=None,
         requires_safety_checker=False,
     ).save_pretrained("model")
+
+
+def large_stable_diffusion():
+    stable_diffusion(256, 4)
 
 
 def timm():

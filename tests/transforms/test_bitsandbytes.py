@@ -42,6 +42,12 @@ def job(is_quantised=False, **fields):
 
 
 @pytest.mark.parametrize("loop", [loops.trainer, loops.accelerate])
+def test_a_4_bit_base_trains_in_stage_3_as_under_ddp(loop):
+    quantised = job(is_quantised=True, optimizer=torch.optim.AdamW)
+    assert_close(loop(quantised, sharded(3)).weights, loop(quantised, None).weights)
+
+
+@pytest.mark.parametrize("loop", [loops.trainer, loops.accelerate])
 @pytest.mark.parametrize("is_quantised", [False, True])
 @pytest.mark.parametrize("config", [exact(), sharded(1), sharded(2)], ids=["unsharded", "1", "2"])
 def test_they_train_as_under_ddp(loop, is_quantised, config):
@@ -81,13 +87,20 @@ def test_a_module_that_is_registered_for_32_bits_keeps_them_in_stage_2():
     bnb.optim.GlobalOptimManager.get_instance().initialize()
 
 
-def test_a_4_bit_base_is_refused_in_stage_3():
-    with pytest.raises(rtx.ConfigError, match=r"'net\.base\.weight', which is of type Params4bit"):
-        loops.trainer(job(is_quantised=True, optimizer=torch.optim.AdamW), sharded(3))
-
-
 @pytest.mark.parametrize("config", [exact(offload={"enable": True}), sharded(1), sharded(2)])
 def test_they_work_beside_half_weights(config):
     amp = {"amp": {"enable": True, "dtype": "bf16", "level": "o2"}}
     ours, plain = (loops.fabric(job(is_quantised=True), each | amp) for each in (config, exact()))
     assert_close(ours.weights, plain.weights)
+
+
+def test_the_default_config_leaves_the_scales_of_a_large_4_bit_weight_on_its_card(nccl_device):
+    def build():
+        net = job().make()
+        wide = partial(bnb.nn.Linear4bit, compute_dtype=torch.float32)
+        net.base = nn.Sequential(wide(128, 2048), wide(2048, 128)).requires_grad_(False)
+        return net
+
+    quantised = replace(job(optimizer=torch.optim.AdamW), make=build)
+    found = loops.accelerate(quantised, {}, nccl_device).net
+    assert found.base[0].weight.quant_state.absmax.is_cuda

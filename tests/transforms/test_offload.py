@@ -82,7 +82,7 @@ def test_the_state_and_the_masters_are_on_the_host_and_the_weights_are_not(is_ha
         store.step(ours, ours.step, 1.0)
         theirs.step()
         if step == 2:  # at which torch moves the state to where the weights are
-            ours.load_state_dict(store.optimizer_state_dict(ours, is_wanted=True))
+            ours.load_state_dict(store.optimizer_state_dict(ours, is_wanted=True, is_joint=True))
         on_host = [*ours.state[weight].values(), *[store.masters.values.get(weight)] * is_half]
         assert [(each.device.type, each.dtype) for each in on_host] == [("cpu", torch.float32)] * (
             3 + is_half

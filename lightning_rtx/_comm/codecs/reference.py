@@ -106,7 +106,10 @@ def _run(
 def _run_batch(
     batch: _Batch, op: Op, mix: Mix, data: Tensor, source: Tensor, target: Tensor
 ) -> None:
-    tile, wide = batch.tile, torch.promote_types(data.dtype, torch.float32)
+    tile = batch.tile
+    wide = (
+        torch.promote_types(data.dtype, torch.float32) if data.is_floating_point() else data.dtype
+    )
 
     def decoded(wire: Tensor, peer: int = 0) -> Tensor:
         return _decode(batch.wire.read(wire[peer * mix.pitch :]), tile, data.dtype)

@@ -235,6 +235,7 @@ class RTXAccelerator(Checkpoints):
         is_prepared = private.is_prepared(model, False)
         if evaluation_mode and not is_prepared:
             self._evaluated.add(model)
+            self._session.offload_frozen(model)
         if evaluation_mode or is_prepared:
             return super().prepare_model(model, device_placement, evaluation_mode)
         self._session.convert_model(model, self._coming)

@@ -124,9 +124,10 @@ class RTXTrainer(Checkpoints):
             )
 
     @private.move_model.override
-    def _move_unless_sharded(self, *args: Any, **kwargs: Any) -> None:
+    def _move_unless_sharded(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        self._rtx_session.offload_frozen(model)
         if self._rtx_session.sharding_stage < 3:
-            private.move_model(super())(*args, **kwargs)
+            private.move_model(super())(model, *args, **kwargs)
 
     def _replace_accelerator(self) -> None:
         args, stock = self.args, self.accelerator
