@@ -41,9 +41,11 @@ def _choose_loading(config: RTXConfig) -> None:
     """Stage 3 builds other weights on the host, but quantised ones are made on the card."""
     if config.offload.frozen:
         os.environ[LOADING_VARIABLE] = "all"
-        _open_index()
     elif config.sharding.enable and config.sharding.stage == 3 and not config.tuning.enable:
         os.environ[LOADING_VARIABLE] = "quantised"
+    else:
+        return
+    _open_index()
 
 
 def _open_index() -> None:

@@ -166,7 +166,8 @@ class ParameterStore:
         if self.layout.stage and not number:
             assert engine is not None
             self._start_sharding(engine, device)
-        words = {} if self.config.offload.frozen else cutting.cut(frozen, self._group)
+        cuts_frozen = frozen and not self.config.offload.frozen
+        words = cutting.cut(frozen, self._group) if cuts_frozen else {}
         whole = set(small_adapters(model)) if self.layout.stage == 3 else set()
         if self.sharded:
             shared = self.sharded.add_model(

@@ -41,8 +41,9 @@ class Loading:
         return host_memory() if address and host_memory().use_index_at(Address(*address)) else None
 
     def _share(self, parameter: Tensor | None) -> None:
-        if parameter is not None and parameter.is_cuda and self._host_memory:
-            self._host_memory.share_while_loading(parameter.device)
+        storages = self._models.storages_of(parameter) if parameter is not None else []
+        if storages and self._host_memory:
+            self._host_memory.share_while_loading(storages[0].device)
 
     def _is_chosen(self, parameter: Tensor) -> bool:
         if not parameter.is_cuda:
@@ -79,7 +80,7 @@ class Loading:
         finally:
             self._depth -= 1
         self._share(next(module.parameters(recurse=False), None))
-        if not self._depth and kwargs.get("recurse", True):
+        if not self._depth and kwargs.get("recurse", True) and self._models.has_new_weights(module):
             self._models.follow_calls(module)
         return moved
 

@@ -174,6 +174,10 @@ class Session:
         """Return the context in which a model adds its layers. All ranks enter it together."""
         return self._models.store.building(model)
 
+    def building_on_card(self) -> AbstractContextManager[Any]:
+        """Return the context in which a framework creates a model's tensors on the card."""
+        return self._models.frozen.building() if self._models.frozen else contextlib.nullcontext()
+
     def will_materialise(self, model: nn.Module) -> bool:
         """Return whether the model is on the meta device, until `convert_model` fills it."""
         return self.sharding_stage == 3 and has_meta_tensors(model)

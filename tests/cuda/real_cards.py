@@ -30,6 +30,7 @@ PARTS = {  # the expression that selects a part's tests, and their places under 
     SPEED: None,
     "default": (NCCL, "front_ends cuda/test_streams.py cuda/test_programs.py ring/test_hook.py"),
     "full-card": (NCCL, "elastic/test_recovery.py::test_a_card_that_is_really_full_recovers"),
+    "frozen": (NCCL, "frozen"),
     "lost-ranks": (NCCL, "cuda/test_lost_ranks.py ring/test_faults.py"),
     "sharding": (NCCL, "transforms/test_sharding.py transforms/test_param_compression.py"),
     "memory": (

@@ -1,6 +1,7 @@
 """An offloaded weight is read, edited, copied and saved as a resident one is."""
 
 import copy
+import ctypes
 import io
 
 import pytest
@@ -213,3 +214,30 @@ def test_a_pickled_model_is_an_ordinary_one(device):
         assert not any(map(is_offloaded, loaded.parameters()))
         assert loaded.head.weight is loaded.embedding.weight
         assert torch.equal(loaded(run.batch()), run.net(run.batch()))
+
+
+class ByAddress(nn.Linear):
+    """It reads its weight as a Triton kernel would."""
+
+    def forward(self, hidden):
+        first = ctypes.c_float.from_address(self.weight[1].data_ptr()).value
+        return super().forward(hidden) + first
+
+
+@pytest.mark.ranks(1)
+def test_a_kernel_may_read_a_weight_by_its_address():
+    beside_resident(
+        lambda run: [run.step(), run.step()], "cpu", make=lambda: Base(linear=ByAddress)
+    )
+
+
+@pytest.mark.ranks(1)
+def test_a_save_inside_a_call_of_the_model_holds_every_weight(device, tmp_path):
+    """A LightningModule's `training_step` runs inside such a call."""
+    with running(frozen(), device) as run:
+        path = tmp_path / "net.safetensors"
+        with run.net.head.register_forward_hook(lambda *_: save_model(run.net, path)):
+            run.net(run.batch())
+        saved, expected = load_file(path), run.weights()
+        assert len(saved) == len(expected) - 1
+        assert_same_bits(saved, {name: expected[name] for name in saved})

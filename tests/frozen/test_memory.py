@@ -15,13 +15,23 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import lightning_rtx as rtx
 from lightning_rtx import ConfigError
 from lightning_rtx._comm import Communicator
 from lightning_rtx._params.frozen.residency import spread
 from lightning_rtx._params.frozen.tensor import storage_of
 from tests.compare import gathered
-from tests.frozen.models import Base, base_bytes, frozen, running
-from tests.harness import exact, sharded
+from tests.frozen.models import (
+    Base,
+    base_bytes,
+    frozen,
+    is_offloaded,
+    job,
+    loss_of,
+    running,
+    tokens,
+)
+from tests.harness import exact, fabric_for, loops, make_trainer, sharded
 
 simulated = pytest.mark.simulated
 BLOCKS = 24
@@ -220,3 +230,29 @@ def test_stage_3_keeps_half_of_a_4_bit_base_on_each_card_and_none_on_the_host(nc
         assert torch.cuda.memory_allocated() - before == pytest.approx(packed / 2, rel=0.35)
         assert peak_of(lambda: run.step(run.batch(1))) < 2 * 512 * 1024 * 4 + packed
         assert storage_of(run.net.blocks[3].narrow.weight).host is None
+
+
+class BuiltLate(loops.Module):
+    def configure_model(self):
+        self.net = Deep()
+
+
+@simulated
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("front_end", ["trainer", "fabric"])
+def test_a_model_that_lightning_builds_on_the_card_never_lies_there_whole(front_end, nccl_device):
+    def fit():
+        module = BuiltLate(job(steps=range(2)))
+        make_trainer(nccl_device, rtx.RTXStrategy(frozen())).fit(
+            module, loops.own_loader(module.job)
+        )
+        assert not any(map(is_offloaded, module.parameters()))
+
+    def set_up():
+        with fabric_for(rtx.fabric.RTXStrategy(frozen()), nccl_device) as fabric:
+            with fabric.init_module():
+                net = Deep()
+            fabric.backward(loss_of(fabric.setup(net), tokens(0).to(fabric.device)))
+            assert type(net.blocks[0].widen.up.weight) is torch.nn.Parameter
+
+    assert peak_of(fit if front_end == "trainer" else set_up) < 8 * BLOCK_BYTES

@@ -28,6 +28,7 @@ OPTIONS = {  # the config, and how far the weights' change may be from stock's
     "stage 2": (sharded(2, enable_overlap=True), 1e-3),
     "stage 3": (sharded(3, enable_overlap=True), 1e-3),
     "offload and recompute": (exact(offload={"enable": True}, recompute={"enable": True}), 1e-3),
+    "offload.frozen": (exact(offload={"frozen": True}), 1e-3),
     "shares": (exact(elasticity=ELASTIC | {"shares": [3, 1], "recover_oom": True}), 1e-3),
     # Its outer step carries each change further than DDP would.
     "local steps": (exact(local_steps={"enable": True, "every": 2}), 1.0),
@@ -84,6 +85,7 @@ under_stock = functools.cache(functools.partial(train, None))
 
 
 @pytest.mark.filterwarnings("ignore:A run of .* is too short")
+@pytest.mark.filterwarnings("ignore:offload.frozen has nothing to act on")
 @pytest.mark.parametrize("option", OPTIONS)
 @pytest.mark.parametrize("has_adapters", [False, True], ids=["all weights", "LoRA"])
 def test_a_model_of_real_size_trains_and_saves_as_under_stock(has_adapters, option):

@@ -25,7 +25,8 @@ SFT = """-m trl.scripts.sft --model_name_or_path model --dataset_name data --max
     --use_peft --lora_r 2 --lora_target_modules q_proj v_proj"""
 IMAGES = """--pretrained_model_name_or_path model --train_data_dir data --resolution 16 --seed 0
     --train_batch_size 1 --max_train_steps 3 --learning_rate 1e-3 --mixed_precision bf16
-    --validation_prompt a --validation_epochs 1 --num_validation_images 1 --rank 2"""
+    --validation_prompt a --validation_epochs 1 --num_validation_images 1 --rank 2
+    --gradient_checkpointing"""
 
 
 class Project:
@@ -35,14 +36,14 @@ class Project:
         self._variables |= {"PATH": f"{python / 'bin'}{os.pathsep}{os.environ['PATH']}"}
         # bitsandbytes would try to compile its plain kernels.
         self._variables |= {"PYTHONPATH": str(ROOT), "TORCHDYNAMO_DISABLE": "1"}
-        self._run(f"python -m tests.projects.inputs {inputs}")
+        self._run(f"{ROOT}/tests/simcard/run python -m tests.projects.inputs {inputs}")
 
     def _run(self, command):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         ended = subprocess.run(
             shlex.split(command), cwd=self.folder, env=self._variables, **streams
         )
-        assert not ended.returncode, ended.stdout[-8000:]
+        assert not ended.returncode, ended.stdout[-20000:]
         return ended.stdout
 
     def train(self, name, command, config, card_bytes=2**34):

@@ -49,7 +49,6 @@ REFUSED = {
     for project in ("timm", "nanoGPT")
     for option in OPTIONS.keys() - {"default"}
 } | {
-    ("TRL QLoRA", "stage 3"): "stage 3 cannot cut the parameter",
     ("diffusers LoRA", "shares"): "Give gradient_accumulation_steps=2",
     ("diffusers DreamBooth", "shares"): "Give gradient_accumulation_steps=2",
     ("sentence-transformers", "shares"): "cannot be re-batched",

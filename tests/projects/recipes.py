@@ -29,7 +29,7 @@ class Project(NamedTuple):
     modules: str
     """Those that are slow to import."""
     has_cards: bool = False
-    """Whether it runs on simulated cards. torchvision and TRL's Triton kernels cannot."""
+    """Whether it runs on simulated cards, and not on the CPU."""
 
 
 def checkout(variable):

@@ -4,9 +4,12 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lightning_rtx._comm import Communicator
 from lightning_rtx._comm.cards import with_index
@@ -51,8 +54,17 @@ class FrozenWeights(StepExtension):
 
     # Setup
 
+    def building(self) -> AbstractContextManager[Any]:
+        """Return the context in which a framework has a model built on the card."""
+
+        def offload(module: nn.Module, _: str, parameter: Tensor) -> None:
+            if self.offloads and parameter.is_cuda:
+                models.offload_parameter(parameter, module)
+
+        return register_module_parameter_registration_hook(offload)
+
     def restore_trained(self, model: nn.Module) -> None:
-        """Under `lightning-rtx run`, a move to the card has offloaded those too."""
+        """A model that came to the card before anything was frozen has had those offloaded too."""
         self._left_out[model] = []
         trained: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         models.trained[model] = set(trained)
@@ -70,7 +82,7 @@ class FrozenWeights(StepExtension):
         self.place(model)
         local = ignored_by_ddp(model)
         named = {n: p for n, p in model.named_parameters() if self._is_chosen(p) and p not in local}
-        named = {name: p for name, p in named.items() if not p.is_meta}
+        named = {name: p for name, p in named.items() if models.parts_of(p)}
         if any(parameter.requires_grad for parameter in model.parameters()) or not self.offloads:
             parts = {
                 f"part {number} of '{name}'": part

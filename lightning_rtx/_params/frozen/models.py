@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from types import ModuleType
@@ -46,29 +46,33 @@ def is_quantised(parameter: Tensor) -> bool:
 
 def parts_of(parameter: Tensor) -> list[Tensor]:
     """Return the dense tensors that hold its values, such as a packed weight and its scales."""
-    if type(parameter) is nn.Parameter:
+    if isinstance(parameter, ShardedTensor | UnshardedParameter):
+        return []
+    if type(parameter) in (nn.Parameter, Average):
         return [parameter] if is_dense(parameter) else []
-    return [each for each in _tensors_within(parameter) if each.device == parameter.device]
+    kind = parameter.device.type  # a wrapper's device may lack its index
+    return [each for each in _tensors_within(parameter) if each.device.type == kind]
 
 
 def _tensors_within(root: object) -> list[Tensor]:
     found, seen, level = [], set(), [root]
     for _ in range(_DEPTH):
-        inner: list[Any] = []
+        inner: list[object] = []
         for each in level:
             if id(each) in seen or isinstance(each, _NOT_PARTS) or callable(each):
                 continue
             seen.add(id(each))
             if isinstance(each, OffloadedTensor) or (isinstance(each, Tensor) and is_dense(each)):
                 found.append(each)
-            if isinstance(each, list | tuple):
-                inner += each
-            else:
-                inner += (
-                    each if isinstance(each, dict) else getattr(each, "__dict__", {})
-                ).values()
+            inner += _contents_of(each)
         level = inner
     return found
+
+
+def _contents_of(holder: object) -> Iterable[object]:
+    if isinstance(holder, list | tuple):
+        return holder
+    return (holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})).values()
 
 
 def storages_of(parameter: Tensor) -> list[OffloadedStorage]:
@@ -81,9 +85,8 @@ def offload_parameter(parameter: Tensor, module: nn.Module, mapped: Tensor | Non
 
     `mapped` is what it was before a move, if that lies in a file which the ranks have all mapped.
     """
-    is_special = isinstance(parameter, ShardedTensor | UnshardedParameter | Average)
     # cuDNN puts a recurrent layer's weights into one buffer, by itself.
-    if is_special or isinstance(module, nn.RNNBase):
+    if isinstance(parameter, Average) or isinstance(module, nn.RNNBase):
         return
     if any(parameter in each for each in trained.values()):
         return
@@ -157,12 +160,17 @@ def restore(parameters: Sequence[Tensor], *, on_host: bool = False) -> None:
                 offloaded.keep_on_card(part)
 
 
+def has_new_weights(model: nn.Module) -> bool:
+    """Return whether `follow_calls` has not seen some, neither here nor in a model around it."""
+    return not all(each.block.has_module for p in model.parameters() for each in storages_of(p))
+
+
 def follow_calls(model: nn.Module) -> None:
     """Group the offloaded weights into blocks, and have each uploaded as its module is called."""
     held = {p: storages for p in model.parameters() if (storages := storages_of(p))}
     if not held:
         return
-    device = next(iter(held)).device
+    device = next(iter(held.values()))[0].device
 
     def nbytes(module: nn.Module) -> int:
         return sum(storage.nbytes for p in module.parameters() for storage in held.get(p, ()))
@@ -213,7 +221,7 @@ def _expect_in_order(blocks: Sequence[Block], largest: int) -> None:
     """Until a forward has run, it is taken to call the modules in the order of their making."""
     for before, block, after in zip([None, *blocks], blocks, [*blocks[1:], None], strict=False):
         block.successors.setdefault((False, before), after)
-        block.lookahead = max(1, largest // 2)
+        block.lookahead, block.has_module = max(1, largest // 2), True
 
 
 def _follow(module: nn.Module, device: torch.device, block: Block | None) -> None:

@@ -40,6 +40,8 @@ class Block:
     lookahead: int = 1
     """While this block computes, later ones are uploaded until they make up so many bytes."""
     is_resident: bool = False
+    has_module: bool = False
+    """Whether the calls of a module announce it."""
     successors: dict[tuple[bool, "Block | None"], "Block | None"] = field(default_factory=dict)
     """The block that came next, by whether that was in backward and by the block before."""
     storages: weakref.WeakKeyDictionary["OffloadedStorage", None] = field(

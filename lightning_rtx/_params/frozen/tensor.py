@@ -20,7 +20,7 @@ from lightning_rtx._compat.autograd import (
     written_arguments,
 )
 from lightning_rtx._compat.distributed import can_count_uses, use_count
-from lightning_rtx._compat.modules import map_tensors, outside_compiled_code, tensors_in
+from lightning_rtx._compat.modules import map_tensors, outside_compiled_code
 from lightning_rtx._errors import RTXError
 from lightning_rtx._params.collecting import placeholder
 from lightning_rtx._params.frozen.host import HostBytes, bytes_of
@@ -67,18 +67,25 @@ class OffloadedTensor(Tensor):
         _assign(self, values)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """Kernels get the card's memory. Elsewhere, an address that no other weight has."""
-        storage = _storage(self)
-        uploader = uploader_of(storage.device)
-        if uploader.is_computing or storage.stays:
+        """Libraries take weights at one address for tied, and the card's memory is reused.
+
+        So outside its module, a weight shows memory of the host that no other has.
+        """
+        return self._memory(is_for_kernel=False)
+
+    def data_ptr(self) -> int:
+        """In a forward or a backward, it is the card's address, as a Triton kernel needs it."""
+        memory = self._memory(is_for_kernel=uploader_of(self.device).is_in_pass)
+        return memory.data_ptr() + int(self.storage_offset()) * self.itemsize
+
+    def _memory(self, *, is_for_kernel: bool) -> torch.UntypedStorage:
+        storage, uploader = _storage(self), uploader_of(self.device)
+        if is_for_kernel or storage.stays or uploader.is_in_use(storage):
             uploader.fetch(storage)
             return storage.card.untyped_storage()
         if storage.host is None:
             uploader.replace(storage, uploader.on_host(storage))
         return uploader.on_host(storage).visible.untyped_storage()
-
-    def data_ptr(self) -> int:
-        return self.untyped_storage().data_ptr() + int(self.storage_offset()) * self.itemsize
 
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
@@ -176,7 +183,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             f"{func.overloadpacket.__name__} cannot be used on a weight that offload.frozen holds "
             "in host memory. Assign a new tensor to its data."
         )
-    tensors = tensors_in((args, kwargs))
+    tensors = _tensors_among([*args, *kwargs.values()])
     ours = [each for each in tensors if isinstance(each, OffloadedTensor)]
     others = (each.numel() for each in tensors if not isinstance(each, OffloadedTensor))
     storages = list(map(_storage, ours))
@@ -194,6 +201,17 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(result, Tensor):
             return _keep_offloaded(ours, result)
         return map_tensors(functools.partial(_keep_offloaded, ours), result)
+
+
+def _tensors_among(arguments: Sequence[Any]) -> list[Tensor]:
+    """An op takes tensors and lists of them, so this need not be as slow as a pytree's walk."""
+    found = []
+    for each in arguments:
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif isinstance(each, list | tuple):
+            found += _tensors_among(each)
+    return found
 
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any], device_type: str) -> Any:

@@ -49,9 +49,12 @@ class Uploader:
         return bool(self._calls)
 
     @property
-    def is_computing(self) -> bool:
-        """Whether a weight's address is wanted for a kernel."""
-        return bool(self._calls or self._ops) or is_in_backward()
+    def is_in_pass(self) -> bool:
+        return bool(self._calls) or is_in_backward()
+
+    def is_in_use(self, storage: OffloadedStorage) -> bool:
+        """Return whether an op, or the module that holds it, is running."""
+        return bool(self._ops) or storage.block in self._calls
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -143,7 +146,7 @@ class Uploader:
         try:
             yield
         finally:
-            self._calls.pop()
+            self._calls.remove(block)
             if is_outermost:
                 self._end_pass()
 
@@ -168,7 +171,7 @@ class Uploader:
     def _fetch(self, storages: Sequence[OffloadedStorage]) -> None:
         storages = [storage for storage in storages if not storage.stays]
         self._follow_residency(storages)
-        if self._calls or is_in_backward():
+        if self.is_in_pass:
             for storage in storages:
                 if storage.block not in self._calls:
                     self._enter(storage.block, storages)

@@ -75,7 +75,26 @@ def _thnn_fused_gru_cell(of_input, of_hidden, hidden, input_bias=None, hidden_bi
     return new + (update_i + update_h).sigmoid() * (hidden - new), new
 
 
+def _mm(left, right, out_dtype):
+    return (left.float() @ right.float()).to(out_dtype)
+
+
+def _addmm(added, left, right, out_dtype, *, beta=1, alpha=1, out=None):
+    found = torch.addmm(added.float(), left.float(), right.float(), beta=beta, alpha=alpha)
+    return found.to(out_dtype) if out is None else out.copy_(found)
+
+
+def _without_autocast(kernel):
+    def run(*args, **kwargs):
+        with torch.autocast("cuda", enabled=False):
+            return kernel(*args, **kwargs)
+
+    return run
+
+
 def install():
+    for name, kernel in [("mm.dtype", _mm), ("addmm.dtype", _addmm), ("addmm.dtype_out", _addmm)]:
+        _aten.impl(name, _without_autocast(kernel), "CUDA")
     for kernel in [
         batch_norm_stats,
         batch_norm_gather_stats_with_counts,
