@@ -73,6 +73,12 @@ def without_dispatch() -> AbstractContextManager[Any]:
     return torch._C._DisableTorchDispatch()
 
 
+@uses("torch.ops.aten", "_to_copy")
+def cast_op() -> Any:
+    """The ATen op behind each `Tensor.to` that copies."""
+    return torch.ops.aten._to_copy.default
+
+
 @uses("torch.Tensor", "_make_subclass")
 def as_class(values: Tensor, kind: type[Tensor], requires_grad: bool) -> Tensor:
     """Return an alias of a plain tensor that is of this class, without calling the class."""

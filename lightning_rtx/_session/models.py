@@ -228,6 +228,8 @@ class Models:
                 shares_buffers=shares_buffers(ddp_kwargs),
                 frozen=frozen,
             )
+        if self.frozen is not None:  # Accelerate's move to "cpu:0" has made copies
+            self.frozen.place(model)
         if self.store.sharded is not None:
             self.local_parameters.update(map(id, ignored_by_ddp(model)))
             self.sync = ShardedSync(self.store.sharded)

@@ -36,6 +36,7 @@ UNUSUAL = {
         "model_parallel_size": 1,
     },
     "recompute": {"checkpoints": ["blocks.*", "0"]},
+    "offload": {"resident_gib": [12, 0.5]},
     "sharding": {
         "partition_algor": "use_order",
         "tuning_range": [3, 1],

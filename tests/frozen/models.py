@@ -96,7 +96,9 @@ def assert_same_bits(found, expected):
     assert found.keys() == expected.keys()
     for name, value in expected.items():
         assert (found[name].dtype, found[name].shape) == (value.dtype, value.shape), name
-        ours, theirs = (t.cpu().reshape(-1).view(torch.uint8) for t in (found[name], value))
+        ours, theirs = (
+            t.cpu().contiguous().view(-1).view(torch.uint8) for t in (found[name], value)
+        )
         assert torch.equal(ours, theirs), name
 
 

@@ -83,13 +83,17 @@ def losses_and_adapters(config, device, layer, reentrant=None):
 
 @pytest.mark.ranks(1)
 @pytest.mark.all_cases
-@pytest.mark.parametrize(
-    ("layer", "size"), [("nf4", 0.5625), ("fp4, nested", 0.5), ("int8", 1), ("a wrapper", 1)]
-)
+@pytest.mark.parametrize(("layer", "size"), [("nf4", 0.5625), ("fp4, nested", 0.5), ("int8", 1)])
 def test_a_quantised_base_and_its_scales_are_offloaded(layer, size, device):
     found, bytes_for_a_value = losses_and_adapters(frozen(), device, layer)
     assert bytes_for_a_value == size
     assert_same_bits(found, losses_and_adapters(exact(), device, layer)[0])
+
+
+@pytest.mark.ranks(1)
+def test_the_tensors_inside_a_wrapper_are_offloaded(nccl_device):
+    """On a CPU, the resident run would have DDP, whose broadcast this wrapper cannot take."""
+    test_a_quantised_base_and_its_scales_are_offloaded("a wrapper", 1, nccl_device)
 
 
 @pytest.mark.ranks(2)

@@ -195,9 +195,15 @@ class Transposed(nn.Linear):
 
 @pytest.mark.ranks(1)
 @pytest.mark.all_cases
-@pytest.mark.parametrize("linear", [OwnKernel, Fp8, Transposed])
+@pytest.mark.parametrize("linear", [OwnKernel, Transposed])
 def test_a_layer_may_hold_and_use_its_weight_in_its_own_way(linear, device):
     beside_resident(train, device, make=partial(Base, linear=linear))
+
+
+@pytest.mark.ranks(2)
+def test_a_base_may_be_in_fp8(nccl_device):
+    """gloo cannot broadcast the resident one."""
+    beside_resident(train, nccl_device, make=partial(Base, linear=Fp8))
 
 
 @pytest.mark.ranks(2)

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from lightning_rtx._compat.autograd import (
     as_class,
     base_of,
+    cast_op,
     is_dense,
+    is_in_backward,
     swap_contents,
     without_dispatch,
     written_arguments,
@@ -32,6 +34,8 @@ from lightning_rtx._params.sharded_tensor import set_data, whole_data
 LEAST_BYTES = 4096
 """A smaller tensor stays on the card, where it costs less than its upload would."""
 _KEY = "_lightning_rtx_storage"
+_IS_DETACHED = "_lightning_rtx_is_detached"
+"""It marks what `state_dict` gives, and views of that, which are saved and not computed with."""
 _DATA: Any = Tensor.data
 _aten = torch.ops.aten
 
@@ -42,6 +46,10 @@ def storage_of(tensor: Tensor) -> OffloadedStorage | None:
 
 def _storage(tensor: Tensor) -> OffloadedStorage:
     return vars(tensor)[_KEY]
+
+
+def _own_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {name: each for name, each in vars(tensor).items() if name not in (_KEY, _IS_DETACHED)}
 
 
 class OffloadedTensor(Tensor):
@@ -75,7 +83,8 @@ class OffloadedTensor(Tensor):
 
     def data_ptr(self) -> int:
         """In a forward or a backward, it is the card's address, as a Triton kernel needs it."""
-        memory = self._memory(is_for_kernel=uploader_of(self.device).is_in_pass)
+        is_in_forward = uploader_of(self.device).is_in_call and _IS_DETACHED not in vars(self)
+        memory = self._memory(is_for_kernel=is_in_forward or is_in_backward())
         return memory.data_ptr() + int(self.storage_offset()) * self.itemsize
 
     def _memory(self, *, is_for_kernel: bool) -> torch.UntypedStorage:
@@ -104,7 +113,7 @@ class OffloadedTensor(Tensor):
     def _ordinary(self, values: Tensor) -> Tensor:
         """Return a tensor of the original class, with these values and this one's attributes."""
         made = as_class(values, self._ordinary_class, self.requires_grad)
-        vars(made).update({name: each for name, each in vars(self).items() if name != _KEY})
+        vars(made).update(_own_attributes(self))
         return made
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -133,8 +142,7 @@ class OffloadedTensor(Tensor):
                 geometry.over(twin.card), type(self), self.requires_grad
             )
         uploader.add(twin, host)
-        attributes = {name: each for name, each in vars(self).items() if name != _KEY}
-        vars(made).update({_KEY: twin} | copy.deepcopy(attributes, memo))
+        vars(made).update({_KEY: twin} | copy.deepcopy(_own_attributes(self), memo))
         return made
 
 
@@ -175,8 +183,10 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func in (_aten.detach.default, _aten.alias.default):
-        return _view(func(*args), args[0])
-    if func is _aten._to_copy.default and _is_for_host(args[0], kwargs.get("device")):
+        alias = _view(func(*args), args[0])
+        vars(alias)[_IS_DETACHED] = True
+        return alias
+    if func is cast_op() and _is_for_host(args[0], kwargs.get("device")):
         return _copy_to_host(args[0], kwargs)
     if func.overloadpacket in (_aten.set_, _aten.resize_, _aten.resize_as_):
         raise RTXError(
@@ -196,7 +206,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for storage in filter(None, map(storage_of, written_arguments(func, args, kwargs))):
             uploader_of(storage.device).before_edit(storage)
         result = _call(func, args, kwargs, storages[0].device.type)
-        if func is _aten._to_copy.default and uploader.is_in_call and torch.is_grad_enabled():
+        if func is cast_op() and uploader.is_in_call and torch.is_grad_enabled():
             return _cast(result, args[0])
         if isinstance(result, Tensor):
             return _keep_offloaded(ours, result)
@@ -238,7 +248,7 @@ def _keep_offloaded(given: Sequence[Tensor], result: Tensor) -> Tensor:
 def _view(plain: Tensor, of: Tensor) -> Tensor:
     with torch.inference_mode(of.is_inference()):
         view = as_class(plain, OffloadedTensor, False)
-    vars(view)[_KEY] = _storage(of)
+    vars(view).update({name: vars(of)[name] for name in (_KEY, _IS_DETACHED) if name in vars(of)})
     return view
 
 
@@ -269,7 +279,7 @@ def _copy_to_host(tensor: Tensor, options: dict[str, Any]) -> Tensor:
     if is_unchanged and tensor.is_contiguous() and tensor.nbytes == storage.nbytes:
         layout = options.get("memory_format") or torch.preserve_format
         return geometry.over(host.copy()).to(memory_format=layout)
-    return _aten._to_copy.default(geometry.over(host.values), **options | {"non_blocking": False})
+    return cast_op()(geometry.over(host.values), **options | {"non_blocking": False})
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -312,6 +322,7 @@ def _become(tensor: Tensor, values: Tensor, kind: type[Tensor]) -> None:
     old = as_class(values, OffloadedTensor if is_offloaded else Tensor, tensor.requires_grad)
     swap_contents(tensor, old)
     tensor.__class__ = kind
+    vars(tensor).pop(_IS_DETACHED, None)
     if (storage := vars(tensor).pop(_KEY, None)) is None:
         old.__class__ = Tensor
     else:

@@ -48,10 +48,6 @@ class Uploader:
     def is_in_call(self) -> bool:
         return bool(self._calls)
 
-    @property
-    def is_in_pass(self) -> bool:
-        return bool(self._calls) or is_in_backward()
-
     def is_in_use(self, storage: OffloadedStorage) -> bool:
         """Return whether an op, or the module that holds it, is running."""
         return bool(self._ops) or storage.block in self._calls
@@ -171,7 +167,7 @@ class Uploader:
     def _fetch(self, storages: Sequence[OffloadedStorage]) -> None:
         storages = [storage for storage in storages if not storage.stays]
         self._follow_residency(storages)
-        if self.is_in_pass:
+        if self._calls or is_in_backward():
             for storage in storages:
                 if storage.block not in self._calls:
                     self._enter(storage.block, storages)
