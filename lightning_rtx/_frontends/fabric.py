@@ -1,8 +1,8 @@
 """The front end for Fabric: its precision plugin and its strategy."""
 
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -189,6 +189,11 @@ class FabricStrategy(StrategyBase, _Base):
         else:
             plugin._state.clear_residuals()
             plugin._begin_run(config, world, data, infer_batch_end=True, print_banner=True)
+
+    @contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with super().module_init_context(empty_init), self._building_on_card():
+            yield
 
     def module_to_device(self, module: nn.Module) -> None:
         session = self._latest_session

@@ -177,15 +177,9 @@ class StrategyBase:
                 self._latest_session.require_same({name: list(tensor.shape)}, tensor.device)
             return super().all_gather(tensor, *args, **kwargs)  # type: ignore[misc]
 
-    @contextlib.contextmanager
-    def tensor_init_context(self, *args: Any, **kwargs: Any) -> Iterator[None]:
-        """Fabric's `init_module` and the Trainer's `configure_model` run in this context."""
+    def _building_on_card(self) -> AbstractContextManager[Any]:
         session = self._latest_session
-        with (
-            super().tensor_init_context(*args, **kwargs),  # type: ignore[misc]
-            session.building_on_card() if session else contextlib.nullcontext(),
-        ):
-            yield
+        return session.building_on_card() if session else contextlib.nullcontext()
 
     def process_dataloader(self, dataloader: Any) -> Any:
         shelter_spawned_workers(dataloader)

@@ -1,16 +1,25 @@
 """Give the ring to a `DistributedDataParallel` that the program has made by itself.
 
-The loop around it is out of our sight, so it gets nothing else.
+The loop around it is out of our sight, so it gets nothing else but `offload.frozen`.
 """
 
+import contextlib
+import itertools
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
+import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._comm import Communicator, ProcessGroup, RingEngine, attach_ring, bypass_in
+from lightning_rtx._compat.hooks import before_calls
+from lightning_rtx._compat.modules import outside_compiled_code
 from lightning_rtx._config import RTXConfig, flatten, resolve_config
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._health import Health, close_at_exit
+from lightning_rtx._params import FrozenWeights, left_out
 from lightning_rtx._run import notices, obstacles
 from lightning_rtx._session import World
 from lightning_rtx._session.start_line import say, start_line
@@ -19,6 +28,7 @@ _LACKS = (
     "bare DDP. Its loop gets the ring alone: no agreed loss scale, no skipping of bad steps, no "
     "check of the batch size and no exact resume."
 )
+_ACT = ("ring.", "offload.frozen", "offload.resident_gib")
 _NEED_THE_LOOP = ("ring.error_feedback", "ring.bucket_mb")
 
 _rings: dict[ProcessGroup, RingEngine] = {}
@@ -35,6 +45,28 @@ def obstacle(model: DistributedDataParallel) -> str | None:
     if backend not in ("gloo", "nccl"):
         return f"it uses the backend {backend}"
     return obstacles.of_device(model.device_type)
+
+
+@contextlib.contextmanager
+def offloading(wrapper: nn.Module, module: nn.Module, group: Any) -> Iterator[None]:
+    """Enter this around DDP's `__init__`, after the program has moved the module to its device."""
+    config, first = resolve_config(None), next(module.parameters(), None)
+    if not config.offload.frozen or first is None:
+        yield
+        return
+    comm = Communicator.of(group, device=first.device if first.is_cuda else None)
+    frozen = FrozenWeights(config, 0, comm, first.device)
+    frozen.restore_trained(module)
+    with left_out(module, frozen.join(module, comm)):
+        yield
+    forwards = itertools.count()
+
+    def before_forward(*_: object) -> None:
+        """The batch before is over, which is all that we can see of a step."""
+        if torch.is_grad_enabled() and next(forwards):
+            frozen.after_step(())
+
+    before_calls(wrapper, outside_compiled_code(before_forward))
 
 
 def attach(model: DistributedDataParallel) -> None:
@@ -58,7 +90,7 @@ def _begin(config: RTXConfig, world: World, ring: RingEngine) -> None:
     """Until its first backward, the program might have brought a hook or a `Ring` of its own."""
     defaults = flatten(RTXConfig())
     for name, value in flatten(config).items():
-        if value != defaults[name] and (name in _NEED_THE_LOOP or not name.startswith("ring.")):
+        if value != defaults[name] and (name in _NEED_THE_LOOP or not name.startswith(_ACT)):
             raise ConfigError(
                 f"{name}={value!r} cannot act on a bare DistributedDataParallel, whose loop "
                 "lightning-rtx run cannot see. Take it out of the config, or use Lightning or "
@@ -66,4 +98,5 @@ def _begin(config: RTXConfig, world: World, ring: RingEngine) -> None:
             )
     notices.note_training()
     if ring.comm.members[ring.comm.rank] == 0:
-        say(start_line(config.ring, world, ring, _LACKS))
+        options = ["offload of frozen weights"] if config.offload.frozen else []
+        say(start_line(config.ring, world, ring, *options, _LACKS))

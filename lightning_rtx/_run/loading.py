@@ -23,6 +23,7 @@ class Loading:
 
     def __init__(self, *, only_quantised: bool) -> None:
         self._only_quantised, self._depth = only_quantised, 0
+        self._quantizers: set[type] = set()
 
     @functools.cached_property
     def _models(self) -> Any:
@@ -106,8 +107,10 @@ class Loading:
 
     def _quantise(self, stock: Any, quantizer: Any, args: Any, kwargs: Any) -> Any:
         """diffusers, and transformers before 5, put a quantised weight in its place by hand."""
-        if hasattr(quantizer, "create_quantized_param"):
-            wrap_function_wrapper(type(quantizer), "create_quantized_param", self._set_quantised)
+        kind = type(quantizer)
+        if hasattr(kind, "create_quantized_param") and kind not in self._quantizers:
+            self._quantizers.add(kind)
+            wrap_function_wrapper(kind, "create_quantized_param", self._set_quantised)
         return stock(*args, **kwargs)
 
     def _set_quantised(self, stock: Any, _: object, args: Any, kwargs: Any) -> None:

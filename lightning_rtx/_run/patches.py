@@ -177,8 +177,13 @@ def _patch_ddp(module: ModuleType) -> None:
     def initialise(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         from lightning_rtx._run import bare_ddp
 
-        stock(self, *args, **kwargs)
-        if _caller().partition(".")[0] not in _FRAMEWORKS and _is_taken(bare_ddp.obstacle(self)):
+        if _caller().partition(".")[0] in _FRAMEWORKS:
+            stock(self, *args, **kwargs)
+            return
+        given = inspect.signature(stock).bind(self, *args, **kwargs).arguments
+        with bare_ddp.offloading(self, given["module"], given.get("process_group")):
+            stock(self, *args, **kwargs)
+        if _is_taken(bare_ddp.obstacle(self)):
             bare_ddp.attach(self)
 
     @_around(ddp, "register_comm_hook")

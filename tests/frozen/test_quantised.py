@@ -135,3 +135,15 @@ def test_in_stage_3_one_rank_reads_and_evaluates_a_quantised_base_alone(rank, de
             run.accelerator.wait_for_everyone()
             results.append(found | {"loss": run.step()})
     assert_same_bits(*results)
+
+
+@pytest.mark.ranks(2)
+def test_in_stage_3_a_load_is_kept_and_takes_no_host_memory_unless_it_differs(device):
+    with running(sharded(3), device, partial(Base, 3, 192, linear=LAYERS["nf4"])) as run:
+        same, other = (block.narrow.weight for block in run.net.blocks[:2])
+        values = same.detach().clone()
+        for weight in (same, other):
+            weight.data.copy_(values)
+        run.step()
+        assert [storages_of(weight)[0].host is None for weight in (same, other)] == [True, False]
+        assert torch.equal(other, values)

@@ -21,11 +21,11 @@ pytestmark = [pytest.mark.slow]
 SCRIPT = Path(__file__).with_name("script.py")
 
 
-def train(how, name, config, folder, **environment):
+def train(how, name, config, folder, script=SCRIPT, **environment):
     rtx.RTXConfig(**config).save(folder / f"{name}.yaml")
     torchrun = f"-m torch.distributed.run --nproc-per-node=2 --master-port={free_port()}"
     command = ["-m", "lightning_rtx", "run", "--config", f"{name}.yaml", sys.executable]
-    command += [*torchrun.split(), "--master-addr=127.0.0.1", SCRIPT, how, name]
+    command += [*torchrun.split(), "--master-addr=127.0.0.1", script, how, name]
     run_python(*command, folder=folder, HF_HUB_OFFLINE="1", TORCHDYNAMO_DISABLE="1", **environment)
     return json.loads((folder / name / "found.json").read_text())
 
@@ -46,6 +46,15 @@ def test_it_trains_generates_saves_and_merges_with_the_bits_of_a_resident_base(h
     assert (found["losses"], found["text"]) == (expected["losses"], expected["text"])
     for name in ("adapter/adapter_model.safetensors", "merged/model.safetensors"):
         assert_same_bits(*(load_file(tmp_path / run / name) for run in ("offloaded", "resident")))
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_a_script_with_its_own_ddp_trains_a_model_that_is_larger_than_its_card(tmp_path):
+    script = SCRIPT.with_name("ddp_script.py")
+    expected = train("", "resident", exact(), tmp_path, script)
+    config, half = frozen(resident_gib="auto"), str(20 * 256 * 256 * 4 / 2**30)
+    assert train("", "offloaded", config, tmp_path, script, SIMCARD_GIB=half) == expected
 
 
 HOLDING = """

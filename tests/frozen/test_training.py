@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_rtx import ConfigError
+from lightning_rtx import ConfigError, RTXStrategy
 from tests.compare import assert_same_on_all_ranks
 from tests.elastic.cards import elastic
 from tests.front_ends.test_scenarios import through
@@ -24,7 +24,7 @@ from tests.frozen.models import (
     running,
     samples,
 )
-from tests.harness import exact, loops, sharded
+from tests.harness import exact, loops, make_trainer, sharded
 
 BF16 = {"enable": True, "dtype": "bf16"}
 OPTIONS = {
@@ -200,9 +200,9 @@ def test_a_layer_may_hold_and_use_its_weight_in_its_own_way(linear, device):
     beside_resident(train, device, make=partial(Base, linear=linear))
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1)
 def test_a_base_may_be_in_fp8(nccl_device):
-    """gloo cannot broadcast the resident one."""
+    """On a CPU, the resident run would have DDP, and gloo cannot broadcast fp8."""
     beside_resident(train, nccl_device, make=partial(Base, linear=Fp8))
 
 
@@ -261,3 +261,26 @@ def test_a_run_without_frozen_weights_says_so():
         pytest.warns(UserWarning, match="nothing to act on"),
     ):
         run.step()
+
+
+@pytest.mark.ranks(2)
+def test_a_trainer_validates_fits_and_fits_again(device):
+    class Validated(loops.Module):
+        def validation_step(self, batch):
+            self.log("loss", loss_of(self.net, batch[0]), batch_size=2, sync_dist=True)
+
+    results = []
+    for config in (exact(), frozen(resident_gib="auto")):
+        module, losses = Validated(job()), []
+        for _ in range(2):
+            trainer, loader = (
+                make_trainer(device, RTXStrategy(config)),
+                loops.own_loader(module.job),
+            )
+            trainer.validate(module, loader, verbose=False)
+            trainer.fit(module, loader, loader)
+            losses.append(trainer.validate(module, loader, verbose=False))
+        assert not any(map(is_offloaded, module.parameters()))
+        results.append((losses, module.state_dict()))
+    assert results[1][0] == results[0][0]
+    assert_same_bits(results[1][1], results[0][1])

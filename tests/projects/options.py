@@ -39,6 +39,7 @@ OPTIONS = {  # the config, its word in the start line, and how far a loss and th
     "stage 2": (sharded(2), "stage 2", 1e-3, 1e-2),
     "stage 3": (sharded(3), "stage 3", 1e-3, 1e-2),
     "offload": (exact(offload={"enable": True}), "offload", 1e-3, 1e-2),
+    "frozen": (exact(offload={"frozen": True}), "frozen weights", 1e-3, 1e-2),
     # These three take the samples in another order, or are another algorithm.
     "elasticity": (exact(elasticity=ELASTIC), "global batch 8", None, 0.5),
     "shares": (exact(elasticity=ELASTIC | {"shares": [3, 1]}), "shares 6 + 2", None, 0.5),
@@ -47,7 +48,7 @@ OPTIONS = {  # the config, its word in the start line, and how far a loss and th
 REFUSED = {
     (project, option): "cannot act on a bare DistributedDataParallel"
     for project in ("timm", "nanoGPT")
-    for option in OPTIONS.keys() - {"default"}
+    for option in OPTIONS.keys() - {"default", "frozen"}
 } | {
     ("diffusers LoRA", "shares"): "Give gradient_accumulation_steps=2",
     ("diffusers DreamBooth", "shares"): "Give gradient_accumulation_steps=2",

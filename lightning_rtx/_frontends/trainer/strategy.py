@@ -236,7 +236,8 @@ class TrainerStrategy(StrategyBase, _Base):
     def model_sharded_context(self) -> Iterator[None]:
         """Lightning calls `configure_model` in this context."""
         module = self._trainer.lightning_module
-        with self._session.building(module) if self._is_fitting else contextlib.nullcontext():
+        sharding = self._session.building(module) if self._is_fitting else contextlib.nullcontext()
+        with sharding, self._building_on_card():
             yield
 
     @property

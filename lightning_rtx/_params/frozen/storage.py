@@ -77,6 +77,8 @@ class OffloadedStorage:
         """Whether the card has newer values than the host."""
         self.stays = False
         """Whether it has become ordinary memory of the card, for good."""
+        self.filled_digest = ""
+        """That of the values from `fill`, if it has been edited since."""
         self.edits = 0
         self.largest_input = 0
         """The most values in a tensor with which an op has combined it."""
@@ -90,10 +92,14 @@ class OffloadedStorage:
         self.is_loaded = self.is_edited = False
 
     def write_back(self) -> None:
-        """Keep an edit. One that has changed nothing, as a resume's, keeps the shared memory."""
-        values = download(self.card)
-        if self.host is None or not have_same_bits(values, self.host.values):
-            self.host, self.fill = HostBytes(values), None
+        """Keep an edit. One that has changed nothing, as a resume's, takes no memory."""
+        now = HostBytes(download(self.card))
+        if self.host is None:
+            is_same = now.digest == self.filled_digest
+        else:
+            is_same = have_same_bits(now.values, self.host.values)
+        if not is_same:
+            self.host, self.fill = now, None
         self.is_edited = False
 
 

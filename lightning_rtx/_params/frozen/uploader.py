@@ -122,6 +122,8 @@ class Uploader:
         self._keep_casts_of(storage)
         if self._calls and self.undo is not None:
             self.undo.append(functools.partial(self.replace, storage, self.on_host(storage)))
+        if storage.host is None and not storage.is_edited:
+            storage.filled_digest = self.on_host(storage).digest
         storage.is_edited = True
         storage.edits += 1
         self.changes += 1
