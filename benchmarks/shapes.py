@@ -43,6 +43,26 @@ def lora():
     return model
 
 
+class Adapters(workload.Transformer):
+    """So many small trained tensors beside as many frozen ones, where the host is the limit."""
+
+    def __init__(self, tensors):
+        super().__init__(layers=0, width=24)
+        self.requires_grad_(False)
+        layers = (nn.Linear(24, 24).requires_grad_(False) for _ in range(tensors // 2))
+        self.parts = nn.ModuleList(map(LowRank, layers))
+
+    loss = Tiny.loss
+
+
+SMALL = {
+    "1,000 tiny parameters": Tiny,
+    "LoRA of rank 4": lora,
+    "400 adapter tensors": partial(Adapters, 400),
+    "2,000 adapter tensors": partial(Adapters, 2000),
+}
+
+
 def tensor_mib():
     gc.collect()
     tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
@@ -75,7 +95,7 @@ def growth(options):
 def run(options):
     growth(options)
     rows = []
-    for name, make in [("1,000 tiny parameters", Tiny), ("LoRA of rank 4", lora)]:
+    for name, make in SMALL.items():
         strategies = {mib: partial(Peer, mib) for mib in (0.25, 25)}
         strategies["rtx"] = partial(rtx.RTXStrategy, {})
         trainings = {key: workload.Training(s, options, make) for key, s in strategies.items()}

@@ -30,7 +30,7 @@ class Solo:
     def is_allowed(self) -> bool:
         """Whether the user's loop decides who steps, and no option joins the ranks at each step."""
         models = self._models
-        is_joined_by_option = self._passes.data or models.layout.stage or models.local_steps
+        is_joined_by_option = self._passes.data or models.store.layout.stage or models.local_steps
         return not (
             models.world.size is None or self._traits.runs_every_backward or is_joined_by_option
         )

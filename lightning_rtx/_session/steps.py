@@ -112,7 +112,9 @@ class Steps:
     def _is_as_under_ddp(self) -> bool:
         """Whether `.grad` is whole, is not scaled, and is what the optimizer steps on."""
         models = self.models
-        has_option = models.layout.stage or models.store.steps_on_masters or models.local_steps
+        has_option = (
+            models.store.layout.stage or models.store.steps_on_masters or models.local_steps
+        )
         return not (self.state.is_scaling or has_option)
 
     def has_true_gradients(self, optimizer: Optimizer) -> bool:
@@ -171,7 +173,7 @@ class Steps:
     def may_clip_partial_sums(self) -> bool:
         """Whether, before a step's last backward, `.grad` is what it would be under DDP."""
         is_stated = any(record.counts.stated for record in self.grads.accumulation.records)
-        is_reduced = self.models.layout.stage > 1
+        is_reduced = self.models.store.layout.stage > 1
         return not (self.state.is_scaling or self.data or is_stated or is_reduced)
 
     def clip_as_they_are(

@@ -1,5 +1,6 @@
 """Passes over many gradients. None of them makes the host wait for a card."""
 
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +19,9 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    found = [p for group in optimizer.param_groups for p in group["params"]]
+    found = list(itertools.chain.from_iterable(each["params"] for each in optimizer.param_groups))
+    if len(set(map(id, found))) == len(found):
+        return found
     return list(dict(zip(map(id, found), found, strict=True)).values())
 
 

@@ -5,17 +5,19 @@ trace. Small ones are therefore copied at every step. A large one is nearly alwa
 is copied only once it has been seen to change.
 """
 
+import functools
 import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from lightning_rtx._compat import autograd
+from lightning_rtx._compat.modules import buffer_dict, parameter_dict, without_torch_function
 
 _SMALL_NUMEL = 1 << 16
 _HOST_BYTES = 1 << 28
@@ -31,6 +33,9 @@ class _Slot:
     owners: set[int]
     """The ids of the parameters of the nearest module, from its own outwards, that is trained."""
     is_copied: bool
+    holder: Callable[[nn.Module], dict[str, Any]]
+    """It gives the module's dictionary of buffers or of parameters."""
+    has_flags: bool
 
     def get(self) -> Tensor | None:
         """Return the tensor, or this rank's rows of it. Nothing here may gather a weight."""
@@ -47,7 +52,7 @@ class _Slot:
     def flags(self) -> dict[str, bool]:
         """The module's own booleans, one of which may say that the tensor has been initialised."""
         module = self.module()
-        if module is None or type(module).__module__.startswith("torch."):
+        if module is None or not self.has_flags:
             return {}
         return {k: v for k, v in vars(module).items() if type(v) is bool and k != "training"}
 
@@ -61,7 +66,31 @@ class _Saved(NamedTuple):
     flags: dict[str, bool]
 
 
-_Snapshot = dict[_Slot, _Saved]
+class _Packed(NamedTuple):
+    """Ordinary tensors of one device and dtype, with their values end to end."""
+
+    slots: list[_Slot]
+    tensors: list[Tensor]
+    shapes: list[torch.Size]
+    values: Tensor
+
+
+@dataclass
+class _Snapshot:
+    """A model may have thousands of small tensors. Only a restore looks at each of them."""
+
+    packed: list[_Packed]
+    flags: dict[_Slot, dict[str, bool]]
+    others: dict[_Slot, _Saved]
+
+    @functools.cached_property
+    def saved(self) -> dict[_Slot, _Saved]:
+        found = dict(self.others)
+        for slots, tensors, shapes, values in self.packed:
+            parts = values.split([shape.numel() for shape in shapes])
+            for slot, tensor, shape, part in zip(slots, tensors, shapes, parts, strict=True):
+                found[slot] = _Saved(tensor, part.view(shape), None, self.flags.get(slot, {}))
+        return found
 
 
 class EditLog(Protocol):
@@ -81,8 +110,9 @@ class BufferSnapshot:
     _undo: list[Callable[[], None]] = field(default_factory=list)
     _slots: list[_Slot] = field(default_factory=list)
     _before_forward: _Snapshot | None = None
-    _after_any_step: _Snapshot = field(default_factory=dict)
-    _after_own_step: _Snapshot = field(default_factory=dict)
+    _after_any_step: _Snapshot | None = None
+    _before_other_steps: dict[_Slot, _Saved] = field(default_factory=dict)
+    """With several optimizers, the older values of the layers whose own has not stepped since."""
     _steps: int = 0
 
     def __bool__(self) -> bool:
@@ -91,11 +121,14 @@ class BufferSnapshot:
     def add_module(self, module: nn.Module, owners: set[int] | None = None) -> None:
         if owners is None or any(p.requires_grad for p in module.parameters()):
             owners = set(map(id, module.parameters()))
-        held = (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False))
-        for name, tensor in held:
+        has_flags = not type(module).__module__.startswith("torch.")
+        held = [(buffer_dict, *each) for each in module.named_buffers(recurse=False)]
+        held += [(parameter_dict, *each) for each in module.named_parameters(recurse=False)]
+        for holder, name, tensor in held:
             if not (tensor.requires_grad or nn.parameter.is_lazy(tensor) or tensor.is_inference()):
                 is_small = tensor.numel() <= _SMALL_NUMEL or name.startswith("running_")
-                self._slots.append(_Slot(weakref.ref(module), name, owners, is_small))
+                reference = weakref.ref(module)
+                self._slots.append(_Slot(reference, name, owners, is_small, holder, has_flags))
         for child in module.children():
             self.add_module(child, owners)
 
@@ -106,7 +139,6 @@ class BufferSnapshot:
         if self._before_forward is None and self._slots:
             self._before_forward = self._take_snapshot()
             self._after_any_step = self._after_any_step or self._before_forward
-            self._after_own_step = self._before_forward | self._after_own_step
 
     def end_micro_batch(self, *, keep: bool) -> None:
         edits = self.log.take_edits() if self.log else []
@@ -114,7 +146,8 @@ class BufferSnapshot:
             self._undo += edits
         else:
             _undo(edits)
-            _restore(self._before_forward or {}, is_spoiled=False)
+            if self._before_forward:
+                _restore(self._before_forward.saved, is_spoiled=False)
         self._before_forward = None
 
     def end_step(
@@ -129,40 +162,59 @@ class BufferSnapshot:
             _undo(edits)
         if not self._slots:
             return
-        theirs = set(map(id, others))
-        mine = set(map(id, stepped)) if theirs else set()
-        own = {
-            slot: self._after_own_step.pop(slot)
-            for slot in list(self._after_own_step)
-            if not theirs or slot.owners & mine or not slot.owners & theirs
-        }
+        latest, theirs = self._after_any_step, set(map(id, others))
+        is_plain = keep and not (theirs or self._before_other_steps)
+        own = {} if latest is None else dict(latest.others if is_plain else latest.saved)
+        own, self._before_other_steps = own | self._before_other_steps, {}
+        if theirs:
+            mine = set(map(id, stepped))
+            for slot in [s for s in own if s.owners & theirs and not s.owners & mine]:
+                self._before_other_steps[slot] = own.pop(slot)
         for slot, saved in own.items():
             slot.is_copied = slot.is_copied or _has_changed(slot, saved, may_wait=False)
         if not keep:
-            _restore((self._after_any_step if nan_loss else {}) | own, is_spoiled=nan_loss)
-        self._before_forward, self._after_any_step = None, {}
+            _restore((latest.saved if nan_loss and latest else {}) | own, is_spoiled=nan_loss)
+        self._before_forward = self._after_any_step = None
         self._steps += keep
 
     def clear(self) -> None:
         """Forget the copies, when no step is under way that they could be restored for."""
-        self._before_forward, self._after_any_step, self._after_own_step = None, {}, {}
+        self._before_forward, self._after_any_step, self._before_other_steps = None, None, {}
         self._undo = []
         if self.log:
             self.log.take_edits()
 
     def put_saved_into(self, model: nn.Module, state_dict: dict[str, Tensor]) -> None:
         """Put the buffers as they were after the last step into the model's `state_dict`."""
+        if self._after_any_step is None:
+            return
         prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
-        for slot, saved in self._after_any_step.items():
+        for slot, saved in self._after_any_step.saved.items():
             module = slot.module()
             if module in prefixes and saved.values is not None and not slot.is_sharded:
                 key = prefixes[module] + slot.name
                 if key in state_dict and _has_changed(slot, saved):
-                    state_dict[key] = saved.values
+                    state_dict[key] = saved.values.clone()
 
     def _take_snapshot(self) -> _Snapshot:
-        found = {slot: tensor for slot in self._slots if (tensor := slot.get()) is not None}
-        self._slots = list(found)
+        groups: dict[object, dict[_Slot, Tensor]] = defaultdict(dict)
+        flags, rest = {}, []
+        for slot in self._slots:
+            module = slot.module()
+            tensor: Any = None if module is None else slot.holder(module).get(slot.name)
+            if slot.is_copied and _is_ordinary(tensor):
+                groups[tensor.device, tensor.dtype][slot] = tensor
+                if slot.has_flags:
+                    flags[slot] = slot.flags()
+            else:
+                rest.append(slot)
+        packed, others = list(map(_pack, groups.values())), self._save_each(rest)
+        if gone := set(rest) - others.keys():
+            self._slots = [slot for slot in self._slots if slot not in gone]
+        return _Snapshot(packed, flags, others)
+
+    def _save_each(self, slots: list[_Slot]) -> dict[_Slot, _Saved]:
+        found = {slot: tensor for slot in slots if (tensor := slot.get()) is not None}
         groups: dict[object, dict[_Slot, Tensor]] = defaultdict(dict)
         for slot, tensor in found.items():
             if slot.is_copied:
@@ -185,6 +237,19 @@ class BufferSnapshot:
             )
             for slot, tensor in found.items()
         }
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.requires_grad:
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _pack(group: dict[_Slot, Tensor]) -> _Packed:
+    tensors = list(group.values())
+    with autograd.without_autocast(), without_torch_function():
+        values = autograd.flattened(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+    return _Packed(list(group), tensors, [tensor.shape for tensor in tensors], values)
 
 
 def _undo(edits: list[Callable[[], None]]) -> None:
@@ -216,7 +281,7 @@ def _has_changed(slot: _Slot, saved: _Saved, *, may_wait: bool = True) -> bool:
     return (may_wait or isinstance(saved.mark, int)) and bool(_mark(slot) != saved.mark)
 
 
-def _restore(snapshot: _Snapshot, *, is_spoiled: bool) -> None:
+def _restore(snapshot: dict[_Slot, _Saved], *, is_spoiled: bool) -> None:
     for slot, saved in snapshot.items():
         now, module = slot.get(), slot.module()
         # A cache that has grown, or a tensor just initialised, goes with the module's own state.
