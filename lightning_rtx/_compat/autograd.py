@@ -101,6 +101,13 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return found
 
 
+@uses("torch._ops.OpOverload", "_schema")
+def argument_of(op: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The value that a call gives an op's argument, or None if it gives none."""
+    names = (each.name for each in op._schema.arguments)
+    return (dict(zip(names, args, strict=False)) | dict(kwargs)).get(name)
+
+
 @functools.cache
 def _written_places(op: Any) -> list[tuple[int, str]]:
     return [

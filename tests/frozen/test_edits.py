@@ -6,6 +6,7 @@ import io
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_model
 from torch import nn
 
@@ -51,6 +52,11 @@ def tie_by_data(net, weight):
     other.data.mul_(2)
 
 
+def wrap_again(net, weight):
+    net.blocks[1].narrow.weight = nn.Parameter(weight, requires_grad=False)
+    weight.mul_(0.5)
+
+
 def edit_a_view_later(net, weight):
     rows = weight[3:9]
     net(torch.zeros(1, 1, dtype=torch.long, device=weight.device))
@@ -82,6 +88,7 @@ EDITS = {
         edit_the_source_of_a_rebinding,
         edit_through_an_alias_of_a_rebinding,
         tie_by_data,
+        wrap_again,
         edit_a_view_later,
     ]
 }
@@ -98,6 +105,21 @@ def test_an_edit_on_one_rank_is_kept_there_and_reaches_no_other(edit, rank, devi
             with torch.no_grad():
                 EDITS[edit](run.net, run.net.blocks[1].narrow.weight)
         return losses + [run.step() for _ in range(4)]
+
+    beside_resident(script, device)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_collective_of_the_scripts_own_edits_a_weight(is_async, rank, device):
+    def script(run):
+        weights = [block.narrow.weight.data for block in run.net.blocks]
+        for weight in weights:
+            weight.mul_(1 + rank)
+        works = [dist.broadcast(weight, 1, async_op=is_async) for weight in weights]
+        for work in filter(None, works):
+            work.wait()
+        return [run.step(), run.step()]
 
     beside_resident(script, device)
 

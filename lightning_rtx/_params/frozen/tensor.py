@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rtx._compat.autograd import (
+    argument_of,
     as_class,
     base_of,
     cast_op,
@@ -203,14 +204,27 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             uploader_of(storage.device).fetch(storage)
     here = [storage for storage in storages if storage.device == storages[0].device]
     with uploader.running_op(here, max(others, default=0)):
-        for storage in filter(None, map(storage_of, written_arguments(func, args, kwargs))):
-            uploader_of(storage.device).before_edit(storage)
+        _note_edits(func, args, kwargs, storages)
         result = _call(func, args, kwargs, storages[0].device.type)
         if func is cast_op() and uploader.is_in_call and torch.is_grad_enabled():
             return _cast(result, args[0])
         if isinstance(result, Tensor):
             return _keep_offloaded(ours, result)
         return map_tensors(functools.partial(_keep_offloaded, ours), result)
+
+
+def _note_edits(
+    func: Any, args: Any, kwargs: dict[str, Any], storages: Sequence[OffloadedStorage]
+) -> None:
+    """A collective does not declare what it writes, and may write it after it has returned."""
+    if func.namespace != "c10d":
+        for storage in filter(None, map(storage_of, written_arguments(func, args, kwargs))):
+            uploader_of(storage.device).before_edit(storage)
+        return
+    for storage in storages:
+        uploader_of(storage.device).before_edit(storage)
+        if argument_of(func, "async_op", args, kwargs) is not False:
+            uploader_of(storage.device).keep_on_card(storage)
 
 
 def _tensors_among(arguments: Sequence[Any]) -> list[Tensor]:
@@ -301,7 +315,7 @@ def offload(aliases: Sequence[Tensor], block: Block, values: Tensor | None = Non
 
     `values` are that storage's bytes, if the host has them already.
     """
-    _guard_assignments()
+    _patch_parameter()
     with untracked(), torch.inference_mode(False):
         device, geometries = aliases[0].device, list(map(Geometry.of, aliases))
         if values is None:
@@ -377,16 +391,24 @@ def _can_be_taken(values: Tensor, device: torch.device) -> bool:
 
 
 @functools.cache
-def _guard_assignments() -> None:
-    """torch tells no subclass when it is assigned to another parameter's `data`.
+def _patch_parameter() -> None:
+    """torch has no hook for two ways in which a parameter takes another tensor's memory."""
+    stock_new = nn.Parameter.__new__
 
-    That parameter would be left with memory that has been freed.
-    """
+    def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        """torch would refuse a tensor whose `detach` is of another class."""
+        if not isinstance(data, OffloadedTensor):
+            return stock_new(cls, data, requires_grad)
+        made = as_class(_plain(data), _class_for(cls), requires_grad)
+        vars(made)[_KEY] = _storage(data)
+        return made
 
     def assign(parameter: Tensor, values: Tensor) -> None:
+        """The parameter would be left with memory that has been freed."""
         if isinstance(values, OffloadedTensor):
             uploader_of(values.device).keep_on_card(_storage(values))
             values = _plain(values)
         _DATA.__set__(parameter, values)
 
+    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign]
     nn.Parameter.data = property(_DATA.__get__, assign)  # type: ignore[assignment]
