@@ -95,7 +95,6 @@ EDITS = {
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.all_cases
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.filterwarnings("ignore:Ranks 0 and 1 differ")
 def test_an_edit_on_one_rank_is_kept_there_and_reaches_no_other(edit, rank, device):

@@ -82,7 +82,6 @@ def losses_and_adapters(config, device, layer, reentrant=None):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.all_cases
 @pytest.mark.parametrize(("layer", "size"), [("nf4", 0.5625), ("fp4, nested", 0.5), ("int8", 1)])
 def test_a_quantised_base_and_its_scales_are_offloaded(layer, size, device):
     found, bytes_for_a_value = losses_and_adapters(frozen(), device, layer)

@@ -75,7 +75,6 @@ def test_each_front_end_trains_saves_and_resumes_as_with_a_resident_base(run, wo
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.all_cases
 @pytest.mark.parametrize("option", OPTIONS)
 def test_it_goes_with_each_other_option(option, device):
     beside_resident(train, device, OPTIONS[option])
@@ -194,7 +193,6 @@ class Transposed(nn.Linear):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.all_cases
 @pytest.mark.parametrize("linear", [OwnKernel, Transposed])
 def test_a_layer_may_hold_and_use_its_weight_in_its_own_way(linear, device):
     beside_resident(train, device, make=partial(Base, linear=linear))
@@ -207,6 +205,7 @@ def test_a_base_may_be_in_fp8(nccl_device):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_a_compiled_model_works(device):
     def script(run):
         run.model = torch.compile(run.model, backend="aot_eager")

@@ -40,6 +40,7 @@ class FrozenWeights(StepExtension):
         self._budget = _budget(config, world)
         self._left_out = weakref.WeakKeyDictionary[nn.Module, list[Tensor]]()
         """By model, since torch cannot move some parameters while they have a weak reference."""
+        self._trained = weakref.WeakKeyDictionary[nn.Module, set[Tensor]]()
         self._shared_at = self._uploader.changes
         self._changes: int | None = None
         """The uploader's count of changes after the last step."""
@@ -67,7 +68,7 @@ class FrozenWeights(StepExtension):
         """A model that came to the card before anything was frozen has had those offloaded too."""
         self._left_out[model] = []
         trained: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
-        models.trained[model] = set(trained)
+        self._trained[model] = models.never_offload(trained)
         models.restore(trained, on_host=self._stage == 3)
 
     def place(self, model: nn.Module) -> None:
@@ -155,9 +156,9 @@ class FrozenWeights(StepExtension):
     def close(self, *, orderly: bool) -> None:
         """On a card, the weights stay offloaded until the script moves them."""
         self.take_edits()
-        for model in self._left_out:
-            models.trained.pop(model, None)
-            if self._device.type == "cpu" and (orderly or self.offloads):
+        self._trained.clear()
+        if self._device.type == "cpu" and (orderly or self.offloads):
+            for model in self._left_out:
                 models.restore_model(model)
 
 

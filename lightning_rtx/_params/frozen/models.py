@@ -29,8 +29,7 @@ Choice = Callable[[Tensor], bool]
 _DEPTH, _LARGEST_SHARE = 5, 8
 _NOT_PARTS = nn.Module, Optimizer, ModuleType, OffloadedStorage
 
-trained = weakref.WeakKeyDictionary[nn.Module, set[Tensor]]()
-"""The parameters that a run has found trained, by their models. They stay where they are."""
+_trained = weakref.WeakValueDictionary[int, set[Tensor]]()
 _blocks = weakref.WeakKeyDictionary[nn.Module, tuple[torch.device, Block | None]]()
 """For each module whose calls are followed, its device, and the block that it needs, if any."""
 _scopes = weakref.WeakKeyDictionary[nn.Module, ExitStack]()
@@ -88,7 +87,7 @@ def offload_parameter(parameter: Tensor, module: nn.Module, mapped: Tensor | Non
     # cuDNN puts a recurrent layer's weights into one buffer, by itself.
     if isinstance(parameter, Average) or isinstance(module, nn.RNNBase):
         return
-    if any(parameter in each for each in trained.values()):
+    if any(parameter in each for each in list(_trained.values())):
         return
     if parameter.requires_grad and (parameter.grad is not None or is_in_a_graph(parameter)):
         return
@@ -148,6 +147,13 @@ def offload_model(model: nn.Module, device: torch.device, is_chosen: Choice) -> 
 
 def _move_if_among(chosen: set[int], device: torch.device, tensor: Tensor) -> Tensor:
     return tensor.to(device) if id(tensor) in chosen else tensor
+
+
+def never_offload(parameters: Iterable[Tensor]) -> set[Tensor]:
+    """These stay where they are, for as long as the caller keeps the result."""
+    kept = set(parameters)
+    _trained[id(kept)] = kept
+    return kept
 
 
 def restore(parameters: Sequence[Tensor], *, on_host: bool = False) -> None:
