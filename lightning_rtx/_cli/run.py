@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import uuid
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from lightning_rtx._compat import memfd
 from lightning_rtx._config import RTXConfig, resolve_config
 from lightning_rtx._config.root import PATH_VARIABLE
 from lightning_rtx._run import INDEX_VARIABLE, LOADING_VARIABLE
@@ -50,6 +50,6 @@ def _choose_loading(config: RTXConfig) -> None:
 
 def _open_index() -> None:
     """The command inherits this descriptor, and so keeps it open for its ranks."""
-    if hasattr(os, "memfd_create"):
-        name = f"rtx-index-{uuid.uuid4().hex}"
-        os.environ[INDEX_VARIABLE] = f"/proc/{os.getpid()}/fd/{os.memfd_create(name, 0)} {name}"
+    if memfd.IS_AVAILABLE:
+        descriptor, name = memfd.create("rtx-index", is_inherited=True)
+        os.environ[INDEX_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor} {name}"

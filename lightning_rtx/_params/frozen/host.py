@@ -4,13 +4,14 @@ import contextlib
 import functools
 import hashlib
 import os
-import uuid
 import warnings
 import weakref
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
+
+from lightning_rtx._compat import memfd
 
 _ALIGNMENT = 512
 _NOT_LOCKED = (
@@ -36,8 +37,7 @@ class Segment:
 
     @staticmethod
     def new(kind: str) -> "Segment":
-        name = f"{kind}-{uuid.uuid4().hex}"
-        return Segment(os.memfd_create(name), name)
+        return Segment(*memfd.create(kind))
 
     @staticmethod
     def at(address: Address) -> "Segment":

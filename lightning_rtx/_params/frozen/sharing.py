@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import socket
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_rtx._comm import Communicator
+from lightning_rtx._compat import memfd
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._params.frozen.host import Address, HostBytes, Segment
 from lightning_rtx._params.frozen.index import Index
@@ -71,7 +71,7 @@ class HostMemory:
 
     def share_together(self, device: torch.device, comm: Communicator) -> None:
         """Agree on each machine's index, and `share`. All ranks call this together."""
-        if self._index is None and hasattr(os, "memfd_create"):
+        if self._index is None and memfd.IS_AVAILABLE:
             self._index = Index(Segment.new("rtx-index"))
         machine = socket.gethostname()
         ranks = comm.all_gather_object((machine, self._index and self._index.address))
