@@ -106,7 +106,9 @@ _LLAMA = f"""llamafactory.launcher --model_name_or_path ../model --dataset_dir .
 _QLORA = of_trl("sft", f"{LORA} --load_in_4bit")
 PROJECTS = {
     "TRL SFT": Project(of_trl("sft", "", "model.safetensors"), "sft", "text", _TRL.format("sft")),
-    "TRL QLoRA": Project(_QLORA, "sft", "text", _TRL.format("sft")),
+    "TRL QLoRA": Project(
+        _QLORA, "sft", "text", _TRL.format("sft") + " tests.projects.without_repacking"
+    ),
     "TRL DPO": Project(of_trl("dpo", LORA), "dpo", "text", _TRL.format("dpo")),
     "TRL GRPO": Project(of_trl("grpo", f"{LORA} {_GRPO}"), "grpo", "text", _TRL.format("grpo")),
     "TRL on Python 3.12": Project(of_trl("sft", LORA), "sft", "text-3.12", _TRL.format("sft")),
