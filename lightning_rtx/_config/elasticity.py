@@ -5,12 +5,9 @@ from typing import Annotated, Literal
 from pydantic import (
     AfterValidator,
     Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
 )
 
-from lightning_rtx._config.model import Count, NonNegative, Positive, Settings, lower_case
+from lightning_rtx._config.model import Count, NonNegative, Positive, Settings, one_of
 from lightning_rtx._errors import ElasticityConfigError
 
 MAX_BATCH = 20_000_000
@@ -29,16 +26,7 @@ def _no_model_parallelism(size: int) -> int:
     return size
 
 
-def _shares(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    try:
-        return validate(lower_case(value))
-    except ValidationError:
-        raise ValueError(
-            "Input should be null, 'auto', or a list with a positive number for each rank, such as "
-            "[3, 1]"
-        ) from None
-
-
+_SHARES_CHOICES = "null, 'auto', or a list with a positive number for each rank, such as [3, 1]"
 _Size = Annotated[Count, Field(le=MAX_BATCH)]
 _Shares = Annotated[list[Positive], Field(min_length=1, max_length=10_000)] | Literal["auto"] | None
 
@@ -65,7 +53,7 @@ class ElasticityConfig(Settings):
     """For a dataset of ready-made batches: the samples in each. The loader's batch size is kept."""
     allow_uneven: bool = False
     """Accept a world size that does not divide `global_batch_size`. Ranks take unequal shares."""
-    shares: Annotated[_Shares, WrapValidator(_shares)] = None
+    shares: Annotated[_Shares, one_of(_SHARES_CHOICES)] = None
     """Each rank's relative share of a step's samples. `auto` follows their speeds. Null is even."""
     recover_oom: bool = False
     """On running out of memory, run the step again in smaller micro-batches."""

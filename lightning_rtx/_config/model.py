@@ -6,7 +6,15 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 from typing_extensions import Self
 
 from lightning_rtx._errors import ConfigError
@@ -28,6 +36,18 @@ def _number(value: object) -> object:
 
 def lower_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def one_of(choices: str) -> WrapValidator:
+    """Give a union one error that names its choices, where pydantic would give one for each."""
+
+    def validate(value: object, inner: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return inner(lower_case(value))
+        except ValidationError:
+            raise ValueError(f"Input should be {choices}") from None
+
+    return WrapValidator(validate)
 
 
 def _name(value: object) -> object:

@@ -2,13 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-)
+from pydantic import BeforeValidator, Field
 
 from lightning_rtx._config.model import (
     Count,
@@ -19,6 +13,7 @@ from lightning_rtx._config.model import (
     Streams,
     listed,
     lower_case,
+    one_of,
 )
 from lightning_rtx._errors import ConfigError
 
@@ -28,17 +23,10 @@ _TrialStep = Annotated[Count, Field(le=10_000)]
 _Bits = Annotated[Count, Field(ge=2, le=16)]
 _Gib = Annotated[NonNegative, Field(le=1_000_000)]
 _Resident = Literal["auto"] | _Gib | Annotated[list[_Gib], Field(min_length=1, max_length=10_000)]
+_RESIDENT_CHOICES = (
+    "'auto', a number of GiB from 0 up, or a list with one for each rank, such as [12, 4]"
+)
 SKIP_QUANT = "skip_quant"
-
-
-def _resident(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    try:
-        return validate(lower_case(value))
-    except ValidationError:
-        raise ValueError(
-            "Input should be 'auto', a number of GiB from 0 up, or a list with one for each rank, "
-            "such as [12, 4]"
-        ) from None
 
 
 class RecomputeConfig(Settings):
@@ -100,7 +88,7 @@ class OffloadConfig(Settings):
     """Keeps the optimizer's state and the fp32 masters in host memory, and steps there."""
     frozen: bool = False
     """Uploads frozen weights from host memory block by block. It does not need `enable`."""
-    resident_gib: Annotated[_Resident, WrapValidator(_resident)] = "auto"
+    resident_gib: Annotated[_Resident, one_of(_RESIDENT_CHOICES)] = "auto"
     """GiB of them that stay on a card: a number, one for each rank, or `auto` for what fits."""
 
     def _check(self) -> None:
