@@ -1,6 +1,7 @@
 """Set up a slow link, run the suites on it, and print their tables."""
 
 import argparse
+import importlib
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ SUITES = [
     "step",
     "transaction",
     "checks",
+    "report",
     "front_ends",
     "memory",
     "options",
@@ -24,14 +26,21 @@ OTHER_LINKS = [
     "scaling --ranks 8 --rate loopback",
     "all_reduce --ranks 8 --rate 500mbit --rounds 7",
     "all_reduce --rate 10gbit",
-    "all_reduce step --rate loopback",
+    "all_reduce step shapes --rate loopback",
+    "all_reduce step --rate 250mbit --rounds 7 --buckets 8",
+    "report --rate 250mbit",
+    "report --rate 3gbit",
     "local_steps --rate 50mbit --rounds 3",
+    "local_steps --rate 50mbit --rounds 3 --tokens 48",
     "sharding --only offload --rate loopback",
     "peak shares --rate loopback",
     "shares --ranks 3 --rate loopback",
     "frozen",
+    "modelled",
 ]
-ON_REQUEST = ["scaling", "peak", "shares", "local_steps", "frozen", "quality"]
+ALONE = {"frozen", "modelled"}
+"""These need no link, and start their own ranks."""
+ON_REQUEST = ["scaling", "peak", "shares", "local_steps", "frozen", "modelled", "quality"]
 
 
 def parse_options():
@@ -49,6 +58,9 @@ def parse_options():
     parser.add_argument("--only", help="time only the contenders whose name matches this regex")
     parser.add_argument("--machines", type=int, help="group the ranks into so many machines")
     parser.add_argument("--delay", type=float, default=0, help="ms each way, between two machines")
+    parser.add_argument(
+        "--tokens", type=int, default=128, help="a rank's, in local_steps; up to 128"
+    )
     quality = parser.add_argument_group("the quality suite")
     quality.add_argument("--task", default="Text", help="Text, Images, GPT2 or ResNet")
     quality.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
@@ -62,8 +74,8 @@ def parse_options():
         parser.error("--ranks must be at least 2")
     if options.delay and (options.machines or options.ranks) != 2:
         parser.error("--delay needs two machines")
-    if "frozen" in options.suites and len(options.suites) > 1:
-        parser.error("frozen runs by itself, on simulated cards unless --device is cuda")
+    if ALONE.intersection(options.suites) and len(options.suites) > 1:
+        parser.error("frozen and modelled each run by themselves")
     options.suites = options.suites or SUITES
     return options
 
@@ -76,11 +88,8 @@ def main():
         harness.run_rank(options)
         return 0
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    if "frozen" in options.suites:  # which needs no link, and starts its own ranks
-        from benchmarks import frozen
-
-        frozen.run_alone(options)
-        return 0
+    if options.suites[0] in ALONE:
+        return importlib.import_module(f"benchmarks.{options.suites[0]}").run_alone(options)
     command = [sys.executable, "-m", "benchmarks", *sys.argv[1:]]
     status = network.launch(command, options.ranks, options.rate, options.machines, options.delay)
     for arguments in OTHER_LINKS if len(sys.argv) == 1 and not network.is_inside() else ():

@@ -23,7 +23,7 @@ def run(options):
         contenders = {peer: partial(dist.all_reduce, data())}
         contenders[f"{peer}, cast to bf16"] = partial(mean_in_bf16, data())
         for algorithm in ("direct", "ring"):
-            for compression in ("none", "fp16", "bf16", "int8", "int4"):
+            for compression in ("none", "fp16", "bf16", "int8", "int4", "int2"):
                 if re.search(options.only or "", name := f"{algorithm}, {compression}"):
                     ring = rtx.Ring(algorithm=algorithm, compression=compression)
                     contenders[name] = partial(stack.enter_context(ring).all_reduce, data())

@@ -27,9 +27,11 @@ INT4, STAGE_2 = {"compression": "int4"}, {"enable": True, "stage": 2, "enable_ov
 CONFIGS = {
     "DDP": None,
     "bf16 hook": None,
-    "int8": {},
+    "int8": {"ring": {"compression": "int8"}},
     "int4": {"ring": INT4},
     "int4 with error feedback": {"ring": INT4 | {"error_feedback": True}},
+    "int2": {"ring": {"compression": "int2"}},
+    "int2 without feedback": {"ring": {"compression": "int2", "error_feedback": False}},
     "int4 weight differences": {"sharding": STAGE_2 | {"param_compression": "int4"}},
     "local steps": {"ring": INT4, "local_steps": {"enable": True}},
 }

@@ -50,9 +50,10 @@ def run(options):
     # One bucket: PowerSGD issues collectives from callbacks, whose order gloo does not fix.
     contenders["DDP, PowerSGD rank 4", 100] = training(power_sgd, 100)
     contenders["rtx", None] = training(rtx.RTXStrategy, {})
-    for name, fields in [("int4", {}), ("int4 with feedback", {"error_feedback": True})]:
-        config = {"ring": {"compression": "int4", **fields}}
-        contenders[f"rtx, {name}", None] = training(rtx.RTXStrategy, config)
+    for name in ("int4", "int2"):
+        contenders[f"rtx, {name}", None] = training(
+            rtx.RTXStrategy, {"ring": {"compression": name}}
+        )
     contenders["no communication", None] = training(Peer, 25, no_communication)
     times = workload.race(contenders, options)
 
@@ -63,12 +64,13 @@ def run(options):
     show(
         f"Trainer step: {workload.LAYERS} layers, {workload.WIDTH} wide, "
         f"{workload.TOKENS} tokens a rank",
-        ["", "best ms", "times DDP's speed", "ms by bucket MiB"],
+        ["", "best ms", "times DDP's speed", "share of a free link", "ms by bucket MiB"],
         [
             (
                 name,
                 best[name] * 1e3,
                 best.get("DDP", torch.nan) / best[name],
+                best.get("no communication", torch.nan) / best[name],
                 ", ".join(f"{mib:g}: {t * 1e3:.0f}" for mib, t in sweep.items() if mib),
             )
             for name, sweep in sweeps.items()

@@ -30,8 +30,9 @@ class Transformer(L.LightningModule):
         return self.loss(batch)
 
     def loss(self, batch):
-        mask = nn.Transformer.generate_square_subsequent_mask(TOKENS, self.device)
-        hidden = self.embedding(batch[:, :-1]) + self.positions
+        tokens = batch.shape[1] - 1
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens, self.device)
+        hidden = self.embedding(batch[:, :-1]) + self.positions[:tokens]
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), batch[:, 1:].flatten())
@@ -42,9 +43,9 @@ class Transformer(L.LightningModule):
         )
 
 
-def loader(batch_size=1):
+def loader(batch_size=1, tokens=TOKENS):
     text = torch.tensor(list("".join(topics.values()).encode()))
-    return DataLoader(text.unfold(0, TOKENS + 1, TOKENS), batch_size, drop_last=True)
+    return DataLoader(text.unfold(0, tokens + 1, tokens), batch_size, drop_last=True)
 
 
 class Training(L.Callback):
@@ -54,9 +55,15 @@ class Training(L.Callback):
     """`steps` is the number that a call runs."""
 
     def __init__(
-        self, make_strategy, options, make_module=Transformer, batch_size=1, **trainer_kwargs
+        self,
+        make_strategy,
+        options,
+        make_module=Transformer,
+        batch_size=1,
+        tokens=TOKENS,
+        **trainer_kwargs,
     ):
-        self._batch_size, self._step = batch_size, 0
+        self._loader, self._step = loader(batch_size, tokens), 0
         self._make_strategy, self._device = make_strategy, options.device
         self._make_module, self._trainer_kwargs = make_module, trainer_kwargs
         self._fit = greenlet(self._run)
@@ -90,7 +97,7 @@ class Training(L.Callback):
             enable_model_summary=False,
             **trainer_shape() | self._trainer_kwargs,
         )
-        self.trainer.fit(self._make_module(), loader(self._batch_size))
+        self.trainer.fit(self._make_module(), self._loader)
 
 
 def race(trainings, options, steps=1, *, finishes=True):

@@ -168,9 +168,9 @@ class Checkpointer:
         """Return our part of a checkpoint. It has all ranks' residuals if all ranks call this."""
         world, data = self._world, self._run.data
         with self._in_save() as save:
-            is_spread = self._state.residuals.kept or (data and data.stream)
+            is_spread = bool(self._state.residuals) or (data and data.stream)
             gathers = not is_spread or self._have_all_come(save)
-            if self._state.residuals.kept and not gathers:
+            if self._state.residuals and not gathers:
                 warnings.warn(_RESIDUALS_LEFT_OUT, stacklevel=1)
             return self._optional_parts(save) | {
                 "format": FORMAT,

@@ -18,7 +18,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from lightning_rtx._cli import findings, measure
+from lightning_rtx._cli import findings, measure, recommendation
 from lightning_rtx._cli.bench import speed_table
 from lightning_rtx._comm import Communicator, kernel_name
 
@@ -50,6 +50,7 @@ def report_on(setup: measure.Setup, timeout: float, train_seconds: float, *, as_
     else:
         found += findings.of_link(link) + findings.of_speeds(link.get("gigaflops", ()))
     is_sound = all(finding.level != "error" for finding in found)
+    advice = recommendation.recommend(link, setup.ranks, len(machines)) if is_sound else None
     report = {
         "ok": is_sound,
         "world_size": setup.ranks,
@@ -59,7 +60,7 @@ def report_on(setup: measure.Setup, timeout: float, train_seconds: float, *, as_
         "link": link or None,
         "training": training,
         "findings": [finding._asdict() for finding in found],
-        "recommendation": findings.recommend(link) if is_sound else None,
+        "recommendation": advice,
     }
     if measure.is_main_process() or outcome.fault:
         typer.echo(json.dumps(report, indent=2)) if as_json else _print(report)
@@ -114,7 +115,7 @@ def _examine(
     say("timing the latency")
     smallest = partial(Communicator.of().all_reduce, torch.zeros(1, device=device))
     latency = measure.seconds(smallest, device, 20)
-    ways = measure.BF16_HOOK, "int8", "int4"
+    ways = measure.BF16_HOOK, *recommendation.CODECS
     results = measure.all_reduces(device, say, _MIB[dist.get_backend()], 3, ways)
     sent = results[measure.BACKEND]["gigabytes_per_second"] * 2 * (size - 1) / size
     link = {
@@ -180,4 +181,7 @@ def _print(report: dict[str, Any]) -> None:
     for finding in report["findings"]:
         typer.echo(f"{finding['level'].capitalize()}: {finding['text']}")
     if advice := report["recommendation"]:
-        typer.echo(f"{advice['reason']}\n  {advice['code']}")
+        typer.echo(f"{advice['reason']} Put this into a config file:\n\n{advice['yaml']}")
+        typer.echo(f"Or, in code: {advice['code']}")
+    else:
+        typer.echo("The doctor has found an error, and recommends no config until that is mended.")

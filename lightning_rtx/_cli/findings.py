@@ -1,4 +1,4 @@
-"""Turn what the doctor has seen into findings and a recommended config."""
+"""Turn what the doctor has seen into findings."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -8,9 +8,7 @@ from lightning_rtx._comm.communicator import SHARED_MEMORY_REMEDIES
 from lightning_rtx._data.balance import NOTABLE_GAIN, gain_of_shares
 
 # An all-reduce alone must gain this much, since in training the codec also competes with backward.
-_WORTH_THE_RING = 1.15
-_UTILISATION = 0.5
-"""The share of its speed at large products that a rank reaches in training."""
+WORTH_THE_RING = 1.15
 _CONNECTION_MIB = 2 * 9.1875
 """NCCL's buffers from one card to another through the host, on its two channels."""
 _P2P_FIX = "On GeForce cards, try NCCL_P2P_DISABLE=1."
@@ -42,7 +40,9 @@ def of_machines(machines: Sequence[Mapping[str, Any]]) -> list[Finding]:
         )
         found.append(Finding("warning", "mismatched-cards", text))
     if not cards:
-        found.append(Finding("note", "no-card", "torch sees no CUDA card, so this ran on the CPU."))
+        found.append(
+            Finding("note", "no-card", "torch sees no CUDA card, so the ranks use the CPU.")
+        )
     if any(not allowed for m in machines for allowed in m["peer_to_peer"].values()):
         text = "Some cards lack peer-to-peer access, as is usual on GeForce. They use the host."
         found.append(Finding("note", "no-peer-to-peer", text))
@@ -86,8 +86,8 @@ def of_link(link: Mapping[str, Any]) -> list[Finding]:
     if "torch" in link["kernels"]:
         text = "The fast kernels do not load on some rank, so the codec is ten times slower."
         found.append(Finding("warning", "slow-kernels", text))
-    int8, hook = _speedups(link)
-    if int8 < _WORTH_THE_RING * max(hook, 1):
+    int8, hook = speedups(link)
+    if int8 < WORTH_THE_RING * max(hook, 1):
         text = (
             f"Compression would gain nothing on this link: int8 has {int8:.2f} times the speed of "
             f"the backend's all-reduce, and {int8 / hook:.2f} times that of torch's bf16 hook."
@@ -124,48 +124,5 @@ def of_training(training: Mapping[str, Any]) -> list[Finding]:
     ]
 
 
-def _speedups(link: Mapping[str, Any]) -> list[float]:
+def speedups(link: Mapping[str, Any]) -> list[float]:
     return [link["all_reduce"][way]["speedup"] for way in ("int8", BF16_HOOK)]
-
-
-def recommend(link: Mapping[str, Any]) -> dict[str, Any]:
-    """Choose the fastest of plain DDP, torch's bf16 hook and int8, with a bias to the simpler."""
-    int8, hook = _speedups(link)
-    kept = "This keeps the guarded steps and elasticity."
-    if hook >= _WORTH_THE_RING and int8 < _WORTH_THE_RING * hook:
-        reason = f"Use torch's bf16 hook, which has {hook:.1f} times the backend's speed. {kept}"
-        return _advice({"enable": False}, reason, ", ddp_comm_hook=bf16_compress_hook")
-    if int8 < _WORTH_THE_RING:
-        reason = f"Use plain DDP's all-reduce: int8 has only {int8:.2f} times its speed. {kept}"
-        return _advice({"enable": False}, reason)
-    reason = (
-        f"Use the default, int8: its all-reduce has {int8:.1f} times the speed of the backend's, "
-        f"and {int8 / hook:.1f} times that of torch's bf16 hook."
-    )
-    if _needs_local_steps(link):
-        reason = (
-            f"At {link['gigabits_per_second']:.2g} Gbit/s, even int4 would take far longer than "
-            "computing a usual step. Use local steps. They are another algorithm, which needs a "
-            "long run and may cost a few percent of loss. To keep DDP's result, use the default, "
-            f"int8, with {int8:.1f} times the backend's speed."
-        )
-        return _advice({"compression": "int4"}, reason, local_steps={"enable": True})
-    return _advice({"compression": "int8"}, reason)
-
-
-def _needs_local_steps(link: Mapping[str, Any]) -> bool:
-    """Whether an int4 all-reduce of a model would take twice as long as its step.
-
-    For each parameter, the first averages 4 bytes, and the second takes 6 operations a token.
-    """
-    if not link.get("gigaflops"):
-        return False
-    sending = 4 / link["all_reduce"]["int4"]["gigabytes_per_second"]
-    return sending > 2 * 6 * link["tokens"] / (_UTILISATION * min(link["gigaflops"]))
-
-
-def _advice(
-    ring: dict[str, Any], reason: str, keywords: str = "", **sections: Any
-) -> dict[str, Any]:
-    config = {"ring": ring, **sections}
-    return {"config": config, "reason": reason, "code": f"RTXStrategy({config}{keywords})"}

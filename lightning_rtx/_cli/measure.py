@@ -10,21 +10,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
+from lightning_rtx._comm.codecs import formats
 from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._comm.helper_thread import HelperThread
 from lightning_rtx._comm.timeouts import duration
-from lightning_rtx._config import RingConfig
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._frontends.ring import Ring
 from lightning_rtx.testing._spawn import RankError, RankPool, RankTimeoutError, pack
 
 Say = Callable[[str], None]
-CODECS: tuple[str, ...] = get_args(RingConfig.model_fields["compression"].annotation)
+CODECS = tuple(sorted(formats.CODECS, key=lambda name: -(formats.CODECS[name].bits or 32)))
 BACKEND, BF16_HOOK = "backend", "bf16_hook"
 _WIDTH, _PRODUCTS, _PRODUCT_SECONDS = 1024, 50, 3.0
 

@@ -70,7 +70,10 @@ class _Training:
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         kind = WithBf16Hook if name == HOOK else DDPStrategy
-        self.strategy: Any = RTXStrategy({}) if name == OURS else kind(gradient_as_bucket_view=True)
+        quiet = {"report": {"enable": False}}  # the doctor has a table of its own
+        self.strategy: Any = (
+            RTXStrategy(quiet) if name == OURS else kind(gradient_as_bucket_view=True)
+        )
         precision: Any = "16-mixed" if device.type == "cuda" else "32-true"
         self.fabric = Fabric(
             accelerator=device.type, strategy=self.strategy, precision=precision, **trainer_shape()

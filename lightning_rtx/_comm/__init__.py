@@ -9,23 +9,25 @@ from torch.distributed import ProcessGroup
 
 from lightning_rtx._comm.activity import activity
 from lightning_rtx._comm.cards import wait_for_cards
-from lightning_rtx._comm.codecs import kernel_name
+from lightning_rtx._comm.codecs import codec_for, kernel_name
 from lightning_rtx._comm.communicator import Communicator, SingleRank
 from lightning_rtx._comm.engine import RingEngine, RingStats
 from lightning_rtx._comm.groups import order_nccl_launches, usable_backend
 from lightning_rtx._comm.hierarchy import Hierarchy
 from lightning_rtx._comm.hook import attach_ring, bypass_in, hand_over, parameter_facts
+from lightning_rtx._comm.laps import Lap, laps, named_range
 from lightning_rtx._comm.loose_tensors import TensorReducer
 from lightning_rtx._comm.plan import PlanCache
 from lightning_rtx._comm.residuals import Residuals
 from lightning_rtx._comm.self_check import check_link
 from lightning_rtx._comm.stopwatch import Stopwatch
-from lightning_rtx._comm.tensors import as_real
+from lightning_rtx._comm.tensors import as_real, gradient_bytes, gradients_of
 from lightning_rtx._comm.timeouts import duration, starting_group, timeout_for
 
 __all__ = [
     "Communicator",
     "Hierarchy",
+    "Lap",
     "PlanCache",
     "ProcessGroup",
     "Residuals",
@@ -39,9 +41,14 @@ __all__ = [
     "attach_ring",
     "bypass_in",
     "check_link",
+    "codec_for",
     "duration",
+    "gradient_bytes",
+    "gradients_of",
     "hand_over",
     "kernel_name",
+    "laps",
+    "named_range",
     "order_nccl_launches",
     "parameter_facts",
     "starting_group",

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_rtx._comm.laps import Lap, laps
 from lightning_rtx._compat import distributed as c10d
 
 # The labels of waits. They appear in messages, after the word "in".
@@ -67,7 +68,8 @@ class Activity:
         self.waits_begun += 1
         self._labels.append(label)
         try:
-            yield
+            with laps.during(Lap.RANKS, label):
+                yield
         finally:
             self._labels.remove(label)
 

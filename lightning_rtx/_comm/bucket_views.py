@@ -11,7 +11,10 @@ gradients. It differs from an ordinary gradient in three ways, and each is undon
   it. So such a gradient is written and put back, if anybody still holds it.
 """
 
+import itertools
+import operator
 import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +22,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_rtx._comm.tensors import as_real
+from lightning_rtx._comm.tensors import as_real, gradients_of, lack_gradients
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._compat.autograd import at_end_of_backward, base_of, is_in_backward
 from lightning_rtx._compat.hooks import RunHook
@@ -38,6 +41,17 @@ class _Bucket:
     """The references to `storage` that the reducer and this object account for."""
     moved: set[Tensor] | None = None
     """Once the buffer has left `storage`, the parameters whose views went with it."""
+
+    def aliased(self) -> list[Tensor]:
+        """List the parameters whose gradients lie in their views."""
+        found = []
+        for parameter, view in self.views.items():
+            grad = parameter.grad
+            if grad is view:  # left by a backward that raised
+                grad = parameter.grad = view.data
+            if grad is not None and _is_alias(grad, view):
+                found.append(parameter)
+        return found
 
     def move(self) -> None:
         """Give the reducer new memory. Its tensors are the very ones that we hold."""
@@ -104,24 +118,18 @@ class BucketViews:
         self._is_prepared = True
         if is_in_backward():
             self._queue_after_reducer()
-        in_place = set()
+        in_place, has_gradients = set(), not all(lack_gradients(self._parameters))
         for bucket in self._buckets.values():
             if bucket.moved is not None:
                 continue
-            aliased = []
-            for parameter, view in bucket.views.items():
-                grad = parameter.grad
-                if grad is view:  # left by a backward that raised
-                    grad = parameter.grad = view.data
-                if grad is not None and _is_alias(grad, view):
-                    aliased.append(parameter)
+            aliased = bucket.aliased() if has_gradients else []
             if c10d.use_count(bucket.storage) > bucket.own_uses + len(aliased):
                 bucket.move()
             else:
                 in_place.update(aliased)
         self._replaced = {
             parameter: _Replaced.of(grad)
-            for parameter in self._parameters
+            for parameter in (self._parameters if has_gradients else ())
             if (grad := parameter.grad) is not None and parameter not in in_place
             if not grad.is_sparse
         }
@@ -185,13 +193,13 @@ class BucketViews:
         """Take the short way if every gradient is the view that it was the last time."""
         buckets = self._buckets.values()
         if sum(len(b.views) for b in buckets if b.moved is None) < len(self._parameters) or not all(
-            parameter.grad is view for b in buckets for parameter, view in b.views.items()
+            all(map(operator.is_, gradients_of(b.views), b.views.values())) for b in buckets
         ):
             return False
         for bucket in buckets:
             bucket.own_uses = c10d.use_count(bucket.storage)
-            for parameter, view in bucket.views.items():
-                parameter.grad = view.data
+            aliases = map(operator.attrgetter("data"), bucket.views.values())
+            deque(map(setattr, bucket.views, itertools.repeat("grad"), aliases), maxlen=0)
         return True
 
     def _rebuild(self) -> None:

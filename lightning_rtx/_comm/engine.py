@@ -1,6 +1,7 @@
 """Own a ring's process group, and a planner and an executor for each device that it serves."""
 
 import contextlib
+import math
 import os
 import warnings
 import weakref
@@ -16,10 +17,9 @@ from torch import Tensor
 from lightning_rtx._comm.activity import ring_groups
 from lightning_rtx._comm.bucket_views import BucketViews
 from lightning_rtx._comm.cards import with_index
-from lightning_rtx._comm.codecs import Kernels, kernels_for
-from lightning_rtx._comm.codecs.formats import CODECS
+from lightning_rtx._comm.codecs import Kernels, codec_for, kernels_for
 from lightning_rtx._comm.codecs.reference import TorchKernels
-from lightning_rtx._comm.codecs.wire import EXACT, Codec, Op
+from lightning_rtx._comm.codecs.wire import Op
 from lightning_rtx._comm.communicator import Communicator, SingleRank
 from lightning_rtx._comm.executors import Executor, executor_for
 from lightning_rtx._comm.groups import (
@@ -196,19 +196,16 @@ class RingEngine:
         """Give `host_comm` a gloo group, since over NCCL a message waits for all queued work.
 
         All ranks call this together. Between machines it does nothing, because there gloo may not
-        find its way where NCCL does.
+        find its way where NCCL does. Nor does it on a given group, which may lack some ranks.
         """
         comm = self.comm
-        if self._host_comm or comm.has_gloo or comm.size == 1:
+        if self._host_comm or comm.has_gloo or not self._owns_group or comm.size == 1:
             return
         if comm.is_one_machine and dist.is_gloo_available():
             group = new_host_group(comm.timeout)
             self._host_comm = Communicator(group, comm.timeout, comm.timeout_setting)
             self._host_comm.hosts, self._host_comm.keeps_helper = comm.hosts, True
             self._made.append(self._host_comm)
-
-    def codec_for(self, dtype: torch.dtype) -> Codec:
-        return _codec(self.config.compression, dtype)
 
     def require_same(self, facts: Mapping[str, Any], device: torch.device) -> None:
         """Compare these facts and the ring's settings. `device` is where this rank's work is."""
@@ -220,7 +217,8 @@ class RingEngine:
         """`ring` or `direct`. With `auto`, it is known once the ranks have compared anything."""
         if self.config.algorithm != "auto":
             return self.config.algorithm
-        return "direct" if self.comm.is_one_machine else "ring"
+        # A ring rounds once for each rank, which on eight would double what int2 costs in loss.
+        return "direct" if self.comm.is_one_machine or self.config.compression == "int2" else "ring"
 
     def route(self, device: torch.device) -> Route:
         """Give a device's route. All ranks make the first call together, for the self-check."""
@@ -230,7 +228,8 @@ class RingEngine:
                 with comm.starting():
                     self._connect(device)
                     route = self._routes[device] = self._new_route(device)
-                    self_check(comm, route.planner, route.executor, self.codec_for(torch.float32))
+                    codec = codec_for(self.config.compression_for(math.inf), torch.float32)
+                    self_check(comm, route.planner, route.executor, codec)
             except BaseException as error:
                 self.close(error)  # a ring that has not passed must never carry a gradient
                 raise
@@ -262,10 +261,9 @@ class RingEngine:
             gloo_collectives=is_direct and is_alone and comm.size > 2,
         )
         unused = {Op.ACCUMULATE} if is_direct or comm.size == 2 else {Op.SUM}
-        unused |= set() if config.error_feedback else {Op.RESIDUE}
         ops = tuple(op for op in Op if op not in unused)
         planner = ExchangePlanner(
-            partial(_kernels, config.compression, device, ops),
+            partial(_kernels, config, device, ops),
             device,
             comm.rank,
             comm.size,
@@ -336,18 +334,13 @@ class RingEngine:
         return made
 
 
-def _codec(compression: str, dtype: torch.dtype) -> Codec:
-    """Choose the configured codec, unless it saves nothing or the values have 64 bits."""
-    codec = CODECS[compression]
-    return codec if codec.bits < 8 * dtype.itemsize < 64 else EXACT
-
-
 def _kernels(
-    compression: str, device: torch.device, ops: tuple[Op, ...], dtype: torch.dtype
+    config: RingConfig, device: torch.device, ops: tuple[Op, ...], dtype: torch.dtype
 ) -> Kernels:
     if not dtype.is_floating_point:  # a quantised weight's bytes, which are only ever copied
         return TorchKernels()
-    return kernels_for(device, _codec(compression, dtype), dtype, ops)
+    codec = codec_for(config.compression_for(math.inf), dtype)
+    return kernels_for(device, codec, dtype, ops, config.has_feedback)
 
 
 def _join(

@@ -13,8 +13,10 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm.activity import MESSAGE, activity
+from lightning_rtx._comm.activity import EXCHANGE, MESSAGE, activity
+from lightning_rtx._comm.codecs.feedback import Feedback
 from lightning_rtx._comm.communicator import Communicator
+from lightning_rtx._comm.laps import Lap, laps
 from lightning_rtx._comm.links import CollectiveLink, Link, PointToPointLink, StagedLink
 from lightning_rtx._comm.pipeline import Job, Meter, Pipeline
 from lightning_rtx._comm.plan import Plan
@@ -27,7 +29,7 @@ _CPU = torch.device("cpu")
 class Exchange(Protocol):
     """Runs one exchange to its end. The arguments are those of a `Job`."""
 
-    def __call__(self, plan: Plan, data: Tensor, residue: Tensor | None = None, /) -> None: ...
+    def __call__(self, plan: Plan, data: Tensor, feedback: Feedback | None = None, /) -> None: ...
 
 
 Task = Callable[[Exchange], None]
@@ -46,7 +48,7 @@ class Executor(Protocol):
     def reserve(self, plan: Plan) -> None:
         """Allocate a plan's buffers on a card, so that no exchange runs out of memory half way."""
 
-    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
+    def submit(self, plan: Plan, data: Tensor, feedback: Feedback | None = None) -> None:
         """Start to average `data` in place, and return at once."""
 
     def start(self, task: Task) -> Callable[[], None]:
@@ -149,8 +151,9 @@ class SideStreams:
 
     def wait_for(self, mark: list[Any]) -> None:
         """Order the caller's stream behind `mark`."""
-        for event in mark:
-            torch.cuda.current_stream(self.device).wait_event(event)
+        with laps.during(Lap.RANKS, EXCHANGE):
+            for event in mark:
+                torch.cuda.current_stream(self.device).wait_event(event)
 
     def read_stalls(self) -> None:
         """Add the stalls that the card has passed to their meters."""
@@ -175,8 +178,8 @@ class _Started:
     def run(self, pipeline: Pipeline, side: SideStreams | None) -> None:
         """On a card, all of the task's own work goes to the first side stream."""
 
-        def exchange(plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
-            job = Job(plan, data, residue)
+        def exchange(plan: Plan, data: Tensor, feedback: Feedback | None = None) -> None:
+            job = Job(plan, data, feedback)
             job.ready = side and side.mark()
             pipeline.run(job)
             if side:
@@ -222,8 +225,8 @@ class ThreadExecutor:
             with self._side.entered():
                 self.pipeline.reserve(plan)
 
-    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
-        started, job = time.perf_counter(), Job(plan, data, residue)
+    def submit(self, plan: Plan, data: Tensor, feedback: Feedback | None = None) -> None:
+        started, job = time.perf_counter(), Job(plan, data, feedback)
         job.ready = self._side and self._side.mark()
         self._jobs.put(job)
         self.pipeline.meter.host_seconds += time.perf_counter() - started
@@ -301,9 +304,9 @@ class StreamExecutor:
         with self._side.entered():
             self.pipeline.reserve(plan)
 
-    def submit(self, plan: Plan, data: Tensor, residue: Tensor | None = None) -> None:
+    def submit(self, plan: Plan, data: Tensor, feedback: Feedback | None = None) -> None:
         if plan.hops:
-            job = Job(plan, data, residue)
+            job = Job(plan, data, feedback)
             with self._queueing() as job.ready:
                 self.pipeline.run(job)
 
@@ -322,13 +325,14 @@ class StreamExecutor:
             )
         started = time.perf_counter()
         mark, self.is_idle = self._side.mark(in_turn=True), False
-        with self._side.entered():
+        with laps.during(Lap.RANKS, "starting an exchange"), self._side.entered():
             yield mark
         self.is_idle = True
         self.pipeline.meter.host_seconds += time.perf_counter() - started
 
     def join(self) -> None:
-        self._side.rejoin(self.pipeline.meter)
+        with laps.during(Lap.RANKS, EXCHANGE):
+            self._side.rejoin(self.pipeline.meter)
 
     def close(self) -> None:
         if self.is_idle:

@@ -17,6 +17,7 @@ from lightning_rtx._comm.timeouts import duration
 from lightning_rtx._compat import distributed as c10d
 
 _ABORT_SECONDS = 5.0
+_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 abandoned_groups: dict[str, dist.ProcessGroup] = {}
 """The NCCL groups of rings that were collected. All ranks must destroy one together."""
 
@@ -62,8 +63,11 @@ def end_abandoned_groups(device: torch.device) -> None:
 
 
 def new_host_group(timeout: float) -> Any:
-    """Make a gloo group of all ranks, beside an NCCL one. All ranks call this."""
-    with _starting_batch_threads():
+    """Make a gloo group of all ranks, which share a machine, beside an NCCL one. All call this."""
+    with _starting_batch_threads(), contextlib.ExitStack() as stack:
+        if _GLOO_INTERFACE not in os.environ:  # a container's own name need not lead back to it
+            os.environ[_GLOO_INTERFACE] = "lo"
+            stack.callback(os.environ.pop, _GLOO_INTERFACE)
         return dist.new_group(timeout=duration(timeout), backend="gloo")
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_rtx._comm import tiling
+from lightning_rtx._comm.codecs.feedback import Feedback
 from lightning_rtx._comm.codecs.wire import EXACT
 from lightning_rtx._comm.engine import RingEngine
 from lightning_rtx._comm.plan import Plan
@@ -94,7 +95,7 @@ class _Job:
     plans: Sequence[Plan]
     data: Tensor
     on_done: Callable[[], None]
-    residues: Sequence[Tensor | None]
+    feedback: Feedback | None
     stage: int = 0
 
 
@@ -147,20 +148,21 @@ class HierarchicalReduce:
         plans: Sequence[Plan],
         data: Tensor,
         on_done: Callable[[], None] = lambda: None,
-        residues: Sequence[Tensor] = (),
+        feedback: Feedback | None = None,
     ) -> None:
-        """Start the first stage. A later `submit` or `drain` calls `on_done` after the last.
-
-        `residues`, if given, receive each stage's rounding error.
-        """
+        """Start the first stage. A later `submit` or `drain` calls `on_done` after the last."""
         if sum(job.stage == 0 for job in self._jobs) >= self._in_flight:
             self._advance()
-        self._start(_Job(plans, data, on_done, residues or [None] * len(plans)))
+        self._start(_Job(plans, data, on_done, feedback))
 
     def _start(self, job: _Job) -> None:
         self._jobs.append(job)
-        executor = self._routes[job.stage].executor
-        executor.submit(job.plans[job.stage], job.data, job.residues[job.stage])
+        stage, plan, feedback = self._stages[job.stage], job.plans[job.stage], None
+        if job.feedback and plan.is_lossy:
+            # The data is by now a mean over `stride` ranks, whose error this rank alone makes up.
+            residuals, read, write = job.feedback
+            feedback = Feedback(residuals, read / stage.stride, write * stage.stride)
+        self._routes[job.stage].executor.submit(plan, job.data, feedback)
 
     def drain(self) -> None:
         """Take every buffer through its remaining stages."""

@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,10 +20,13 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.activity import EXCHANGE, activity
 from lightning_rtx._comm.bucket_views import BucketViews
+from lightning_rtx._comm.codecs import codec_for
+from lightning_rtx._comm.codecs.feedback import Feedback
 from lightning_rtx._comm.engine import RingEngine
 from lightning_rtx._comm.hierarchy import HierarchicalReduce, Hierarchy, stages_to_all
+from lightning_rtx._comm.laps import Lap, laps, named_range
 from lightning_rtx._comm.plan import Plan, PlanCache
-from lightning_rtx._comm.tensors import as_real, describe
+from lightning_rtx._comm.tensors import as_real, describe, gradient_bytes
 from lightning_rtx._compat import distributed as c10d
 from lightning_rtx._compat.autograd import is_in_backward, optimizers_in_backward
 from lightning_rtx._errors import ConfigError, RingError
@@ -34,6 +37,13 @@ _Start = Callable[[], None]
 
 _reducers: "weakref.WeakKeyDictionary[DistributedDataParallel, weakref.ref[BucketReducer]]"
 _reducers = weakref.WeakKeyDictionary()
+
+
+class _Planned(NamedTuple):
+    """A bucket's plan for each stage. With error feedback, `names` are those of its residuals."""
+
+    plans: list[Plan]
+    names: list[str]
 
 
 class RingOutOfMemoryError(RingError, torch.OutOfMemoryError):
@@ -71,6 +81,8 @@ def attach_ring(
     if not engine.config.enable:
         return None
     _check_no_bypass(engine, model)
+    if not is_provisional:
+        engine.open_host_group()
     number = engine.model_count if number is None else number
     reducer = BucketReducer(
         engine, within or engine, model, number, hierarchy, is_provisional=is_provisional
@@ -138,13 +150,15 @@ def bypass_in(model: DistributedDataParallel) -> str | None:
     return next((name for name, is_set in conflicts.items() if is_set), None)
 
 
-def _layout(engine: RingEngine, parameter: Tensor) -> tiling.Layout:
+def _layout(compression: str, parameter: Tensor) -> tiling.Layout:
     # A bucket holds a gradient in the memory order of its parameter, such as channels last.
     real = as_real(parameter.detach())
     by_stride = sorted(zip(real.stride(), real.shape, strict=True), reverse=True)
     shape = [side for _, side in by_stride]
     is_dense = real.as_strided(shape, [stride for stride, _ in by_stride]).is_contiguous()
-    return tiling.parameter_layout(shape if is_dense else real.shape, engine.codec_for(real.dtype))
+    return tiling.parameter_layout(
+        shape if is_dense else real.shape, codec_for(compression, real.dtype)
+    )
 
 
 class BucketReducer:
@@ -166,15 +180,19 @@ class BucketReducer:
         self._engine, self._device, self._model = engine, model.device, weakref.ref(model)
         self._owner, self.is_provisional, self._members = owner, is_provisional, owner.comm.members
         self.successor: Hook | None = None
+        self.after_exchange: Callable[[], None] | None = None
+        """All ranks call it together, once the last bucket of a backward has been averaged."""
         self._factor = 1.0
         """What turns the mean over all ranks into that over those which have not joined."""
         self.on_first_use: Callable[[], None] | None = activity.on_training
         parameters = c10d.reduced_parameters(model)
-        layouts = tiling.balance((_layout(engine, p) for p in parameters), engine.world_size)
+        self._compression = engine.config.compression_for(gradient_bytes(parameters))
+        layouts = [_layout(self._compression, parameter) for parameter in parameters]
+        layouts = tiling.balance(layouts, engine.world_size)
         # The model's reducer keeps these parameters alive for as long as it calls the hook.
         self._layouts = dict(zip(map(id, parameters), layouts, strict=True))
         self._names = {id(p): f"{number}.{name}" for name, p in model.module.named_parameters()}
-        self._plans: PlanCache[tuple[list[Plan], Tensor | None]] = PlanCache(len(parameters))
+        self._plans: PlanCache[_Planned] = PlanCache(len(parameters))
         self._held: deque[Callable[[], _Start]] = deque()
         """These prepare the exchanges that have not begun, for want of overlap or of memory."""
         self._stages: HierarchicalReduce | None = None
@@ -210,10 +228,13 @@ class BucketReducer:
         if buffer.is_sparse:
             self._held.append(lambda: partial(engine.backend_mean, buffer))
         else:
-            self._held.append(partial(self._allocate, bucket.index(), bucket.parameters(), buffer))
+            contents = bucket.index(), bucket.parameters(), buffer, bucket.is_last()
+            self._held.append(partial(self._allocate, *contents))
         self._owner.meter.host_seconds += time.perf_counter() - started
         if bucket.is_last():
             self._finish_exchange()
+            if self.after_exchange:
+                self.after_exchange()
         elif engine.config.overlap:
             self._start_held()
         return future
@@ -254,6 +275,7 @@ class BucketReducer:
             )
 
     def _begin_backward(self) -> None:
+        laps.switch(Lap.BACKWARD)
         self._held.clear()  # left by a backward that raised
         activity.count_exchange(self._members)
         if self.on_first_use:
@@ -267,42 +289,47 @@ class BucketReducer:
             active = sum(flag for (flag,) in comm.all_gather_numbers(nothing, [is_in_backward()]))
             self._factor = comm.size / max(active, 1)
 
-    def _allocate(self, index: int, parameters: list[Tensor], buffer: Tensor) -> _Start:
+    def _allocate(
+        self, index: int, parameters: list[Tensor], buffer: Tensor, is_last: bool
+    ) -> _Start:
         """Allocate all that a dense bucket's exchange needs. If that fails, it may be repeated."""
         flat = as_real(buffer).view(-1)
         # DDP rebuilds its buckets, so an index says nothing about the contents.
         contents = tuple(map(id, parameters))
-        plans, residue = self._plans.get(contents, lambda: self._plan(contents, flat), index)
-        if residue is not None:
-            self._feed_residuals(parameters, flat, residue)
+        plans, names = self._plans.get(
+            contents, partial(self._plan, contents, flat, is_last=is_last), index
+        )
+        feedback = self._feedback(names, parameters, flat) if names else None
         if self._stages:
-            return partial(self._stages.submit, plans, flat)
-        return partial(self._engine.route(self._device).executor.submit, plans[0], flat, residue)
+            return partial(self._stages.submit, plans, flat, feedback=feedback)
+        return partial(self._engine.route(self._device).executor.submit, plans[0], flat, feedback)
 
-    def _plan(self, contents: tuple[int, ...], flat: Tensor) -> tuple[list[Plan], Tensor | None]:
-        """Make a bucket's plan for each stage, and the buffer for its rounding error, if any."""
+    def _plan(self, contents: tuple[int, ...], flat: Tensor, *, is_last: bool) -> _Planned:
         layouts = [self._layouts[key] for key in contents]
         if self._stages:
             pieces = []
             for layout in layouts:
                 rows = layout.numel // (1 if layout.numel % layout.width else layout.width)
                 pieces += self._stages.pieces(layout, rows)
-            return self._stages.plans(pieces, flat.dtype), None
-        route = self._engine.route(self._device)
-        plan = route.planner.plan(layouts, flat.dtype)
-        route.executor.reserve(plan)
-        has_residue = plan.is_lossy and self._engine.config.error_feedback
-        return [plan], torch.empty_like(flat) if has_residue else None
+            plans = self._stages.plans(pieces, flat.dtype)
+        else:
+            route = self._engine.route(self._device)
+            plans = [route.planner.plan(layouts, flat.dtype, is_last=is_last)]
+            route.executor.reserve(plans[0])
+        has_feedback = plans[0].is_lossy and self._engine.config.has_feedback
+        return _Planned(plans, [self._names[key] for key in contents] if has_feedback else [])
 
-    def _feed_residuals(self, parameters: list[Tensor], flat: Tensor, residue: Tensor) -> None:
+    def _feedback(self, names: list[str], parameters: list[Tensor], flat: Tensor) -> Feedback:
         if self._owner.residuals is None:
             raise ConfigError(
-                "ring.error_feedback=True needs to know which steps are taken. Step through "
-                "LossScaler(ring=ring), with enable=False outside fp16."
+                f"Error feedback with {self._compression} needs to know which steps are taken. "
+                "Step through LossScaler(ring=ring), with enable=False outside fp16. Or set "
+                "ring.error_feedback to false."
             )
-        named = [(self._names[id(parameter)], parameter) for parameter in parameters]
-        self._owner.residuals.feed(named, flat, residue)
+        decay = codec_for(self._compression, flat.dtype).decay
+        return self._owner.residuals.for_exchange(names, parameters, flat, decay)
 
 
 def ring_hook(state: BucketReducer, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    return state.reduce(bucket)
+    with named_range("a bucket"):
+        return state.reduce(bucket)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.activity import ALL_REDUCE, activity
-from lightning_rtx._comm.codecs import DTYPES
+from lightning_rtx._comm.codecs import DTYPES, codec_for
 from lightning_rtx._comm.engine import RingEngine
 from lightning_rtx._comm.plan import Plan, PlanCache
 from lightning_rtx._comm.tensors import as_real, describe
@@ -80,7 +80,8 @@ class TensorReducer:
 
 def _plan(engine: RingEngine, tensors: list[Tensor]) -> list[_Pack]:
     planner = engine.route(tensors[0].device).planner
-    each = (tiling.tensor_layout(t.shape, engine.codec_for(t.dtype)) for t in tensors)
+    compression = engine.config.compression_for(sum(tensor.nbytes for tensor in tensors))
+    each = (tiling.tensor_layout(t.shape, codec_for(compression, t.dtype)) for t in tensors)
     layouts = tiling.balance(each, engine.world_size)
     return [
         (indices, planner.plan([layouts[i] for i in indices], tensors[indices[0]].dtype))

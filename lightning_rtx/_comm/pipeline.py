@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_rtx._comm.codecs.feedback import Feedback
 from lightning_rtx._comm.codecs.wire import Mix, Op
 from lightning_rtx._comm.links import Arena, Link
 from lightning_rtx._comm.plan import Plan
@@ -29,13 +30,12 @@ class Meter:
 class Job:
     """A flat and contiguous buffer, which is to be replaced by its mean over the ranks.
 
-    A rank encodes each element once. `residue`, if given, receives the rounding error of that
-    encoding in the units of `data`. Where it encodes nothing, `residue` means nothing.
+    Each element of a rank enters the sum in one pass, which also renews its residual in `feedback`.
     """
 
     plan: Plan
     data: Tensor
-    residue: Tensor | None = None
+    feedback: Feedback | None = None
     ready: Any = None
     """On a card, the events after which `data` may be read."""
     is_begun: bool = False
@@ -45,9 +45,7 @@ class Job:
         # The kernels work on raw addresses, and rely on this.
         assert self.data.shape == (self.plan.numel,)
         assert self.data.is_contiguous()
-        if self.residue is not None:
-            with torch.inference_mode():
-                self.residue.copy_(self.data)
+        assert self.feedback is None or self.feedback.residuals.shape == self.data.shape
 
 
 class Pipeline:
@@ -127,11 +125,9 @@ class Pipeline:
         if hop.opens and hop.send:
             kernel = job.plan.kernels[hop.send]
             outgoing = self._outgoing.get(slot, job.plan.outgoing_bytes)
-            kernel(Op.ENCODE, hop.opens, job.data, outgoing, outgoing)
+            kernel(Op.ENCODE, hop.opens, job.data, outgoing, outgoing, job.feedback)
             if hop.adopts:
                 kernel(Op.DECODE, Mix(), job.data, outgoing, outgoing)
-            if job.residue is not None:
-                kernel(Op.RESIDUE, Mix(wire=0.0), job.residue, outgoing, outgoing)
 
     def _complete(self, job: Job, hop: Hop, slot: int) -> None:
         if self._enter:
@@ -141,12 +137,9 @@ class Pipeline:
             self.meter.bytes_sent += hop.copies * (hop.send.nbytes - hop.send.padding)
             self.meter.bytes_uncompressed += hop.copies * hop.send.raw_nbytes
         if hop.receive and hop.op is not None:
-            kernel, mix = job.plan.kernels[hop.receive], hop.mix
             outgoing = self._outgoing.get(slot, job.plan.outgoing_bytes)
-            kernel(hop.op, mix, job.data, received, outgoing)
-            if job.residue is not None and hop.op not in (Op.DECODE, Op.SUM):
-                undo = mix._replace(wire=mix.wire / mix.local, local=mix.divisor / mix.local)
-                kernel(Op.RESIDUE, undo, job.residue, received, outgoing)
+            feedback = None if hop.op is Op.DECODE else job.feedback
+            job.plan.kernels[hop.receive](hop.op, hop.mix, job.data, received, outgoing, feedback)
             if hop.forwards:
                 # Every rank decodes the owner's very bytes, so replicas stay bit-identical.
                 outgoing[: hop.receive_bytes] = received

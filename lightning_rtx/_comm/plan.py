@@ -23,6 +23,7 @@ _MOST_IN_PLACE = 1 << 21
 """The most on a CPU for messages that travel in place, which are neither encoded nor decoded."""
 _CUDA_ROUND_BITS = 8 << 25
 """On a card, a direct round takes a whole bucket, or else about 32 MiB of its encoded bytes."""
+_LAST_ROUNDS = 4
 
 T = TypeVar("T")
 
@@ -60,9 +61,17 @@ class ExchangePlanner:
     """The number of this ring among those that share its group."""
 
     def plan(
-        self, layouts: Sequence[tiling.Layout], dtype: torch.dtype, part: Part = Part.BOTH
+        self,
+        layouts: Sequence[tiling.Layout],
+        dtype: torch.dtype,
+        part: Part = Part.BOTH,
+        *,
+        is_last: bool = False,
     ) -> Plan:
-        """Plan the exchange of tensors that lie end to end in one buffer."""
+        """Plan the exchange of tensors that lie end to end in one buffer.
+
+        `is_last` says that no backward is left to overlap it.
+        """
         tag = zlib.crc32(repr((self.serial, tuple(layouts), dtype)).encode()) >> 2 | 1 << 30
         numel = sum(layout.numel for layout in layouts)
         sent = [layout for layout in layouts if layout.is_sent]
@@ -73,7 +82,7 @@ class ExchangePlanner:
             # An exact sum in rank order is the same at any owner, and so is a sum of two terms. So
             # each rank may own one run of the buffer, which on two ranks then travels in place.
             is_direct, layouts = True, [tiling.Layout(numel, SIDE, EXACT)]
-        chunks = self._messages_by_chunk(layouts, codec, dtype, is_direct)
+        chunks = self._messages_by_chunk(layouts, codec, dtype, is_direct, is_last)
         is_lossy = any(message.codec.is_lossy for chunk in chunks for message in chunk)
         if is_direct:
             itemsize = None if is_lossy else dtype.itemsize
@@ -99,7 +108,12 @@ class ExchangePlanner:
         )
 
     def _messages_by_chunk(
-        self, layouts: Sequence[tiling.Layout], codec: Codec, dtype: torch.dtype, is_direct: bool
+        self,
+        layouts: Sequence[tiling.Layout],
+        codec: Codec,
+        dtype: torch.dtype,
+        is_direct: bool,
+        is_last: bool,
     ) -> list[list[Message]]:
         """Give each chunk's messages."""
         chunks = tiling.chunks(layouts, self.world_size, dtype.itemsize)
@@ -110,6 +124,8 @@ class ExchangePlanner:
         bits = codec.bits or 8 * dtype.itemsize
         if is_direct and self.device.type == "cuda":
             rounds = max(1, round(numel * bits / _CUDA_ROUND_BITS))
+            if is_last:  # so that at least its kernels overlap its transfers
+                rounds = max(rounds, min(numel // _LEAST_ELEMENTS["cuda"], _LAST_ROUNDS))
         else:
             # A direct round is as large on any number of ranks, and so there are as many calls.
             ranks = 2 if is_direct else self.world_size

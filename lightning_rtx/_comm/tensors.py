@@ -1,5 +1,10 @@
 """Describe tensors, view them as real numbers, and average sparse ones."""
 
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -40,3 +45,18 @@ def sparse_mean(comm: Communicator, tensor: Tensor) -> int:
     terms = of_all_ranks(indices).t(), of_all_ranks(values)
     tensor.copy_(torch.sparse_coo_tensor(*terms, own.shape, check_invariants=False).coalesce())
     return (indices.nbytes + values.nbytes) * (comm.size - 1)
+
+
+def gradient_bytes(parameters: Iterable[Tensor]) -> int:
+    """What the gradients of the trained ones among these parameters take together."""
+    trained = (p for p in parameters if p.requires_grad and not torch.nn.parameter.is_lazy(p))
+    return sum(parameter.numel() * parameter.itemsize for parameter in trained)
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Any]:
+    """Give each one's `grad`. A model may have thousands, so a step loops over them only in C."""
+    return list(map(operator.attrgetter("grad"), parameters))
+
+
+def lack_gradients(parameters: Iterable[Tensor]) -> Iterator[bool]:
+    return map(operator.is_, gradients_of(parameters), itertools.repeat(None))

@@ -1,7 +1,8 @@
 """The private names of torch's autograd, tensors and optimizers that a step needs."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 
 from lightning_rtx._compat import uses
+from lightning_rtx._compat.hooks import RunHook
 
 
 @uses("torch._C", "_current_graph_task_id")
@@ -28,6 +30,11 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+@uses("torch.autograd", "_profiler_enabled")
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
 @uses("torch._C", "_DisableAutocast")
 def without_autocast() -> AbstractContextManager[Any]:
     """Turn autocast off for every device type."""
@@ -38,6 +45,11 @@ def without_autocast() -> AbstractContextManager[Any]:
 def version_of(tensor: Tensor) -> int:
     """A count of the in-place edits of a tensor, other than those through its `data`."""
     return tensor._version
+
+
+@uses("torch.Tensor", "_version")
+def versions_of(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(operator.attrgetter("_version"), tensors))
 
 
 @uses("torch.Tensor", "_base")
@@ -117,12 +129,6 @@ def _written_places(op: Any) -> list[tuple[int, str]]:
     ]
 
 
-@uses("torch._utils", "_flatten_dense_tensors")
-def flattened(tensors: list[Tensor]) -> Tensor:
-    """The values of all these tensors end to end. It may be a view if there is only one."""
-    return torch._utils._flatten_dense_tensors(tensors)
-
-
 @uses("torch.Tensor", "_values")
 def sparse_values(tensor: Tensor) -> Tensor:
     """The values of a sparse tensor, coalesced or not, as a view that may be edited."""
@@ -157,7 +163,9 @@ def has_pre_step_hooks(optimizer: Optimizer) -> bool:
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    return any(step_hooks(optimizer))
+    """Whether the user has any."""
+    hooks = (hook for table in step_hooks(optimizer) for hook in table.values())
+    return not all(isinstance(hook, RunHook) for hook in hooks)
 
 
 @uses("torch.Tensor", "_post_accumulate_grad_hooks")

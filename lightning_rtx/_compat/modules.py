@@ -23,6 +23,15 @@ def buffer_dict(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+@uses("torch.nn.Module", "_buffers", "_parameters")
+def own_tensors(
+    modules: Iterable[nn.Module], are_buffers: Iterable[bool], names: Iterable[str]
+) -> list[Any]:
+    """Look up a buffer or a parameter in each module, without a loop in Python."""
+    holders = map(("_parameters", "_buffers").__getitem__, are_buffers)
+    return list(map(dict.get, map(getattr, modules, holders), names))
+
+
 @uses("torch.nn.Module", "_apply")
 def convert_own_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Do what `Module.to` does, with this function, and leave the submodules alone."""

@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 from lightning_rtx._config.elasticity import ElasticityConfig
 from lightning_rtx._config.model import changed, check, flatten, merge, near_names, unknown_name
-from lightning_rtx._config.root import ConfigSource, RTXConfig, resolve_config
+from lightning_rtx._config.root import ConfigSource, RTXConfig, as_yaml, resolve_config
 from lightning_rtx._config.sections import (
     CASTING_FIELDS,
     AmpConfig,

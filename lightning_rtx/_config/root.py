@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +16,7 @@ from typing_extensions import Self
 from lightning_rtx._config import deepspeed
 from lightning_rtx._config.elasticity import ElasticityConfig
 from lightning_rtx._config.model import Settings
+from lightning_rtx._config.report import ReportConfig
 from lightning_rtx._config.sections import (
     AmpConfig,
     GradientMergeConfig,
@@ -48,6 +50,7 @@ class RTXConfig(Settings):
     local_steps: LocalStepsConfig = Field(default_factory=LocalStepsConfig)
     qat: QatConfig = Field(default_factory=QatConfig)
     tuning: TuningConfig = Field(default_factory=TuningConfig)
+    report: ReportConfig = Field(default_factory=ReportConfig)
 
     def __init__(self, /, **sections: Any) -> None:
         super().__init__(**sections)
@@ -110,6 +113,12 @@ def resolve_config(source: ConfigSource) -> RTXConfig:
     if isinstance(source, Mapping):
         return RTXConfig._from_mapping(source)
     raise ConfigError(f"config={source!r} is not allowed: give an RTXConfig, a mapping or a path.")
+
+
+def as_yaml(sections: Mapping[str, dict[str, Any]]) -> list[str]:
+    """Give lines to paste into a config file, one for each section."""
+    style: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "width": math.inf}
+    return [f"{name}: {yaml.safe_dump(each, **style)}".strip() for name, each in sections.items()]
 
 
 class _Loader(yaml.SafeLoader):

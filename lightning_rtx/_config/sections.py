@@ -1,4 +1,4 @@
-"""The `ring`, `amp` and `gradient_merge` sections, and how they meet a front end's own flags."""
+"""The sections about a step, and how they meet a front end's own flags."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal
@@ -20,6 +20,7 @@ from lightning_rtx._config.model import (
 from lightning_rtx._errors import ConfigError
 
 _YEAR_SECONDS = 365 * 24 * 3600
+_LEAST_COMPRESSED_BYTES = 512 * 1024
 _HALF_TYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _DTYPE_OF_PRECISION = {"16-mixed": "float16", "bf16-mixed": "bfloat16", "bf16-true": "bfloat16"}
 
@@ -37,23 +38,33 @@ class RingConfig(Settings):
     enable: bool = True
     """False leaves DDP's own all-reduce in place."""
     compression: Annotated[
-        Literal["none", "fp16", "bf16", "int8", "int4"], BeforeValidator(lower_case)
-    ] = "int8"
-    """The format of gradients on the link: `none`, `fp16`, `bf16`, `int8` or `int4`."""
+        Literal["auto", "none", "fp16", "bf16", "int8", "int4", "int2"], BeforeValidator(lower_case)
+    ] = "auto"
+    """`none`, `fp16`, `bf16`, `int8`, `int4` or `int2`. `auto` is int8, or exact under 512 KiB."""
     algorithm: Annotated[Literal["auto", "ring", "direct"], BeforeValidator(lower_case)] = "auto"
-    """`ring`, or `direct`: straight to each tile's owner. `auto` is `direct` on one machine."""
+    """`ring`, or `direct`: straight to each tile's owner. `auto` goes by machines and codec."""
     overlap: bool = True
     """False starts the exchange after backward."""
     buffer_size: Count | None = None
     """Most elements in one message, rounded up to whole tiles when compressing. Null chooses."""
     streams: Streams = 2
     """The number of messages in flight at once. On a card, each has a CUDA stream."""
-    error_feedback: bool = False
-    """Carries rounding error into the next step. It needs twice the gradients' memory."""
+    error_feedback: bool | None = None
+    """Carries rounding error into the next step. Null turns it on for int2 alone."""
     timeout: Annotated[Positive, Field(le=_YEAR_SECONDS)] = 1800.0
     """Seconds to wait for a peer. If it is not set, a timeout given to the framework applies."""
     bucket_mb: Megabytes | None = None
     """The size of a bucket of gradients, in MiB. Null chooses."""
+
+    @property
+    def has_feedback(self) -> bool:
+        return self.compression == "int2" if self.error_feedback is None else self.error_feedback
+
+    def compression_for(self, nbytes: float) -> str:
+        """Name the codec for gradients that take so many bytes together."""
+        if self.compression != "auto":
+            return self.compression
+        return "none" if nbytes < _LEAST_COMPRESSED_BYTES else "int8"
 
 
 class AmpConfig(Settings):

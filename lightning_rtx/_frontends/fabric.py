@@ -178,7 +178,7 @@ class FabricStrategy(StrategyBase, _Base):
         # As under DDP, `loss.backward()` will do where `fabric.backward` would change no number.
         session = self._session
         is_plain = session.amp.dtype is None and not (session.data or session.sharding_stage)
-        private.allow_plain_backward(self._plugin, is_plain and not self.config.ring.error_feedback)
+        private.allow_plain_backward(self._plugin, is_plain)
 
     def _begin_run(self) -> None:
         """After a second launch, the script may go on with the models of the first."""

@@ -20,6 +20,7 @@ class Ring:
         group: With none, all ranks make a new group together. A given group is left open.
         local_steps: The fields of the config's `local_steps` section, which they turn on. The
             optimizer must then be stepped by a `LossScaler` that was given this ring.
+        report: The fields of the config's `report` section.
         **ring_fields: The fields of the config's `ring` section.
     """
 
@@ -28,11 +29,12 @@ class Ring:
         group: ProcessGroup | None = None,
         *,
         local_steps: Mapping[str, Any] | None = None,
+        report: Mapping[str, Any] | None = None,
         **ring_fields: Any,
     ) -> None:
         if isinstance(local_steps, Mapping):
             local_steps = {"enable": True, **local_steps}
-        config = RTXConfig(ring=ring_fields, local_steps=local_steps)
+        config = RTXConfig(ring=ring_fields, local_steps=local_steps, report=report)
         if config.ring.bucket_mb is not None:
             raise ConfigError(
                 f"bucket_mb={config.ring.bucket_mb:g} is not allowed here, since you make DDP and "

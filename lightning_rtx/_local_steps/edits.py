@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from lightning_rtx._params.modules import untracked
 from lightning_rtx._step.gradients import bits_of
 
 _STEPS_PAST_US = 3
-_SUMS = 251
+_SUMS = 1021
 
 
 class ValueWatch:
@@ -23,8 +23,7 @@ class ValueWatch:
     """
 
     def __init__(self) -> None:
-        self._parameters: list[Tensor] = []
-        self._checksums: Tensor | None = None
+        self._checksums: dict[Tensor, Tensor] = {}
         self._edits: Counter[Tensor] = Counter()
         self._differing: set[Tensor] = set()
 
@@ -34,42 +33,46 @@ class ValueWatch:
 
     def recorded(self, parameter: Tensor) -> Tensor | None:
         """Return its checksums as of our last write, if it is watched."""
-        rows = (row for row, each in enumerate(self._parameters) if each is parameter)
-        row = next(rows, None)
-        return None if row is None or self._checksums is None else self._checksums[row]
+        return self._checksums.get(parameter)
 
-    def look(self) -> None:
-        """Bring the counts up to date. The host waits for the card."""
-        if self._checksums is not None:
+    def look(self, parameters: Iterable[Tensor] | None = None) -> None:
+        """Bring the counts of these, or of all, up to date. The host waits for the card."""
+        known = self._checksums
+        chosen = list(known if parameters is None else filter(known.__contains__, parameters))
+        if chosen:
             with untracked():
-                now = self._checksums_now().to(self._checksums.device)
-                differs = (now != self._checksums).any(dim=1).tolist()
-            self._differing = set(itertools.compress(self._parameters, differs))
+                before = torch.stack([known[parameter] for parameter in chosen])
+                now = torch.stack(list(map(checksums, chosen))).to(before.device)
+                differs = (now != before).any(dim=1).tolist()
+            self._differing.difference_update(chosen)
+            self._differing.update(itertools.compress(chosen, differs))
 
-    def after_write(self, parameters: Iterable[Tensor]) -> None:
-        """We have changed weights ourselves, just after a `look`. From now on, watch these."""
-        self._edits.update(self._differing)
-        self._differing = set()
+    def after_write(self, parameters: Collection[Tensor]) -> None:
+        """We have changed these weights ourselves, just after a `look`. From now on, watch them."""
+        self._edits.update(self._differing.intersection(parameters))
+        self._differing.difference_update(parameters)
         with untracked():
-            self._parameters = [p for p in parameters if is_dense(p) and p.numel()]
-            self._checksums = self._checksums_now() if self._parameters else None
+            new = {p: checksums(p) for p in parameters if is_dense(p) and p.numel()}
+        self._checksums.update(new)
 
     def close(self) -> None:
-        self.after_write(())
-
-    def _checksums_now(self) -> Tensor:
-        return torch.stack([checksums(parameter) for parameter in self._parameters])
+        self._edits.update(self._differing)
+        self._checksums, self._differing = {}, set()
 
 
 def checksums(tensor: Tensor) -> Tensor:
-    """Add up the bits of every 251st value, from each of the first 251 on.
+    """Add up the bits of every 1,021st value, from each of the first 1,021 on.
 
     The sums wrap round, so a single one would miss an even number of flipped signs, or two rows
     that have changed places. No usual width of a layer is a multiple of this prime.
     """
     bits = bits_of(tensor).reshape(-1)
     whole, rest = divmod(len(bits), _SUMS)
-    sums = bits[: whole * _SUMS].view(whole, _SUMS).sum(dim=0, dtype=bits.dtype)
+    rows = bits[: whole * _SUMS].view(whole, _SUMS)
+    if rows.is_cpu:  # where torch's sum takes over twice as long
+        sums = torch.from_numpy(rows.numpy().sum(axis=0, dtype=rows.numpy().dtype))
+    else:
+        sums = rows.sum(dim=0, dtype=bits.dtype)
     sums[:rest] += bits[whole * _SUMS :]
     return sums
 

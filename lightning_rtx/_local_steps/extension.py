@@ -273,9 +273,12 @@ class LocalSteps(StepExtension):
             for piece in outer.fragments[index]
             if self._stepped_at[outer.parameters[piece.number]] > since
         ]
+        due = (fragment.buckets for step, fragment in self._in_flight if step <= self._steps)
+        moved = itertools.chain(pieces, *itertools.chain(*due))
+        touched = dict.fromkeys(outer.parameters[piece.number] for piece in moved)
         with _quietly():
             # An edit since the step must not reach the momentum. The next step adopts it.
-            self._edits.values.look()
+            self._edits.values.look(touched)
             edited = set(self._edited([outer.parameters[piece.number] for piece in pieces]))
             weight = self._weight(self._samples[index])
             fragment = outer.send_fragment(
@@ -285,7 +288,7 @@ class LocalSteps(StepExtension):
             self._in_flight.append((self._steps + config.delay, fragment))
             while self._in_flight and self._in_flight[0][0] <= self._steps:
                 outer.apply_fragment(self._in_flight.popleft()[1])
-            self._edits.values.after_write(self._stepped_at)
+            self._edits.values.after_write(touched)
             comm = self.workers.inner.comm
             if comm.size > 1:
                 with comm.contact(0):

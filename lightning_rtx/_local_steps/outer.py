@@ -12,7 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm import PlanCache, tiling
+from lightning_rtx._comm import PlanCache, codec_for, tiling
+from lightning_rtx._comm.codecs.feedback import Feedback, residual_dtype
+from lightning_rtx._comm.codecs.wire import Codec
 from lightning_rtx._comm.executors import Exchange
 from lightning_rtx._comm.plan import Plan
 from lightning_rtx._config import LocalStepsConfig
@@ -60,6 +62,7 @@ class OuterOptimizer:
         self._ring = workers.outer
         self._route = self._ring.route(device) if self._ring else None
         self._states: list[_State] = []
+        self._compressions: list[str] = []
         self._plans: PlanCache[Plan] = PlanCache(_KEPT_PLANS)
 
     def check_host_memory(self, parameters: Sequence[Tensor]) -> None:
@@ -67,14 +70,17 @@ class OuterOptimizer:
         needed = 0.0
         if self._ring:
             is_pinned = self._device.type == "cuda"
-            sizes = [self._masters.shape_of(p).numel() * _dtype_of(p).itemsize for p in parameters]
-            copies = 3 if self._ring.config.error_feedback else 2
+            sizes = list(map(self._nbytes, parameters))
+            copies = 2.5 if self._ring.config.has_feedback else 2
             needed = copies * sum(allocated_bytes(size, is_pinned=is_pinned) for size in sizes)
             # Each fragment that is on its way has a copy, which rounding may double.
             fragments = min(self._config.delay + 1, self._config.every)
             needed += (2 if is_pinned else 1) * sum(sizes) * fragments / self._config.every
         remedy = "On one machine, each rank is a worker and holds all the state."
         check_host_memory("local_steps.enable", needed, self._workers.world, remedy)
+
+    def _nbytes(self, parameter: Tensor) -> int:
+        return self._masters.shape_of(parameter).numel() * _dtype_of(parameter).itemsize
 
     def add_parameters(
         self, parameters: Sequence[Tensor], saved: Sequence[Mapping[str, Tensor]]
@@ -86,10 +92,14 @@ class OuterOptimizer:
         deal(self.fragments, dict(enumerate(shapes, first)))
         if self._ring is None:
             return
-        has_residual = self._ring.config.error_feedback
+        config = self._ring.config
+        compression = config.compression_for(sum(map(self._nbytes, self.parameters)))
+        self._compressions += [compression] * len(parameters)
         for parameter, parts in zip(parameters, saved, strict=True):
             weights = self._masters.read(parameter)
-            residual = self._empty_on_host(weights).zero_() if has_residual else None
+            residual = None
+            if config.has_feedback:
+                residual = self._empty_on_host(weights, residual_dtype(weights.dtype)).zero_()
             state = _State(
                 self._empty_on_host(weights), self._empty_on_host(weights).zero_(), residual
             )
@@ -106,8 +116,9 @@ class OuterOptimizer:
         for number in numbers:
             self._states[number].shared.copy_(self._masters.read(self.parameters[number]))
 
-    def _empty_on_host(self, like: Tensor) -> Tensor:
-        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+    def _empty_on_host(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or like.dtype
+        return torch.empty(like.shape, dtype=dtype, device="cpu", pin_memory=like.is_cuda)
 
     def _read(self, piece: Piece) -> Tensor:
         return self._masters.read(self.parameters[piece.number], piece.rows)
@@ -174,12 +185,14 @@ class OuterOptimizer:
     def _dtype_of(self, piece: Piece) -> torch.dtype:
         return _dtype_of(self.parameters[piece.number])
 
+    def _codec_of(self, piece: Piece) -> Codec:
+        return codec_for(self._compressions[piece.number], self._dtype_of(piece))
+
     def _plan(self, bucket: Sequence[Piece], sent: Mapping[Piece, Tensor]) -> Plan:
         assert self._ring is not None
         assert self._route is not None
         dtype = self._dtype_of(bucket[0])
-        codec = self._ring.codec_for(dtype)
-        layouts = (tiling.parameter_layout(sent[piece].shape, codec) for piece in bucket)
+        layouts = (tiling.parameter_layout(sent[p].shape, self._codec_of(p)) for p in bucket)
         return self._route.planner.plan(tiling.balance(layouts, self._ring.world_size), dtype)
 
     def _mean_changes(
@@ -199,12 +212,14 @@ class OuterOptimizer:
                 weight
             )
             if state.residual is not None and plan.is_lossy:
-                change.add_(self._to_device(state.residual))
                 residuals[piece] = state.residual
-        residue = torch.empty_like(flat) if residuals else None
-        exchange(plan, flat, residue)
-        if residue is not None:
-            for piece, error in views(residue).items():
+        feedback = None
+        if residuals:
+            kept = torch.cat([self._to_device(each).flatten() for each in residuals.values()])
+            feedback = Feedback(kept, self._codec_of(next(iter(sent))).decay, 1.0)
+        exchange(plan, flat, feedback)
+        if feedback:
+            for piece, error in views(feedback.residuals).items():
                 residuals[piece].copy_(error, non_blocking=True)
         return changes
 

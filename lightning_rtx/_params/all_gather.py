@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm import PlanCache, RingEngine, as_real, tiling
+from lightning_rtx._comm import PlanCache, RingEngine, as_real, codec_for, tiling
 from lightning_rtx._comm.codecs.wire import EXACT, SIDE, Mix, Op
 from lightning_rtx._comm.executors import Task
 from lightning_rtx._comm.plan import Plan
@@ -80,7 +80,7 @@ class AllGather:
             shape = as_real(
                 torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
             ).shape
-            codec = self._engine.codec_for(dtype) if self.is_lossy else EXACT
+            codec = codec_for(self._engine.config.compression, dtype) if self.is_lossy else EXACT
             whole = tiling.parameter_layout(shape, codec)
             counts = self._partition.row_counts(parameter)
             for owner, count in enumerate(counts):

@@ -60,10 +60,11 @@ def _check(layout: ShardingLayout, config: RTXConfig, world_size: int, machine_s
                 f"ring.enable=False cannot be used with {setting}, whose gradients only the ring "
                 "can carry. For exact ones, set ring.compression to 'none'."
             )
-    if ring.error_feedback and local_size < world_size:
+    if ring.has_feedback and stage > 1 and degree < local_size < world_size:
         raise ConfigError(
-            "ring.error_feedback cannot be used with sharding.enable_hierarchical_comm, which "
-            "rounds a gradient again between the machines. Turn one of them off."
+            f"Error feedback cannot be used with sharding.degree={degree} and enable_hierarchical_"
+            "comm, where several ranks of a machine send the same rows to the others. Raise the "
+            f"degree to {local_size}, or set ring.error_feedback to false."
         )
     if sharding.enable and (sharding.stage, sharding.param_compression) == (3, "int4"):
         raise ConfigError(

@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm import PlanCache, RingEngine, tiling
+from lightning_rtx._comm import PlanCache, RingEngine, codec_for, tiling
+from lightning_rtx._comm.codecs.feedback import Feedback
 from lightning_rtx._comm.hierarchy import HierarchicalReduce
 from lightning_rtx._comm.plan import Plan
 from lightning_rtx._params.partition import Partition, rows_in
@@ -24,6 +25,7 @@ class ShardReducer:
         self.parameters: list[Tensor] = []
         self.names: list[str] = []
         """Those of the parameters' residuals."""
+        self._compressions: list[str] = []
         self.pending: dict[int, Tensor] = {}
         """This rank's own gradients, until their reduction begins."""
         self._engine, self._reduce, self._group = engine, reduce, group
@@ -33,6 +35,12 @@ class ShardReducer:
         self._fed: set[int] = set()
         self._counts: dict[Tensor, Sequence[int]] = {}
         """The rows of each rank, for the parameters that are not cut evenly."""
+
+    def add_parameter(self, parameter: Tensor, name: str, model_bytes: int) -> None:
+        """`model_bytes` is the size of all gradients that its model has when it is trained."""
+        self.parameters.append(parameter)
+        self.names.append(name)
+        self._compressions.append(self._engine.config.compression_for(model_bytes))
 
     def follow_partition(self, partition: Partition) -> None:
         """Send each gradient to its parameter's owners. All ranks call this together."""
@@ -54,12 +62,10 @@ class ShardReducer:
             own = {number for number in members if number in self.pending}
             flat = torch.cat([self._take(number) for number in members])
             plans = self._plans.get(members, functools.partial(self._make_plans, members))
-            has_residues = self._engine.config.error_feedback and plans[0].is_lossy
-            residues = [torch.empty_like(flat) for _ in plans] if has_residues else []
-            if residues:
-                self._feed_residuals(members, own, flat, residues[0])
-            keep = functools.partial(self._keep, members, own, flat, plans, residues)
-            self._reduce.submit(plans, flat, keep, residues)
+            has_feedback = self._engine.config.has_feedback and plans[0].is_lossy
+            feedback = self._feedback(members, flat) if has_feedback else None
+            keep = functools.partial(self._keep, members, own, flat)
+            self._reduce.submit(plans, flat, keep, feedback)
         if not self._engine.config.overlap:
             self._reduce.drain()
 
@@ -86,8 +92,9 @@ class ShardReducer:
 
     def _make_plans(self, members: Sequence[int]) -> list[Plan]:
         dtype, pieces = self.parameters[members[0]].dtype, []
-        for parameter in (self.parameters[number] for number in members):
-            layout = tiling.parameter_layout(parameter.shape, self._engine.codec_for(dtype))
+        for number in members:
+            parameter, codec = self.parameters[number], codec_for(self._compressions[number], dtype)
+            layout = tiling.parameter_layout(parameter.shape, codec)
             rows, counts = rows_in(parameter.shape), self._counts.get(parameter)
             pieces += self._reduce.pieces(layout, rows, counts)
         return self._reduce.plans(pieces, dtype)
@@ -97,38 +104,23 @@ class ShardReducer:
         parts = flat.split([shape.numel() for shape in shapes])
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    def _feed_residuals(
-        self, members: Sequence[int], own: set[int], flat: Tensor, residue: Tensor
-    ) -> None:
+    def _feedback(self, members: Sequence[int], flat: Tensor) -> Feedback:
         assert self._engine.residuals is not None
-        if not self._fed.isdisjoint(own):  # whose residuals are still being written
+        if not self._fed.isdisjoint(members):  # whose residuals are still being written
             self._reduce.drain()
-        self._fed |= own
-        views = zip(members, self._views(members, flat), self._views(members, residue), strict=True)
-        for number, part, error in views:
-            if number in own:
-                named = [(self.names[number], self.parameters[number])]
-                self._engine.residuals.feed(named, part.view(-1), error.view(-1))
+            self._fed = set()
+        self._fed.update(members)
+        names, parameters = [self.names[n] for n in members], [self.parameters[n] for n in members]
+        decay = codec_for(self._compressions[members[0]], flat.dtype).decay
+        return self._engine.residuals.for_exchange(names, parameters, flat, decay)
 
-    def _keep(
-        self,
-        members: Sequence[int],
-        own: set[int],
-        flat: Tensor,
-        plans: Sequence[Plan],
-        residues: Sequence[Tensor],
-    ) -> None:
-        views = (self._views(members, each) for each in (flat, *residues))
-        for number, mean, *errors in zip(members, *views, strict=True):
+    def _keep(self, members: Sequence[int], own: set[int], flat: Tensor) -> None:
+        for number, mean in zip(members, self._views(members, flat), strict=True):
             rows_of = self._shard_for(self.parameters[number]).rows_of
             if number in own:
                 self._accumulate_rows(self.parameters[number], rows_of(mean).clone())
             else:
                 self._served[number] = rows_of(mean) + self._served.get(number, 0)
-            if errors and plans[0].is_direct:  # in which an owner rounds none of its own rows
-                rows_of(errors[0]).zero_()
-            for error in errors[1:]:  # of a group's mean, which one of its ranks must make up for
-                rows_of(errors[0]).add_(rows_of(error), alpha=self._group.degree)
 
     def _accumulate_rows(self, parameter: Tensor, rows: Tensor) -> None:
         held = parameter.grad

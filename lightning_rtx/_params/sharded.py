@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_rtx._comm import RingEngine, activity
+from lightning_rtx._comm import RingEngine, activity, gradient_bytes
 from lightning_rtx._comm.hierarchy import HierarchicalReduce, stages_to_owners
 from lightning_rtx._compat.autograd import at_end_of_backward, has_post_accumulate_hooks
 from lightning_rtx._compat.distributed import names_ignored_by_ddp
@@ -97,9 +97,11 @@ class ShardedModels:
                 self._world.take_first(parameter)
         chosen: list[Tensor] = [p for p in named if p.is_floating_point()]
         followed = set(self._reducer.parameters)
+        trained, unfrozen = gradient_bytes(chosen), sum(p.numel() * p.itemsize for p in chosen)
         for each, name in named.items():
             if each.is_floating_point() and each not in followed:
-                self._register_hooks(each, name)
+                self._reducer.add_parameter(each, name, trained if each.requires_grad else unfrozen)
+                self._register_hooks(each)
         if chosen:
             itemsize = max(chosen, key=Tensor.numel).itemsize
             self._limits = [int(size * 2**20 / itemsize) for size in buckets_mb]
@@ -108,11 +110,9 @@ class ShardedModels:
             self._sharing_buffers.append(model)
         return chosen
 
-    def _register_hooks(self, parameter: Tensor, name: str) -> None:
-        """Hook a parameter behind the user's own hooks, also one that is frozen for now."""
-        number, was_trained = len(self._reducer.parameters), parameter.requires_grad
-        self._reducer.parameters.append(parameter)
-        self._reducer.names.append(name)
+    def _register_hooks(self, parameter: Tensor) -> None:
+        """Hook the latest parameter behind the user's own hooks, even if it is frozen for now."""
+        number, was_trained = len(self._reducer.parameters) - 1, parameter.requires_grad
         self._scheduler.parameters += 1
         with untracked(), torch.enable_grad():
             node = get_gradient_edge(parameter.requires_grad_()).node

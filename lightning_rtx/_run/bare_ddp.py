@@ -20,6 +20,7 @@ from lightning_rtx._config import RTXConfig, flatten, resolve_config
 from lightning_rtx._errors import ConfigError
 from lightning_rtx._health import Health, close_at_exit
 from lightning_rtx._params import FrozenWeights, left_out
+from lightning_rtx._report import report_on_ring
 from lightning_rtx._run import notices, obstacles
 from lightning_rtx._session import World
 from lightning_rtx._session.start_line import say, start_line
@@ -28,8 +29,7 @@ _LACKS = (
     "bare DDP. Its loop gets the ring alone: no agreed loss scale, no skipping of bad steps, no "
     "check of the batch size and no exact resume."
 )
-_ACT = ("ring.", "offload.frozen", "offload.resident_gib")
-_NEED_THE_LOOP = ("ring.error_feedback", "ring.bucket_mb")
+_ACT = ("ring.", "offload.frozen", "offload.resident_gib", "report.")
 
 _rings: dict[ProcessGroup, RingEngine] = {}
 """The models of one group share a ring. It is kept, so that all ranks make each one together."""
@@ -82,15 +82,23 @@ def attach(model: DistributedDataParallel) -> None:
         close_at_exit(_rings[group])
     reducer = attach_ring(_rings[group], model, is_provisional=True)
     assert reducer is not None
+    if config.report.is_on and _rings[group].model_count == 1:
+        report_on_ring(config, _rings[group], model, reducer)
     world = World(group.size(), device=model.device)
-    reducer.on_first_use = partial(_begin, config, world, _rings[group])
+    reducer.on_first_use = partial(_begin, config, world, _rings[group], model.module)
 
 
-def _begin(config: RTXConfig, world: World, ring: RingEngine) -> None:
+def _begin(config: RTXConfig, world: World, ring: RingEngine, module: nn.Module) -> None:
     """Until its first backward, the program might have brought a hook or a `Ring` of its own."""
+    if config.ring.has_feedback:
+        raise ConfigError(
+            "ring.error_feedback=True cannot act on a bare DistributedDataParallel, whose loop "
+            "lightning-rtx run cannot see. With int2 it is the default. Set it to false, or use "
+            "Lightning or Accelerate."
+        )
     defaults = flatten(RTXConfig())
     for name, value in flatten(config).items():
-        if value != defaults[name] and (name in _NEED_THE_LOOP or not name.startswith(_ACT)):
+        if value != defaults[name] and (name == "ring.bucket_mb" or not name.startswith(_ACT)):
             raise ConfigError(
                 f"{name}={value!r} cannot act on a bare DistributedDataParallel, whose loop "
                 "lightning-rtx run cannot see. Take it out of the config, or use Lightning or "
@@ -99,4 +107,4 @@ def _begin(config: RTXConfig, world: World, ring: RingEngine) -> None:
     notices.note_training()
     if ring.comm.members[ring.comm.rank] == 0:
         options = ["offload of frozen weights"] if config.offload.frozen else []
-        say(start_line(config.ring, world, ring, *options, _LACKS))
+        say(start_line(config.ring, world, ring, [module], *options, _LACKS))

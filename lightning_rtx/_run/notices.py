@@ -11,11 +11,16 @@ from pathlib import Path
 
 FOLDER_VARIABLE = "LIGHTNING_RTX_RUN"
 ONE_DEVICE = "it runs on one device"
-_TRAINED = "trained"
+_TRAINED, _TAKEN = "trained", "taken"
+_NO_STEP = (
+    "lightning-rtx: the command has ended before its first training step, so no process on this "
+    "machine trained through lightning-rtx."
+)
 _UNUSED = (
     "lightning-rtx: the command has ended, and no process on this machine trained through "
-    "lightning-rtx. It acts where a Python in which it is installed uses DistributedDataParallel, "
-    "and leaves FSDP, DeepSpeed and, without a config, runs on one device alone."
+    "lightning-rtx. If it has failed, it may not have come that far. Otherwise: the package acts "
+    "where a Python in which it is installed uses DistributedDataParallel, and leaves FSDP, "
+    "DeepSpeed and, without a config, runs on one device alone."
 )
 
 
@@ -29,6 +34,11 @@ def note_training() -> None:
         _is_first(_TRAINED)
 
 
+def note_taken() -> None:
+    """Call this where the package takes DDP's place."""
+    _is_first(_TAKEN)
+
+
 @functools.cache
 def say_left_alone(reason: str) -> None:
     """`reason` is a clause about the program, such as "it runs on one device"."""
@@ -40,9 +50,9 @@ def say_left_alone(reason: str) -> None:
 
 def say_if_unused(folder: Path) -> None:
     """Call this as the command ends."""
-    if folder.exists() and not any(folder.iterdir()):
+    if folder.exists() and (names := {each.name for each in folder.iterdir()}) <= {_TAKEN}:
         (folder / "unused").touch()
-        print(_UNUSED, file=sys.stderr, flush=True)
+        print(_NO_STEP if names else _UNUSED, file=sys.stderr, flush=True)
 
 
 def _is_first(name: str) -> bool:

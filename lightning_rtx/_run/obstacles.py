@@ -9,10 +9,16 @@ OWN_HOOK = "it brings its own communication hook"
 
 
 def has_options() -> bool:
-    """Return whether the config asks for more than the ring, which needs several ranks."""
+    """Return whether the config changes how a run trains, apart from the ring."""
     from lightning_rtx._config import changed, resolve_config
 
-    return any(not name.startswith("ring") for name in changed(resolve_config(None)))
+    return not changed(resolve_config(None)).keys() <= {"ring", "report"}
+
+
+def acts_on_one_device() -> bool:
+    from lightning_rtx._config import resolve_config
+
+    return has_options() or resolve_config(None).report.file is not None
 
 
 def is_one_device_with_options(strategy: Any) -> bool:
@@ -24,7 +30,8 @@ def is_one_device_with_options(strategy: Any) -> bool:
 
     if type(strategy).__name__ != "SingleDeviceStrategy" or of_device(strategy.root_device.type):
         return False
-    return has_options() and not has_other_ranks() and int(os.getenv("WORLD_SIZE") or 1) == 1
+    is_alone = not has_other_ranks() and int(os.getenv("WORLD_SIZE") or 1) == 1
+    return is_alone and acts_on_one_device()
 
 
 def of_strategy(strategy: Any, ours: type) -> str | None:
@@ -34,7 +41,7 @@ def of_strategy(strategy: Any, ours: type) -> str | None:
     classes = type(strategy).__mro__
     stock = next(base for base in ours.__mro__ if base.__name__ == "DDPStrategy")
     lightnings = [each for each in classes if each.__module__.startswith(stock.__module__[:-3])]
-    if strategy.world_size == 1 and not (isinstance(strategy, stock) and has_options()):
+    if strategy.world_size == 1 and not (isinstance(strategy, stock) and acts_on_one_device()):
         return ONE_DEVICE
     if lightnings[0] is not stock:
         return f"it asks for {lightnings[0].__name__}"
@@ -56,7 +63,7 @@ def of_accelerator(accelerator: Any) -> str | None:
     kind, handler = accelerator.distributed_type.value, accelerator.ddp_handler
     if not kind.startswith(("NO", "MULTI_")):
         return f"it asks for {kind}"
-    if accelerator.num_processes == 1 and not has_options():
+    if accelerator.num_processes == 1 and not acts_on_one_device():
         return ONE_DEVICE
     if getattr(accelerator, "parallelism_config", None) or accelerator.state.torch_tp_plugin:
         return "it asks for tensor or context parallelism"

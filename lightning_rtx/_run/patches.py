@@ -84,6 +84,8 @@ def _caller() -> str:
 def _is_taken(obstacle: str | None) -> bool:
     if obstacle:
         notices.say_left_alone(obstacle)
+    else:
+        notices.note_taken()
     return not obstacle
 
 

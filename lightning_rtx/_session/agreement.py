@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_rtx._comm import Communicator, activity
+from lightning_rtx._comm import Communicator, activity, named_range
 from lightning_rtx._comm.activity import AGREEMENT
 from lightning_rtx._compat.autograd import has_pre_step_hooks
 from lightning_rtx._errors import WarnOnce
@@ -81,7 +81,8 @@ class Agreement:
             models.sync.finish_backward(self._solo.comm_of(state))
         records = self._grads.records(state)
         is_stale = state.phase is Phase.STEPPED and self._traits.runs_every_backward
-        measured = self._measure(state, records, is_stale=is_stale)
+        with named_range("the gradients' norms"):
+            measured = self._measure(state, records, is_stale=is_stale)
         requests = self._take_requests(optimizer, is_provisional=is_provisional)
         decision = self._gather_and_decide(
             optimizer, measured, self._known(state, records, requests)

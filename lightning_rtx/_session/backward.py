@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lightning_rtx._comm import Communicator, SingleRank, activity
+from lightning_rtx._comm import Communicator, Lap, SingleRank, activity, laps
 from lightning_rtx._comm.activity import AGREEMENT, BACKWARD
 from lightning_rtx._compat import autograd
 from lightning_rtx._data.elastic import ElasticData
@@ -218,6 +218,7 @@ class BackwardPasses:
                 if is_ours and not models.ddp_sync.awaits_backward:
                     self._exchanges_before = self.exchanges
             activity.section = BACKWARD
+            laps.switch(Lap.BACKWARD)
             # This comes before DDP waits for its exchange.
             autograd.at_end_of_backward(partial(self._end_compute, micro_batch.vote))
             record.is_synced = models.sync.begin_backward(partial(self._end_backward, observer))
@@ -238,12 +239,12 @@ class BackwardPasses:
         self.last = replace(micro_batch, vote=None) if micro_batch.vote else micro_batch
         record.is_synced = first.is_synced
         models.store.masters.downcast(self.grads.begin_backward(record, multiplier))
-        if models.ring is not None and models.ring.config.error_feedback:
+        if models.ring is not None and models.ring.config.has_feedback:
             # The step's total is not known yet, so each rank goes by its own share of it.
             mine = counts_of(self.grads.accumulation.sharing(record))
-            unit = 1 / (multiplier * micro_batch.factor(mine, 1)) if mine.weight else 0.0
-            unit /= self.relative_share(micro_batch) or 1
-            self.state.residuals.begin_backward(unit, multiplier)
+            share = self.relative_share(micro_batch) or 1
+            factor = micro_batch.factor(mine, 1) * share if mine.weight else None
+            self.state.residuals.begin_backward(multiplier, factor)
 
     def relative_share(self, micro_batch: MicroBatch) -> float:
         """Return how many times an even share of the micro-batch's step this rank has."""
@@ -251,10 +252,13 @@ class BackwardPasses:
 
     def _end_compute(self, vote: Callable[[], bool] | None) -> None:
         self.models.stopwatch.stop()
+        # Where the ring is off, DDP now waits for its own all-reduce.
+        laps.switch(Lap.COMPUTE if self.models.config.ring.enable else Lap.RANKS)
         self._must_retry = bool(vote and self._first_record.is_synced and not vote())
 
     def _end_backward(self, observer: Observer | None) -> None:
         activity.section = None
+        laps.switch(Lap.COMPUTE)
         if self.models.local_steps is not None:
             self.models.local_steps.check_all_steps_seen()
         if self._exchanges_before == self.exchanges:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_rtx._comm import Communicator
+from lightning_rtx._comm import Communicator, gradient_bytes
 from lightning_rtx._compat import ddp as private
 from lightning_rtx._compat.distributed import can_count_uses, names_ignored_by_ddp
 from lightning_rtx._config import RTXConfig
@@ -44,7 +44,7 @@ def ddp_arguments(
     """DDP's keywords: our defaults, under those that the user has `given`."""
     sizes = bucket_settings(config, given)
     trained = [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
-    nbytes, numel = sum(p.numel() * p.itemsize for p in trained), sum(p.numel() for p in trained)
+    nbytes, numel = gradient_bytes(trained), sum(p.numel() for p in trained)
     values = list(sizes.values())
     if sizes.keys() & {BUCKET_MB, _BUCKET_NUMEL} and values.count(values[0]) < len(values):
         settings = " conflicts with ".join(f"{name}={value}" for name, value in sizes.items())

@@ -6,6 +6,7 @@ from lightning_rtx._session.backward import BackwardPasses
 from lightning_rtx._session.loop_traits import LoopTraits
 from lightning_rtx._session.pace import Pace
 from lightning_rtx._session.replicas import ReplicaCheck
+from lightning_rtx._session.reporting import Reporting
 from lightning_rtx._session.solo import Solo
 from lightning_rtx._step.extension import StepExtension
 
@@ -19,6 +20,7 @@ class Extensions:
         self._models = passes.models
         self._pace = Pace(passes.models, passes.data)
         self._replicas = ReplicaCheck(passes, solo, traits, has_loaded=has_loaded)
+        self.reporting: Reporting | None = None
 
     def by_name(self) -> dict[str, StepExtension]:
         """Return each under the key that its state has in a checkpoint."""
@@ -28,6 +30,8 @@ class Extensions:
         if self._models.frozen is not None:
             found["frozen"] = self._models.frozen
         found["replicas"] = self._replicas
+        if self.reporting is not None:
+            found["report"] = self.reporting
         return found
 
     def __iter__(self) -> Iterator[StepExtension]:

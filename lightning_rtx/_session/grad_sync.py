@@ -1,6 +1,7 @@
 """How and when the ranks' gradients meet: in DDP's buckets, or at the owners of shards."""
 
 import contextlib
+import operator
 import warnings
 import weakref
 from abc import ABC, abstractmethod
@@ -232,8 +233,7 @@ class DDPSync(GradSync):
         comm, was_averaged, self._is_averaged = self.averaging_group(comm), self._is_averaged, True
         if was_averaged or comm.size == 1:
             return
-        found = (reference() for reference in self._frozen)
-        unfrozen = [p for p in found if p is not None and p.requires_grad]
+        unfrozen = list(filter(operator.attrgetter("requires_grad"), gradients.alive(self._frozen)))
         if not unfrozen:
             return
         warnings.warn(

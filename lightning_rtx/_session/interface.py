@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_rtx._checkpoint import Checkpointer, Ranks
-from lightning_rtx._comm import RingStats, Stopwatch
+from lightning_rtx._comm import Lap, RingStats, Stopwatch, laps
 from lightning_rtx._comm.activity import BARRIER, COLLECTIVE
 from lightning_rtx._config import RTXConfig
 from lightning_rtx._data import loader_workers, merging
@@ -32,6 +32,7 @@ from lightning_rtx._session.models import Models, Wrap
 from lightning_rtx._session.own_collectives import OwnCollectives
 from lightning_rtx._session.own_loop import OwnLoop
 from lightning_rtx._session.plain_ddp import PlainDDP
+from lightning_rtx._session.reporting import Reporting
 from lightning_rtx._session.ring_use import RingUse
 from lightning_rtx._session.runner import Batch, Result, Runner, merged
 from lightning_rtx._session.signals import StopSignals
@@ -94,7 +95,9 @@ class Session:
         self._print_banner = self._is_banner_due = print_banner
         self._traits, self._warn = LoopTraits(), WarnOnce()
         self._signals: StopSignals | None = None
+        self._is_reported = config is not None or ring_of is not None
         self._has_old_models = False
+        self._reporting: Reporting | None = None
         self._plain_ddp = ring_of._open_plain_ddp() if ring_of else None
         ring, shared = None, None
         if self._plain_ddp:
@@ -110,6 +113,11 @@ class Session:
         if data:
             data.check_stage(models.layout.stage)
         self._steps = Steps(models, self.state, self._traits, data, has_loaded=has_loaded)
+        self._end_report()
+        # A `Ring` reports by itself, unless the exchanges are those of local steps.
+        is_seen = self.world.size is not None or models.config.local_steps.enable
+        if is_seen and models.config.report.is_on and self._is_reported:
+            self._reporting = self._steps.extensions.reporting = Reporting(models, self.state)
         self._runner, self._metrics = Runner(self._steps), Metrics(self.state, data, models.ring)
         if data:
             data.on_batch = partial(_begin_batch, models.stopwatch, self._runner.own_collectives)
@@ -119,6 +127,10 @@ class Session:
         self._ring_use = RingUse(models)
         self._untuned: list[tuning.Untuned] = []
         self.checkpointer = Checkpointer(self._steps)
+
+    def _end_report(self) -> None:
+        if self._reporting is not None:
+            self._reporting.close()
 
     def restart(self, amp: Amp, world: World, data: ElasticData | None) -> None:
         """Begin anew, as after `free_memory`. The old models work until another is converted."""
@@ -133,6 +145,9 @@ class Session:
             self._runner.own_collectives.close()
         if error is None:
             self._ring_use.end_run()
+        self._end_report()
+        if self._plain_ddp is not None:
+            self._plain_ddp.end_report()
         self._models.close(error)
         self.release_signals()
 
@@ -315,7 +330,7 @@ class Session:
         parts = [f"precision {self.amp.precision}", *options_of(self._models)]
         if self.data:
             parts.append(str(self.data))
-        return start_line(self.config.ring, self.world, self._models.ring, *parts)
+        return start_line(self.config.ring, self.world, self._models.ring, self._models, *parts)
 
     def _print_banner_once(self) -> None:
         if self._is_banner_due and self.world.comm().rank == 0:
@@ -336,6 +351,7 @@ class Session:
 
     def snapshot_buffers(self) -> None:
         """Call this before a training forward, whose effects a skipped step takes back."""
+        laps.switch(Lap.COMPUTE)
         self._models.buffers.remember()
         if self._runner.own_collectives:
             self._runner.own_collectives.begin_forward()
@@ -546,7 +562,7 @@ class Session:
     @property
     def metrics(self) -> dict[str, float]:
         """The `rtx/` metrics of the latest batch."""
-        return self._metrics.latest
+        return self._metrics.latest | (self._reporting.metrics if self._reporting else {})
 
     # The other ranks
 
@@ -632,6 +648,7 @@ class Session:
     def end_by_signal(self) -> NoReturn:
         """Close the run, and end as the signal would have ended the process."""
         assert self._signals is not None
+        self._end_report()
         self._models.close()
         self._models.health.end()
         self._signals.end_process()
@@ -654,7 +671,7 @@ class Session:
         if self._plain_ddp is None or self._plain_ddp.engine is not engine:
             is_users_own = self.world.size is None and engine.world_size > 1
             shared = self._models if is_users_own and self.config.local_steps.enable else None
-            self._plain_ddp = PlainDDP(engine, shared)
+            self._plain_ddp = PlainDDP(engine, self.config, shared)
         return self._plain_ddp
 
     @property

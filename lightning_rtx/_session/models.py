@@ -43,6 +43,7 @@ from lightning_rtx._params import (
     ignored_by_ddp,
     left_out,
 )
+from lightning_rtx._report import samples_of_call
 from lightning_rtx._session.ddp import LazyDDP, ddp_arguments, shares_buffers
 from lightning_rtx._session.grad_sync import DDPSync, GradSync, ShardedSync
 from lightning_rtx._session.world import World
@@ -94,6 +95,8 @@ class Models:
         self.ring = ring
         """It is made when first needed. With `ring.enable` off, only sharding needs it."""
         self.local_steps: LocalSteps | None = None
+        self.before_forward: Callable[[object], None] = lambda _: None
+        """It is called with the inputs of each forward that trains."""
         self.local_parameters: set[int] = set()
         """The ids of those that the user has told DDP to leave to each rank."""
         self._group = world.group
@@ -158,6 +161,7 @@ class Models:
         if comm.size > 1:
             check_link(self.world.device)
         facts = flatten(self.config) | {"precision": self.amp.precision} | facts
+        facts["report.path"] = self.config.report.is_on  # which only the first rank writes to
         comm.require_same(facts | parameter_facts(model), self.world.device)
         self.health.start(self.world.comm(timeout=timeout), self.world.device)
 
@@ -272,10 +276,12 @@ class Models:
         reference = weakref.ref(self)
         is_ddp = isinstance(wrapper, DistributedDataParallel) and not isinstance(wrapper, LazyDDP)
 
-        def before(module: Any, _: object) -> None:
+        def before(module: Any, args: Any, kwargs: Any) -> None:
             models, trains = reference(), torch.is_grad_enabled()
             if is_ddp and (trains or will_broadcast_buffers(module)):
                 activity.section = FORWARD
+            if models is not None and trains:
+                models.before_forward(samples_of_call(args, kwargs))
             if models is not None and trains and module.training:
                 models.buffers.remember()
             if models is not None and trains and is_ddp:
@@ -290,9 +296,9 @@ class Models:
                 models.health.annotate(sys.exc_info()[1])
             activity.section = None
 
-        if is_ddp or self.buffers:
+        if is_ddp or self.buffers or self.store.sharded:
             hook = RunHook(outside_compiled_code(before))
-            self._hooks.enter_context(wrapper.register_forward_pre_hook(hook))
+            self._hooks.enter_context(wrapper.register_forward_pre_hook(hook, with_kwargs=True))
         if not is_ddp:
             return
         for name, parameter in wrapper.module.named_parameters():

@@ -1,14 +1,16 @@
 """A ring that the script uses by itself: on DDP models that it has made, and on other tensors."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_rtx._comm import RingEngine, TensorReducer, attach_ring
-from lightning_rtx._config import flatten
+from lightning_rtx._config import RTXConfig, flatten
 from lightning_rtx._errors import ConfigError
+from lightning_rtx._report.ring_report import RingReport, report_on_ring
 from lightning_rtx._session.backward import BackwardPasses
 from lightning_rtx._session.models import Models
 
@@ -24,8 +26,9 @@ class PlainDDP:
     Under local steps, `shared` holds those models for all scalers. Otherwise each has its own.
     """
 
-    def __init__(self, engine: RingEngine, shared: Models | None = None) -> None:
-        self.engine, self.shared = engine, shared
+    def __init__(self, engine: RingEngine, config: RTXConfig, shared: Models | None) -> None:
+        self.engine, self.shared, self._config = engine, shared, config
+        self._report: weakref.ref[RingReport] | None = None
         self._tensors = TensorReducer(engine)
         self._attached: weakref.WeakKeyDictionary[DistributedDataParallel, None]
         self._attached = weakref.WeakKeyDictionary()
@@ -50,10 +53,18 @@ class PlainDDP:
         if self.shared is not None and isinstance(model, DistributedDataParallel):
             self._attach_to_worker(self.shared, model)
             return
-        attach_ring(self.engine, model)
+        reducer = attach_ring(self.engine, model)
+        self.engine.require_same({"report.enable": self._config.report.is_on}, model.device)
+        if reducer and self._config.report.is_on and self.engine.model_count == 1:
+            report = report_on_ring(self._config, self.engine, model, reducer)
+            report.state, self._report = partial(_state_of, self._scalers), weakref.ref(report)
         self._attached[model] = None
         for passes in self._scalers:
             _add_model(passes.models, model)
+
+    def end_report(self) -> None:
+        if self._report and (found := self._report()):
+            found.report.close()
 
     def _attach_to_worker(self, models: Models, model: DistributedDataParallel) -> None:
         scalers = self._scalers
@@ -68,6 +79,11 @@ class PlainDDP:
         assert reducer is not None
         reducer.on_first_use = check_scaler
         _add_model(models, model)
+
+
+def _state_of(scalers: Iterable[BackwardPasses]) -> tuple[float, int | None]:
+    states = (passes.state for passes in scalers)
+    return next(((state.scale.value, state.skips.total) for state in states), (1.0, None))
 
 
 def _add_model(models: Models, model: DistributedDataParallel) -> None:

@@ -1,8 +1,12 @@
 """The line that says how a run is set up."""
 
+import math
 import sys
+from collections.abc import Iterable
 
-from lightning_rtx._comm import RingEngine, kernel_name
+from torch import nn
+
+from lightning_rtx._comm import RingEngine, gradient_bytes, kernel_name
 from lightning_rtx._config import RingConfig, changed
 from lightning_rtx._errors import plural
 from lightning_rtx._session.models import Models
@@ -14,17 +18,24 @@ def say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def start_line(config: RingConfig, world: World, ring: RingEngine | None, *more: str) -> str:
+def start_line(
+    config: RingConfig,
+    world: World,
+    ring: RingEngine | None,
+    models: Iterable[nn.Module],
+    *more: str,
+) -> str:
     size, device = world.size or 1, world.device
     ranks = f"{size} {plural('rank', size)} on {device.type}"
     if device.type == "cuda" and world.comm().backends.get("cuda") == "gloo":
         ranks += " over gloo"
     parts = [ranks]
     if config.enable:
-        codec = "exact" if config.compression == "none" else config.compression
+        nbytes = max((gradient_bytes(model.parameters()) for model in models), default=math.inf)
+        codec = config.compression_for(nbytes).replace("none", "exact")
         kernels = f"on {kernel_name(device)} kernels" if size > 1 else "with nothing to send"
         parts.append(f"{codec} ring {kernels}")
-        if config.error_feedback and config.compression != "none" and size > 1:
+        if config.has_feedback and codec != "exact" and size > 1:
             parts.append("error feedback")
     else:
         parts.append("ring off, DDP's own all-reduce")

@@ -1,7 +1,9 @@
 """A run's optimizer steps: backward, the agreement, and the step or its rollback."""
 
 import contextlib
+import itertools
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -144,12 +146,13 @@ class Steps:
         `in_step` says that nobody reads or edits them between the agreement and the step. Clipping
         then costs no pass of its own.
         """
-        trained = {o: {p for p in gradients.parameters_of(o) if p.requires_grad} for o in owners}
-        everything = (p for owner in owners for p in gradients.parameters_of(owner))
+        trained = {owner: trained_among(gradients.parameters_of(owner)) for owner in owners}
+        everything = itertools.chain(*trained.values())
         chosen = trained_among(everything if parameters is None else parameters)
-        owners = [owner for owner in owners if not trained[owner].isdisjoint(chosen)]
+        ids = set(map(id, chosen))
+        owners = [owner for owner in owners if not ids.isdisjoint(map(id, trained[owner]))]
         owners = [owner for owner in owners if not self.has_true_gradients(owner)]
-        if len(owners) == 1 and norm_type == 2 and trained[owners[0]] == set(chosen):
+        if len(owners) == 1 and norm_type == 2 and ids == set(map(id, trained[owners[0]])):
             state = self.grads.of(owners[0])
             if state.phase is not Phase.UNSCALED:  # so the agreement's norm is still right
                 decision = self.agree(owners[0], is_provisional=not in_step)
@@ -363,4 +366,4 @@ class Steps:
 
 
 def trained_among(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
+    return gradients.distinct(filter(operator.attrgetter("requires_grad"), parameters))

@@ -5,7 +5,7 @@ parameters that it reaches, and counts until they are stepped or zeroed: a gener
 fills the discriminator's gradients, and the user throws those away.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -57,7 +57,10 @@ class Accumulation:
         mine = record.reached
         return [r for r in self.records if not (mine and r.reached and mine.isdisjoint(r.reached))]
 
-    def held_by(self, optimizer: int, parameters: Collection[Tensor]) -> list[BackwardRecord]:
+    def held_by(
+        self, optimizer: int, list_parameters: Callable[[], Collection[Tensor]]
+    ) -> list[BackwardRecord]:
+        parameters = list_parameters() if any(record.reached for record in self.records) else ()
         return [
             record
             for record in self.records
@@ -70,9 +73,10 @@ class Accumulation:
 
     def mark_stepped(self, optimizer: int, parameters: Collection[Tensor]) -> None:
         """Note that the optimizer has used up the gradients of its parameters."""
-        for record in self.held_by(optimizer, parameters):
+        for record in self.held_by(optimizer, lambda: parameters):
             record.stepped_by.add(optimizer)
-            record.overflowed = record.overflowed.difference(parameters)
+            if record.overflowed:
+                record.overflowed = record.overflowed.difference(parameters)
             if record.reached is not None:
                 record.reached.difference_update(parameters)
 

@@ -199,7 +199,7 @@ class GradStates:
 
     def records(self, state: GradState) -> list[BackwardRecord]:
         if state is not self._unclaimed:
-            return self.accumulation.held_by(state.number, state.parameters())
+            return self.accumulation.held_by(state.number, state.parameters)
         records = self.accumulation.records
         return self.accumulation.sharing(records[-1]) if records else []
 

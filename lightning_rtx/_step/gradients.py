@@ -1,25 +1,33 @@
 """Passes over many gradients. None of them makes the host wait for a card."""
 
+import functools
 import itertools
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_rtx._comm import Communicator, as_real
-from lightning_rtx._compat.autograd import flattened, foreach, local_shard, sparse_values
+from lightning_rtx._comm import Communicator, as_real, gradients_of
+from lightning_rtx._compat.autograd import foreach, local_shard, sparse_values
 
+T = TypeVar("T")
 _SMALL_NUMEL = 2048
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    found = list(itertools.chain.from_iterable(each["params"] for each in optimizer.param_groups))
+    return distinct(itertools.chain(*(group["params"] for group in optimizer.param_groups)))
+
+
+def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """It goes by ids, since a tensor's own hash is a function in Python."""
+    found = list(tensors)
     if len(set(map(id, found))) == len(found):
         return found
     return list(dict(zip(map(id, found), found, strict=True)).values())
@@ -37,6 +45,11 @@ def weakly(parameter: Tensor) -> Reference:
     if is_plain and not torch.__future__.get_swap_module_params_on_conversion():
         return weakref.ref(parameter)
     return lambda: parameter
+
+
+def alive(references: Iterable[Reference]) -> list[Tensor]:
+    found = list(map(operator.methodcaller("__call__"), references))
+    return list(itertools.compress(found, map(operator.is_not, found, itertools.repeat(None))))
 
 
 def full_tensor(tensor: Any) -> Tensor:
@@ -64,6 +77,9 @@ def bits_of(tensor: Tensor) -> Tensor:
 
 def _groups(parameters: Iterable[Tensor]) -> list[dict[int, Tensor]]:
     """Each gradient's real values under its parameter's index, grouped for the foreach kernels."""
+    parameters = list(parameters)
+    if _are_alike(found := gradients_of(parameters)):
+        return [dict(enumerate(found))]
     groups: dict[object, dict[int, Tensor]] = defaultdict(dict)
     for index, parameter in enumerate(parameters):
         if (values := parameter.grad) is None:
@@ -81,6 +97,14 @@ def _groups(parameters: Iterable[Tensor]) -> list[dict[int, Tensor]]:
     return list(groups.values())
 
 
+def _are_alike(found: list[Any]) -> bool:
+    """Whether all are plain, dense and real, with one dtype and device, as they usually are."""
+    if set(map(type, found)) != {Tensor} or not all(map(Tensor.numel, found)):
+        return False
+    kinds = set(map(operator.attrgetter("dtype", "device", "layout"), found))
+    return len(kinds) == 1 and found[0].layout is torch.strided and not found[0].is_complex()
+
+
 @torch.no_grad()
 def multiply(parameters: Iterable[Tensor], factor: float) -> None:
     if factor != 1:
@@ -89,7 +113,7 @@ def multiply(parameters: Iterable[Tensor], factor: float) -> None:
 
 
 def _multiply(tensors: list[Tensor], factor: float) -> None:
-    if tensors[0].is_cuda:
+    if tensors[0].is_cuda or tensors[0].itemsize > 2:
         foreach("mul_", tensors, factor)
     else:  # where foreach would first round the factor to a half type
         for tensor in tensors:
@@ -105,23 +129,14 @@ def zero(parameters: Iterable[Tensor]) -> None:
 @torch.no_grad()
 def squares(parameters: Sequence[Tensor], device: torch.device, factor: float = 1.0) -> Tensor:
     """Multiply the gradients by `factor`, and return each one's sum of squares in float64."""
-    parts: list[tuple[list[int], Tensor]] = []
-    for group in _groups(parameters):
-        first = next(iter(group.values()))
-        with torch.autocast(first.device.type, enabled=False):
-            if first.is_cpu:
-                small = [i for i, tensor in group.items() if tensor.numel() <= _SMALL_NUMEL]
-                if small:
-                    parts.append((small, _small_squares([group.pop(i) for i in small], factor)))
-            if group:
-                parts.append((list(group), _squares(list(group.values()), factor)))
-    if len(parts) == 1 and len(parts[0][0]) == len(parameters):
-        return parts[0][1].to(device, torch.float32).double()
+    parts = [part for group in _groups(parameters) for part in _squares_in(group, factor)]
     if device.type == "cpu":
         table = torch.zeros(len(parameters), dtype=torch.float32, device=device)
         for indices, found in parts:
             table.numpy()[indices] = found.to(table).numpy()
         return table.double()
+    if len(parts) == 1 and parts[0][0] == list(range(len(parameters))):
+        return parts[0][1].to(device, torch.float32).double()
     # Indices would have to be copied to the card, for which the host waits.
     sums = [torch.zeros((), dtype=torch.float32, device=device)] * len(parameters)
     for indices, found in parts:
@@ -130,14 +145,45 @@ def squares(parameters: Sequence[Tensor], device: torch.device, factor: float = 
     return torch.stack(sums).double()
 
 
+def _squares_in(group: dict[int, Tensor], factor: float) -> list[tuple[list[int], Tensor]]:
+    """Give the sums in parts, each with its indices."""
+    indices, tensors = list(group), list(group.values())
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        if not tensors[0].is_cpu:
+            return [(indices, _squares(tensors, factor))]
+        # A CPU has no foreach kernel, and for a small tensor a call costs more than the sum.
+        small, large = _by_shape(tuple(map(operator.attrgetter("shape"), tensors)))
+        parts = [(each, _small_squares(picked(tensors, each), factor)) for each in small]
+        parts += [(large, _squares(picked(tensors, large), factor))] if large else []
+    return [(picked(indices, places), found) for places, found in parts]
+
+
+@functools.lru_cache(maxsize=8)
+def _by_shape(shapes: tuple[torch.Size, ...]) -> tuple[list[list[int]], list[int]]:
+    """Give the places of the small tensors of each shape, and those of all large ones."""
+    small, large = defaultdict[torch.Size, list[int]](list), list[int]()
+    for place, shape in enumerate(shapes):
+        (small[shape] if shape.numel() <= _SMALL_NUMEL else large).append(place)
+    return list(small.values()), large
+
+
+def picked(items: Sequence[T], places: Iterable[int]) -> list[T]:
+    return list(map(items.__getitem__, places))
+
+
+def stacked(tensors: list[Tensor]) -> Tensor:
+    """As `torch.stack`, which is several times slower for small tensors."""
+    if not tensors[0].dim():
+        return torch.stack(tensors)
+    return torch.cat(tensors).unflatten(0, (len(tensors), len(tensors[0])))
+
+
 def _small_squares(tensors: list[Tensor], factor: float) -> Tensor:
-    """Sum all in one call. A CPU has no foreach kernel, and a call costs more than the sum."""
     if factor != 1:
         _multiply(tensors, factor)
-    values = flattened(tensors).to(torch.promote_types(tensors[0].dtype, torch.float32))
-    starts = np.cumsum([0, *map(Tensor.numel, tensors[:-1])])
+    values = stacked(tensors).to(torch.promote_types(tensors[0].dtype, torch.float32))
     with np.errstate(all="ignore"):
-        return torch.from_numpy(np.add.reduceat(values.square().numpy(), starts))
+        return torch.from_numpy(values.reshape(len(tensors), -1).square().numpy().sum(1))
 
 
 def _squares(tensors: list[Tensor], factor: float) -> Tensor:
@@ -155,12 +201,12 @@ def _squares(tensors: list[Tensor], factor: float) -> Tensor:
 def norm(parameters: Sequence[Tensor], order: float, comm: Communicator, shards: int) -> Tensor:
     """The norm of all their gradients. If `shards` ranks hold those, all ranks call this."""
     device = parameters[0].device if parameters else torch.device("cpu")
-    norms = [torch.zeros((), dtype=torch.float32, device=device)]
+    norms = [torch.zeros(1, dtype=torch.float32, device=device)]
     for group in _groups(parameters):
         tensors = list(group.values())
         wide = torch.promote_types(tensors[0].dtype, torch.float32)
-        norms += [each.to(device) for each in foreach("norm", tensors, order, dtype=wide)]
-    found = torch.linalg.vector_norm(torch.stack(norms), order)
+        norms.append(torch.stack(foreach("norm", tensors, order, dtype=wide)).to(device))
+    found = torch.linalg.vector_norm(torch.cat(norms), order)
     if shards == 1:
         return found
     ranks = found.new_zeros(comm.size)

@@ -106,7 +106,7 @@ def _marks(optimizer: Optimizer) -> list[Any]:
     An edit through `data` shows only in the values, so some of those are read too.
     """
     parameters = gradients.parameters_of(optimizer)
-    marks: list[Any] = list(map(autograd.version_of, parameters))
+    marks: list[Any] = autograd.versions_of(parameters)
     trained = [] if is_from_torch(optimizer) else [p for p in parameters if p.grad is not None]
     if sampled := trained[:: len(trained) // _SAMPLED_PARAMETERS + 1]:
         rows = (torch.atleast_2d(autograd.local_shard(p).detach())[0].flatten() for p in sampled)

@@ -20,7 +20,7 @@ from lightning_rtx._step.counts import Counts
 from lightning_rtx._step.decision import Outcome, Request, Skips, StepDecision
 from lightning_rtx._step.rule import Scale
 
-_RESIDUALS = "residuals"
+_RESIDUALS, _FACTOR = "residuals", "residual_factor"
 _BAD_LOSSES_IN_A_ROW = 8
 
 
@@ -185,12 +185,12 @@ class RunState:
         With `gathers`, all ranks call this together and rank 0 gets the residuals of all.
         Otherwise a rank has only its own.
         """
-        if not self.residuals.kept:  # on all ranks or on none
+        if not self.residuals:  # on all ranks or on none
             return self.numbers()
-        mine = {name: kept.to("cpu", copy=True) for name, kept in self.residuals.kept.items()}
+        mine = self.residuals.on_host()
         ranks = world.gather_object(mine) if gathers else None
         ranks = ranks or [mine if rank == world.rank else None for rank in range(world.size)]
-        return self.numbers() | {_RESIDUALS: ranks}
+        return self.numbers() | {_RESIDUALS: ranks, _FACTOR: self.residuals.factor}
 
     def load_scaler_state(self, saved: Mapping[str, Any], world: Communicator) -> None:
         """Read our state or `GradScaler`'s. The settings stay, so that a changed one acts."""
@@ -223,7 +223,7 @@ class RunState:
                     "is not fed back. To keep it, let every rank save its state.",
                     stacklevel=1,
                 )
-            self.residuals.load(ranks, world.rank, world.size)
+            self.residuals.load(ranks, saved.get(_FACTOR), world.rank, world.size)
 
     @property
     def _fixed_at(self) -> float | None:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from lightning_rtx._comm.communicator import Communicator
 from lightning_rtx._config import RTXConfig, check
-from lightning_rtx._errors import ConfigError
 from lightning_rtx._params.modules import add_scope
 from lightning_rtx._transforms import qat, recompute
 from lightning_rtx._transforms.amp import Amp
@@ -29,11 +28,6 @@ class ModelTransforms:
     def __init__(self, config: RTXConfig, amp: Amp) -> None:
         check(config.recompute)
         check(config.qat)
-        if config.ring.error_feedback and amp.level != "o1" and amp.dtype == torch.float16:
-            raise ConfigError(
-                f"ring.error_feedback cannot be used with amp.level={amp.level!r} in float16, "
-                "where the residuals would round to zero. Use bfloat16, or the level 'o1'."
-            )
         self.config, self.amp = config, amp
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._ranges = qat.InputRanges()

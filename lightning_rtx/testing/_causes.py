@@ -138,7 +138,9 @@ def _skipped_step(single: Run, multi: Run, ranks: int, last: int) -> Cause | Non
 
 def compression(codec: str, step: int, gap: float, exact_gap: float) -> Cause:
     """Describe a gap between the losses that a rerun with the exact ring has closed."""
-    finer = {"int4": "'int8' or 'none'", "int8": "'fp16' or 'none'"}.get(codec, "'none'")
+    codec = "int8" if codec == "auto" else codec
+    finer = {"int2": "int4", "int4": "int8", "int8": "fp16"}.get(codec)
+    finer = f"'{finer}' or 'none'" if finer else "'none'"
     return Cause(
         "compression",
         f"At step {step} the losses differ by {gap:.3g} with {codec}, and by {exact_gap:.3g} in a "

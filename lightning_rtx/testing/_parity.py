@@ -147,7 +147,8 @@ def compare_losses(
     If the losses diverge, up to five more runs look for the report's `causes`.
     """
     trainer_kwargs = {"accelerator": "cpu", **_QUIET, **trainer_kwargs, "max_epochs": 1}
-    config = resolve_config(config)
+    config = copy.copy(resolve_config(config))
+    config.report.enable, config.report.path = False, None
     flag = trainer_kwargs.get(_ACCUMULATION, 1)
     accumulation = trainer_kwargs[_ACCUMULATION] = accumulation_for(
         flag, _ACCUMULATION, config.gradient_merge

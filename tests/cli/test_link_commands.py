@@ -8,10 +8,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import yaml
 from typer.testing import CliRunner
 
 import lightning_rtx as rtx
 from lightning_rtx._cli import app, doctor, findings, measure, training
+from lightning_rtx._cli.recommendation import recommend
 from tests.package.scripts import torchrun
 
 ON_CPU = ["--device", "cpu"]
@@ -27,7 +29,15 @@ def test_bench_times_each_codec_beside_the_backend():
     report = json.loads(result.stdout)
     errors = {name: found["relative_error"] for name, found in report["results"].items()}
     assert (result.exit_code, report["world_size"], report["backend"]) == (0, 3, "gloo")
-    assert sorted(errors, key=errors.get) == ["backend", "none", "fp16", "bf16", "int8", "int4"]
+    assert sorted(errors, key=errors.get) == [
+        "backend",
+        "none",
+        "fp16",
+        "bf16",
+        "int8",
+        "int4",
+        "int2",
+    ]
     assert "starting 3 ranks" in result.stderr
     assert "ring, int4" in invoke("bench", *ON_CPU, "--size-mb", "1", "--repeats", "1").stdout
 
@@ -102,33 +112,48 @@ def test_mismatched_cards_and_versions_are_findings():
     [
         ((0.9, 1, 1), {"enable": False}, "plain DDP", ["no-gain"]),
         ((1.8, 1.9, 1.9), {"enable": False}, "ddp_comm_hook=bf16_compress_hook", ["no-gain"]),
-        ((3.7, 3.9, 1.9), {"compression": "int8"}, "1.9 times that of torch's bf16 hook", []),
-        ((3.7, 7, 1.9), {"compression": "int8"}, "Use the default", []),
+        ((3.7, 3.9, 1.9), {"compression": "auto"}, "1.9 times that of torch's bf16 hook", []),
+        ((3.7, 7, 1.9), {"compression": "auto"}, "Use the default", []),
     ],
 )
 def test_the_advice_follows_the_measurement(speedups, ring, said, codes):
-    ways = zip(("int8", "int4", measure.BF16_HOOK), speedups, strict=True)
-    link = {"all_reduce": {way: {"speedup": speedup} for way, speedup in ways}}
-    link |= {"gigabits_per_second": 1, "damaged_ranks": [], "kernels": ["Numba"]}
-    advice = findings.recommend(link)
+    link = link_of(200, *speedups) | {"damaged_ranks": [], "kernels": ["Numba"]}
+    advice = recommend(link, 2, 1)
     assert advice["config"]["ring"] == ring
     assert said in advice["reason"] + advice["code"]
     assert "int4" not in advice["reason"]
     assert [finding.code for finding in findings.of_link(link)] == codes
 
 
-@pytest.mark.parametrize(("gigabits", "is_called_for"), [(1, True), (10, False), (100, False)])
-def test_local_steps_are_recommended_only_where_int4_would_outlast_the_step(
-    gigabits, is_called_for
-):
-    speedups = {"int8": 3.7, "int4": 7, measure.BF16_HOOK: 1.9}
+def link_of(gigabits, int8=3.7, int4=7, hook=1.9):
+    """Cards that compute a billion parameters' step in 0.66 s."""
+    speedups = {"int8": int8, "int4": int4, "int2": 2 * int4, measure.BF16_HOOK: hook}
     timed = {
         w: {"speedup": x, "gigabytes_per_second": gigabits / 8 * x} for w, x in speedups.items()
     }
-    link = {"all_reduce": timed, "gigabits_per_second": gigabits}
-    advice = findings.recommend(link | {"gigaflops": [150_000] * 2, "tokens": 8192})
-    assert rtx.RTXConfig(**advice["config"]).local_steps.enable == is_called_for
-    assert ("may cost a few percent of loss" in advice["reason"]) == is_called_for
+    speeds = {"gigaflops": [150_000] * 2, "tokens": 8192}
+    return {"all_reduce": timed, "gigabits_per_second": gigabits, **speeds}
+
+
+@pytest.mark.parametrize(
+    ("gigabits", "ranks", "machines", "compression", "has_local_steps", "said"),
+    [
+        (100, 2, 1, "auto", False, "the default"),
+        (10, 2, 2, "int4", False, "On 2 workers, int4"),
+        (5, 4, 2, "int2", False, "On 8 workers, int2"),
+        (1, 8, 2, "int4", True, "On 2 workers, local steps raised a small model's loss by 2.5%"),
+        (1, 8, 8, "int2", False, "On 8 workers, int2"),
+        (0.1, 8, 8, "int4", True, "by 11%"),
+    ],
+)
+def test_a_coarser_exchange_is_advised_only_where_it_pays_for_its_loss(
+    gigabits, ranks, machines, compression, has_local_steps, said
+):
+    advice = recommend(link_of(gigabits), ranks, machines)
+    config = rtx.RTXConfig(**advice["config"])
+    assert (config.ring.compression, config.local_steps.enable) == (compression, has_local_steps)
+    assert said in advice["reason"]
+    assert yaml.safe_load(advice["yaml"]) == advice["config"]
 
 
 @pytest.mark.parametrize("command", ["bench", "doctor"])

@@ -76,14 +76,15 @@ class Bound:
         self.numel, self.dtype = sum(map(math.prod, shapes)), dtype
         self.kernel = kernels.bind(self.message, dtype, self.device)
 
-    def run(self, op, data, source=None, mix=Mix(), sent=None):  # noqa: B008
+    def run(self, op, data, source=None, mix=Mix(), feedback=None):  # noqa: B008
         nbytes = mix.peers * mix.pitch or self.message.nbytes
         target = torch.full((nbytes + _GUARD_BYTES,), _GUARD, dtype=torch.uint8, device=self.device)
         data = data.flatten().to(self.device, copy=True)
         source = target.clone() if source is None else source.flatten().to(self.device, copy=True)
-        if sent is not None:
-            target[: len(sent)] = sent
-        self.kernel(op, mix, data, source, target)
+        moved = feedback and feedback._replace(residuals=feedback.residuals.to(self.device))
+        self.kernel(op, mix, data, source, target, moved)
+        if feedback:
+            feedback.residuals.copy_(moved.residuals)
         assert (target[nbytes:] == _GUARD).all()
         return data.cpu(), target[:nbytes].cpu()
 

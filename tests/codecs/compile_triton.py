@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from lightning_rtx._comm import tiling
 from lightning_rtx._comm.codecs import DTYPES
 from lightning_rtx._comm.codecs.cuda_kernels import TritonKernels
+from lightning_rtx._comm.codecs.feedback import Feedback, residual_dtype
 from lightning_rtx._comm.codecs.formats import INT8
 from lightning_rtx._comm.codecs.wire import EXACT, Message, Mix, Op
 from tests.codecs.test_codecs import FORMATS
@@ -45,6 +46,9 @@ def compile_format(job):
         wire = torch.zeros(message.nbytes, dtype=torch.uint8)
         for op in Op:
             kernel(op, mix, data, wire, wire)
+            if codec.is_lossy and op is not Op.DECODE:
+                residuals = torch.zeros(len(data), dtype=residual_dtype(dtype))
+                kernel(op, mix, data, wire, wire, Feedback(residuals, 1, 0.5))
     return [
         {
             "card": kernel.metadata.target.arch,
@@ -59,8 +63,9 @@ def compile_format(job):
 
 
 def compile_only(self, *args, warmup, **kwargs):
-    data, op, codec = args[1], *args[-2:]
-    compiled[launch(self, *args, warmup=True, **kwargs)] = f"{data.dtype} {codec} {Op(op).name}"
+    data, op, codec, has_feedback = args[1], *args[-3:]
+    variant = f"{data.dtype} {codec} {Op(op).name}{' with feedback' * has_feedback}"
+    compiled[launch(self, *args, warmup=True, **kwargs)] = variant
 
 
 if __name__ == "__main__":

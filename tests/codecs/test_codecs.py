@@ -6,7 +6,13 @@ import pytest
 import torch
 
 from lightning_rtx._comm import tiling
-from lightning_rtx._comm.codecs.formats import BF16, CODECS, INT4, INT8
+from lightning_rtx._comm.codecs.feedback import (
+    Feedback,
+    from_residuals,
+    residual_dtype,
+    to_residuals,
+)
+from lightning_rtx._comm.codecs.formats import BF16, CODECS, INT2, INT4, INT8
 from lightning_rtx._comm.codecs.wire import EXACT, Message, Mix, Op, Tile
 from tests.codecs.backends import BACKENDS, Bound, load
 from tests.compare import bits, error, noise
@@ -16,8 +22,9 @@ DTYPES = [torch.float32, *HALVES]
 SHAPES = [(128, 128), (256, 384), (130, 257), (1, 300), (300, 4), (4, 300), (3, 5, 7, 9), (1,)]
 
 # Rounding to steps of 3 sigma / 7 errs by 0.124, and a power-of-two scale doubles that in up to
-# half the columns. int8 has 127 steps for those 7.
-ERRORS = {"none": 0, "int8": 0.01, "int4": 0.19, "fp16": 3e-4, "bf16": 3e-3}
+# half the columns. int8 has 127 steps for those 7. The best four levels err by 0.343, and by
+# 0.365 if they keep the values' size. A short row fits them less well.
+ERRORS = {"none": 0, "int8": 0.01, "int4": 0.19, "int2": 0.42, "fp16": 3e-4, "bf16": 3e-3}
 LOSSY = [codec for codec in CODECS.values() if codec is not EXACT]
 FORMATS = [(codec, dtype) for codec in LOSSY for dtype in DTYPES if codec.bits < 8 * dtype.itemsize]
 
@@ -80,7 +87,9 @@ def test_a_quiet_column_or_row_survives_beside_a_loud_one(kernels, codec):
 @lossy_codecs
 def test_zeros_stay_zero(kernels, codec):
     values = noise(0, 256, 130)
-    values[:128, :128], values[200], values[:, 129], values[::3, ::5] = 0, 0, 0, 0
+    values[:128, :128], values[200], values[:, 129], values[128:, 7] = 0, 0, 0, 0
+    if codec is not INT2:  # which has no level for a single zero
+        values[::3, ::5] = 0
     found = Bound(kernels, [values.shape], codec=codec).round_trip(values)
     assert not found[values == 0].any()
 
@@ -144,7 +153,7 @@ def test_the_sum_is_in_rank_order_at_any_owner(kernels, codec, dtype):
         assert (bound.run(Op.SUM, mine, received, mix)[0] == 254).all(), place
 
 
-@pytest.mark.parametrize("codec", [EXACT, INT8, INT4], ids=name_of)
+@pytest.mark.parametrize("codec", [EXACT, INT8, INT4, INT2], ids=name_of)
 def test_joined_messages_are_encoded_as_each_by_itself(kernels, codec):
     layouts = [tiling.tensor_layout(shape, codec) for shape in [*MIXED, (400, 256)]]
     messages = [Message.of(chunk, 4) for chunk in tiling.chunks(layouts, 3, 4)[::-1]]
@@ -236,28 +245,73 @@ def test_a_buffer_may_start_at_any_address(kernels):
     assert found[0] == 0
 
 
+@pytest.mark.parametrize("op", [Op.ENCODE, Op.ACCUMULATE, Op.FINISH, Op.SUM], ids=name_of)
 @lossy_formats
-def test_the_residue_is_what_a_hop_lost(kernels, codec, dtype):
-    bound = Bound(kernels, [(1,), (128, 128), (130, 131)], dtype, codec)
-    theirs, mine = noise(0, bound.numel, dtype=dtype), noise(1, bound.numel, dtype=dtype)
-    received = bound.encode(theirs)
-    _, sent = bound.run(Op.ACCUMULATE, mine, received, Mix(0.5, 0.25))
-    residue, _ = bound.run(Op.RESIDUE, mine, received, Mix(2.0, 4.0), sent)
-    expected = mine.double() + 2 * bound.decode(received).double() - 4 * bound.decode(sent).double()
-    assert (residue.double() - expected).abs().max() < 32 * torch.finfo(dtype).eps
-    assert error(residue, expected) < 0.5
-    assert residue[0] == 0 or codec is BF16  # one value is an exact tile, unless bf16 pays
+def test_a_pass_adds_the_residuals_and_keeps_what_it_loses(kernels, op, codec, dtype):
+    bound = Bound(kernels, [(128, 128), (33, 35), (40, 64)], dtype, codec)
+    mine, *theirs = (noise(seed, bound.numel, dtype=dtype) for seed in range(3))
+    peers = theirs[: 1 if op is Op.ACCUMULATE else 2]
+    received, mix = bound.from_peers(peers, wire=0.25, local=0.5, divisor=0.75)
+    residuals = to_residuals(noise(3, bound.numel) / 16, residual_dtype(dtype))
+    exact, in_own_units = mine.double() + 8 * from_residuals(residuals).double(), 1
+    if op is not Op.ENCODE:
+        terms = sum(bound.decode(wire).double() for wire in received)
+        exact, in_own_units = (terms * 0.25 + exact * 0.5) / 0.75, 1.5
+    data, wire = bound.run(op, mine, received, mix, Feedback(residuals, 8.0, 0.125))
+    eps = torch.finfo(dtype).eps
+    if op is Op.SUM:
+        assert error(data, exact) < eps
+        assert not from_residuals(residuals).any()
+        return
+    sent = bound.decode(wire)
+    assert error(sent, exact) < eps + ERRORS[codec.name]
+    assert bits([data]) == bits([sent if op is Op.FINISH else mine])
+    lost, kept = (exact - sent) * in_own_units, from_residuals(residuals).double() * 8
+    precision = 0.003 if dtype == torch.float32 else 0.12
+    assert (kept - lost).norm() < precision * lost.norm() + eps * exact.norm()
 
 
-@lossy_codecs
-def test_the_residue_is_what_an_owner_lost(kernels, codec):
-    bound = Bound(kernels, MIXED[1:], codec=codec)
-    mine, *theirs = (noise(seed, bound.numel) for seed in range(3))
-    received, mix = bound.from_peers(theirs, wire=0.25, local=0.25, divisor=0.75)
-    mean, sent = bound.run(Op.FINISH, mine, received, mix)
-    residue, _ = bound.run(Op.RESIDUE, mine, received, mix._replace(wire=1.0, local=3.0), sent)
-    expected = mine.double() + sum(map(bound.decode, received)).double() - 3 * mean.double()
-    assert (residue - expected).abs().max() < 32 * torch.finfo(torch.float32).eps
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+def test_residuals_stay_finite_and_spare_exact_tiles(kernels, dtype):
+    bound = Bound(kernels, [(128, 130), (1,)], dtype, INT4)
+    values = noise(0, bound.numel, dtype=dtype)
+    values[5] = math.inf
+    residuals = to_residuals(torch.ones(bound.numel), residual_dtype(dtype))
+    _, wire = bound.run(Op.ENCODE, values, feedback=Feedback(residuals, 1.0, 3e38))
+    kept = from_residuals(residuals)
+    assert kept.isfinite().all()
+    assert not kept[:128].any()
+    assert (kept[-1], bound.decode(wire)[-1]) == (1, values[-1])
+
+
+@pytest.mark.parametrize("magnitude", [1e-11, 1, 1e4])
+def test_a_residual_of_one_byte_has_a_wide_range(kernels, magnitude):
+    bound = Bound(kernels, [(128, 128)], torch.bfloat16, INT2)
+    values = (noise(0, bound.numel) * magnitude).bfloat16()
+    residuals = torch.zeros(bound.numel, dtype=torch.uint8)
+    _, wire = bound.run(Op.ENCODE, values, feedback=Feedback(residuals, 1.0, 1.0))
+    assert error(from_residuals(residuals), values.double() - bound.decode(wire)) < 0.12
+
+
+@pytest.mark.parametrize("tails", [0, 1])
+def test_int2_keeps_a_gradients_size_without_feedback_and_errs_least_with_it(kernels, tails):
+    values = (noise(0, 256, 200) * (noise(1, 256, 200) * tails).exp()).flatten()
+    bound = Bound(kernels, [(256, 200)], codec=INT2)
+    feedback = Feedback(torch.zeros(bound.numel, dtype=torch.bfloat16), 1.0, 1.0)
+    plain = bound.round_trip(values)
+    fitted = bound.decode(bound.run(Op.ENCODE, values, feedback=feedback)[1])
+    assert plain.dot(values) / values.dot(values) == pytest.approx(1, abs=0.05 if tails else 0.01)
+    assert error(fitted, values) < 0.96 * error(plain, values)
+
+
+def test_int2_packs_four_values_into_a_byte_and_the_first_is_low(kernels):
+    row = torch.tensor([1.0, 3.375, -1.0, -3.375, -3.375, 1.0])
+    values = torch.stack([row, (4.375 - row.abs()) * row.sign()] * 64)  # so all columns are alike
+    bound = Bound(kernels, [values.shape], codec=INT2)
+    wire = bound.encode(values)
+    assert len(wire) == 128 * 2 + 2 * 6 + 256
+    assert (wire[0], wire[1] & 0xF) == (0b11_10_01_00, 0b00_11)
+    assert error(bound.decode(wire), values.flatten()) < 0.01
 
 
 def test_int4_packs_two_values_into_a_byte_and_the_first_is_low(kernels):

@@ -8,6 +8,7 @@ import pytest
 
 from lightning_rtx._comm.codecs.wire import Op
 from tests.codecs.backends import NEEDS_INTERPRETER
+from tests.codecs.test_codecs import FORMATS
 from tests.package.scripts import ROOT, run_python
 
 SHARED_KIB = {75: 64, 86: 99, 89: 99, 120: 99}  # the most that one block may have
@@ -48,7 +49,9 @@ def compile_for(cards, *flags):
 def test_every_variant_compiles(cards_each):
     """A variant takes seconds to compile, so in the quick case the cards take turns."""
     formats, variants = compile_for(SHARED_KIB, "--cards-each", cards_each)
-    assert len(variants) / cards_each == formats * len(Op) >= 60
+    plain = [variant for variant in variants if "feedback" not in variant["variant"]]
+    assert len(plain) / cards_each == formats * len(Op) >= 75
+    assert (len(variants) - len(plain)) / cards_each == len(FORMATS) * (len(Op) - 1)
     for variant in variants:
         assert not variant["flushes"], variant  # decoders must agree on subnormal numbers
 
@@ -57,7 +60,7 @@ def test_every_variant_compiles(cards_each):
 def test_the_defaults_variants_compile_with_the_triton_of_the_oldest_torch():
     assert importlib.metadata.version("triton") == "3.2.0"
     _, variants = compile_for([75, 89], "--default-only")
-    assert len(variants) == 2 * len(Op)
+    assert len(variants) == 3 * len(Op) - 1
     # Its division flushes subnormal numbers. No decoder divides, so the ranks still agree.
     for variant in variants:
         allowed = set() if "DECODE" in variant["variant"] else {"div.rn.ftz.f32"}

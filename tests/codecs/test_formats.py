@@ -12,7 +12,7 @@ from tests.compare import assert_same_on_all_ranks, error, noise, true_mean
 
 
 def test_the_config_offers_every_codec():
-    assert set(get_args(RingConfig.model_fields["compression"].annotation)) == set(CODECS)
+    assert set(get_args(RingConfig.model_fields["compression"].annotation)) == {"auto", *CODECS}
 
 
 def test_a_codecs_number_is_its_place_in_the_kernels_tables():
@@ -25,7 +25,7 @@ def test_a_codec_without_kernels_runs_in_plain_torch_after_a_warning(rank):
     values = noise(rank, 300, 260)
     with (
         mock.patch.dict(CODECS, int8=coarse),
-        rtx.Ring() as ring,
+        rtx.Ring(compression="int8") as ring,
         pytest.warns(UserWarning, match="The Numba kernels do not implement int6"),
     ):
         ring.all_reduce(values)

@@ -10,12 +10,12 @@ from tests.config import reference
 def test_the_ring_defaults():
     assert rtx.RTXConfig().to_dict()["ring"] == {
         "enable": True,
-        "compression": "int8",
+        "compression": "auto",
         "algorithm": "auto",
         "overlap": True,
         "buffer_size": None,
         "streams": 2,
-        "error_feedback": False,
+        "error_feedback": None,
         "timeout": 1800,
         "bucket_mb": None,
     }

@@ -16,6 +16,7 @@ UNUSUAL = {
         "compression": "int4",
         "algorithm": "ring",
         "buffer_size": 512,
+        "error_feedback": True,
         "timeout": 1e-5,
         "bucket_mb": 0.5,
     },
@@ -35,6 +36,7 @@ UNUSUAL = {
         "shares": [3, 0.5],
         "model_parallel_size": 1,
     },
+    "report": {"path": "ü/report.html"},
     "recompute": {"checkpoints": ["blocks.*", "0"]},
     "offload": {"resident_gib": [12, 0.5]},
     "sharding": {

@@ -27,7 +27,7 @@ EPOCHS, TIMEOUT = 6, 6
 
 
 def draw_config(draw, *, is_exact, is_local):
-    ring = {"compression": "none" if is_exact else draw.choice(["none", "int8", "int4"])}
+    ring = {"compression": "none" if is_exact else draw.choice(["none", "int8", "int4", "int2"])}
     stage = 0 if is_local else draw.choice([0, 0, 1, 2, 3])
     ring["error_feedback"] = ring["compression"] != "none" and draw.random() < 0.5
     config = {"ring": ring, "sharding": {"enable": True, "stage": stage} if stage else {}}
@@ -38,7 +38,7 @@ def draw_config(draw, *, is_exact, is_local):
     if is_local:
         config["local_steps"] = {"enable": True, "every": draw.randint(1, 5)}
     if not is_exact and draw.random() < 0.5:
-        level = "o1" if ring["error_feedback"] else draw.choice(["o1", "o2"])
+        level = draw.choice(["o1", "o2"])
         config["amp"] = {"enable": True, "level": level, "incr_every_n_steps": 4}
     return config
 

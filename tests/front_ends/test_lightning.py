@@ -34,7 +34,7 @@ for make in (L.Trainer, pytorch_lightning.Trainer, L.Fabric, lightning_fabric.Fa
     print("ours", made.strategy.config.ring.compression, made.strategy.ring)
 """
     output = run_python("-c", code, folder=tmp_path)
-    assert output.count("ours int8 None") == 4
+    assert output.count("ours auto None") == 4
     assert "keeps the logger: True" in output
 
 

@@ -1,4 +1,5 @@
 import copy
+import gc
 import math
 
 import pytest
@@ -11,10 +12,13 @@ import lightning_rtx as rtx
 from lightning_rtx.testing import spawn
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered, noise, true_mean
 from tests.elastic.kit import DATA, CrashAt, train
+from tests.harness import fabric_for, sharded
+from tests.harness.frameworks import on_machines_of
 from tests.ring import each_algorithm
 from tests.versions import WEIGHTS_ONLY
 
 FEEDBACK = {"compression": "int4", "error_feedback": True}
+INT2 = {"compression": "int2"}
 SHAPES = [(130, 140), (200,), (300, 64)]
 
 
@@ -67,19 +71,141 @@ def test_errors_do_not_add_up(rank, device, settings):
 
 @pytest.mark.ranks(3)
 @each_algorithm
-def test_the_residuals_are_exactly_what_is_owed(rank, device, algorithm):
+def test_the_residuals_are_what_is_owed(rank, device, algorithm):
     weights, state = descend(rank, device, 5, ring=FEEDBACK | {"algorithm": algorithm})
     ranks = gathered(state["residuals"][rank])
-    owed = sum(theirs["0.weights.0"] for theirs in ranks).view(SHAPES[0]) / 3
-    assert error(weights[0].cpu() - owed, -5 * true_mean(lambda r: noise(r, *SHAPES[0]))) < 1e-5
+    owed = sum(theirs["0.weights.0"].double() for theirs in ranks).view(SHAPES[0]) / 3
+    expected = -5 * true_mean(lambda r: noise(r, *SHAPES[0]))
+    # In bf16, each step's residual is itself off by up to 2**-9.
+    assert error(weights[0].cpu() - owed, expected) < 0.01 * error(weights[0], expected)
 
 
 @pytest.mark.ranks(2)
-def test_a_skipped_step_and_speed_settings_leave_the_same_bits(rank, device):
-    expected = bits(descend(rank, device, 4)[0])
-    assert bits(descend(rank, device, 6, bad=(0, 3))[0]) == expected
-    other = FEEDBACK | {"overlap": False, "buffer_size": 1, "streams": 3}
+@pytest.mark.parametrize("ring", [INT2, FEEDBACK], ids=["int2", "int4"])
+def test_a_skipped_step_and_speed_settings_leave_the_same_bits(rank, device, ring):
+    expected = bits(descend(rank, device, 4, ring=ring)[0])
+    assert bits(descend(rank, device, 7, bad=(0, 2, 3), ring=ring)[0]) == expected
+    other = ring | {"overlap": False, "buffer_size": 1, "streams": 3}
     assert bits(descend(rank, device, 4, ring=other, ddp={"bucket_cap_mb": 0.01})[0]) == expected
+
+
+@pytest.mark.ranks(2, 4)
+@each_algorithm
+def test_int2_has_feedback_unless_that_is_turned_off(rank, device, algorithm):
+    ring = INT2 | {"algorithm": algorithm}
+    plain = drift(descend(rank, device, 20, ring=ring | {"error_feedback": False})[0], 20)
+    assert drift(descend(rank, device, 20, ring=ring)[0], 20) < plain / 2
+
+
+def tensor_bytes():
+    gc.collect()
+    tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided)
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_residuals_take_the_gradients_memory_in_a_step_and_on_a_card_half_between(
+    rank, device, dtype
+):
+    def held(feeds_back):
+        layers = nn.Sequential(*(nn.Linear(256, 256, bias=False, dtype=dtype) for _ in range(4)))
+        model, before = (
+            DistributedDataParallel(layers.to(device), bucket_cap_mb=0.2),
+            tensor_bytes(),
+        )
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with rtx.Ring(**INT2, error_feedback=feeds_back) as ring:
+            ring.attach(model)
+            scaler = rtx.LossScaler(ring=ring, enable=False)
+            for _ in range(3):
+                scaler.scale(model(noise(rank, 2, 256, dtype=dtype).to(device)).sum()).backward()
+                in_step = tensor_bytes()
+                scaler.step(optimizer)
+                scaler.update()
+            return torch.tensor([in_step, tensor_bytes()]) - before
+
+    shares = (held(True) - held(False)) / (4 * 256 * 256 * dtype.itemsize)
+    assert shares.tolist() == pytest.approx([1, 1 if device == "cpu" else 0.5], abs=0.01)
+
+
+def under_fabric(rank, config, device, steps=20):
+    with fabric_for(rtx.fabric.RTXStrategy(config), device) as fabric:
+        module = Steady()
+        model, optimizer = fabric.setup(module, torch.optim.SGD(module.parameters(), 1.0))
+        for _ in range(steps):
+            optimizer.zero_grad()
+            fabric.backward(model(rank).float())
+            optimizer.step()
+    assert_same_on_all_ranks(module.parameters())
+    return list(module.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("degree", [2, 4])
+def test_errors_do_not_add_up_in_a_hierarchy(rank, stage, degree):
+    config = sharded(stage, degree=degree, enable_hierarchical_comm=True) | {"ring": FEEDBACK}
+    with on_machines_of(2):
+        assert drift(under_fabric(rank, config, "cpu"), 20) < 0.02
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_errors_of_half_gradients_add_up_slowly(rank, device, dtype):
+    amp = {"enable": True, "dtype": dtype, "level": "o2", "init_loss_scaling": 64}
+    assert drift(under_fabric(rank, {"amp": amp, "ring": FEEDBACK}, device), 20) < 0.03
+
+
+def weighted(rank, counts):
+    """Give each step's gradient of the first weight, where the ranks have these `num_items`."""
+    model, found = DistributedDataParallel(Steady()), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with rtx.Ring(**INT2) as ring:
+        ring.attach(model)
+        scaler = rtx.LossScaler(ring=ring, enable=False)
+        for each in counts:
+            optimizer.zero_grad()
+            scaler.scale(model(0), each[rank]).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            found.append(model.module.weights[0].grad.clone())
+    return found
+
+
+@pytest.mark.ranks(2)
+def test_unequal_weights_do_not_magnify_the_residuals(rank):
+    truth = noise(0, *SHAPES[0])
+    uneven = weighted(rank, [(900, 300)] * 20)
+    assert error(sum(uneven) / 20, truth) < 0.2
+    after_a_heavy_step = weighted(rank, [(1e6, 1e6)] * 3 + [(1, 1)])[-1]
+    assert error(after_a_heavy_step, truth) < 3
+
+
+@pytest.mark.ranks(2)
+def test_of_two_optimizers_in_one_bucket_only_the_skipped_one_loses_its_errors(rank):
+    def train(bad_step):
+        model = DistributedDataParallel(Steady())
+        first, _, last = model.parameters()
+        optimizers = [torch.optim.SGD([each], 1.0) for each in (first, last)]
+        with rtx.Ring(**INT2) as ring:
+            ring.attach(model)
+            scaler = rtx.LossScaler(ring=ring, enable=False)
+            for step in range(4):
+                model.zero_grad()
+                spoiled = first.sum() * (math.inf if step == bad_step else 0)
+                scaler.scale(model(rank) + spoiled).backward()
+                for optimizer in optimizers:
+                    scaler.step(optimizer)
+                scaler.update()
+        return bits([first]), bits([last])
+
+    clean, early, late = train(None), train(1), train(3)
+    assert early == late
+    assert (early[0] == clean[0], early[1] == clean[1]) == (False, True)
 
 
 @pytest.mark.ranks(2)
@@ -117,7 +243,7 @@ def leg(rank, *args):
 def test_on_another_world_size_what_is_owed_is_kept(tmp_path):
     def owed(path):
         ranks = torch.load(path, weights_only=True)["RTXPrecision"]["residuals"]
-        return len(ranks), sum(theirs["0.net.0.weight"] for theirs in ranks) / len(ranks)
+        return len(ranks), sum(theirs["0.net.0.weight"].float() for theirs in ranks) / len(ranks)
 
     spawn(leg, 2, first := tmp_path / "2.ckpt", ("on_train_batch_end", 6))
     spawn(leg, 3, second := tmp_path / "3.ckpt", ("on_train_start", 1), first)

@@ -54,7 +54,7 @@ def train(config, rank, world_size, device, *, aborts):
         run.step(optimizer)
         run.end_batch()
         optimizer.zero_grad()
-    tensors = [*run.checkpointer.model_state(net).values(), *state.residuals.kept.values()]
+    tensors = [*run.checkpointer.model_state(net).values(), *state.residuals.on_host().values()]
     run.release_models(orderly=True)
     run.close()
     return bits(tensors), state.scale, state.steps, state.skips.total

@@ -85,7 +85,8 @@ def test_passes_count_for_an_optimizer_until_it_steps_or_they_are_zeroed():
 
     def weights():
         return [
-            counts_of(accumulation.held_by(*each)).weight for each in enumerate([[first], [second]])
+            counts_of(accumulation.held_by(number, own.copy)).weight
+            for number, own in enumerate([[first], [second]])
         ]
 
     assert weights() == [8, 12]

@@ -37,7 +37,6 @@ def refused(drawn):
     stage = drawn["stage"]
     conflicts = {
         "local_steps": drawn["local_steps"] and stage,
-        "error_feedback": "feedback" in drawn["codec"] and drawn["level"] == "o2",
         "shares": drawn["shares"] == "auto" and stage > 1,
         "recover_oom": drawn["recover_oom"] and stage > 1,
         "param_compression": drawn["param_compression"] == "int4" and stage == 3,

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lightning_rtx as rtx
 from lightning_rtx._comm import RingEngine
 from lightning_rtx._compat.autograd import local_shard
+from lightning_rtx._params import ShardingLayout
 from lightning_rtx._params.partition import greedy_even, use_order
 from lightning_rtx._params.shard_reducer import ShardReducer
 from tests.compare import bits, error, gathered
@@ -434,11 +435,10 @@ def test_the_two_ways_to_deal_parameters():
     assert use_order([4, 1, 2, 2], [0, 0]) == [0, 0, 1, 1]
 
 
-@pytest.mark.ranks(4)
-def test_error_feedback_is_refused_with_the_hierarchy():
-    config = sharded(2, enable_hierarchical_comm=True) | {"ring": {"error_feedback": True}}
-    with on_machines_of(2), pytest.raises(rtx.ConfigError, match="error_feedback cannot"):
-        core(Job(), config)
+def test_error_feedback_is_refused_where_several_ranks_of_a_machine_send_the_same_rows():
+    config = sharded(2, degree=2, enable_hierarchical_comm=True) | {"ring": {"compression": "int2"}}
+    with pytest.raises(rtx.ConfigError, match="Raise the degree to 4"):
+        ShardingLayout.of(rtx.RTXConfig(**config), 8, 4)
 
 
 @pytest.mark.ranks(2)

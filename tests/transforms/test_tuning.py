@@ -80,7 +80,7 @@ def test_the_weights_are_those_of_a_run_that_began_with_the_winner(device, run, 
         tuned = run(job, tuning() | extras, device)
     ring, path = tuned.config.ring, shared_folder() / "winner.yaml"
     assert (tuned.config.sharding.stage, ring.bucket_mb, ring.streams) == (stage, 4, 4)
-    assert ring.compression == "int8"
+    assert ring.compression == "auto"
     tuned.config.save(path)
     assert_close(tuned.weights, run(job, path, device).weights, 0)
 

@@ -9,10 +9,18 @@ import warnings
 
 import torch
 
+from lightning_rtx._comm.codecs.compiling import announcing
+from lightning_rtx._comm.codecs.formats import CODECS
 from lightning_rtx._comm.codecs.protocols import Kernels
 from lightning_rtx._comm.codecs.wire import EXACT, Codec, Op
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def codec_for(compression: str, dtype: torch.dtype) -> Codec:
+    """Choose the named codec, unless it saves nothing or the values have 64 bits."""
+    codec = CODECS[compression]
+    return codec if codec.bits < 8 * dtype.itemsize < 64 else EXACT
 
 
 def kernel_name(device: torch.device) -> str:
@@ -22,7 +30,11 @@ def kernel_name(device: torch.device) -> str:
 
 @functools.cache
 def kernels_for(
-    device: torch.device, codec: Codec, dtype: torch.dtype, ops: tuple[Op, ...] = tuple(Op)
+    device: torch.device,
+    codec: Codec,
+    dtype: torch.dtype,
+    ops: tuple[Op, ...] = tuple(Op),
+    has_feedback: bool = False,
 ) -> Kernels:
     """Choose a device's compiled kernels if they run these passes rightly, else plain torch.
 
@@ -37,8 +49,12 @@ def kernels_for(
         return kernels
     try:
         # A message of exact tiles alone has a kernel of its own.
-        for each in dict.fromkeys([codec, EXACT]):
-            try_kernels(kernels, device, each, dtype, ops)
+        with announcing(device):
+            for each in dict.fromkeys([codec, EXACT]):
+                try_kernels(kernels, device, each, dtype, ops)
+            if has_feedback and codec.is_lossy:
+                fed = set(ops) - {Op.DECODE}
+                try_kernels(kernels, device, codec, dtype, fed, has_feedback=True)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a broken compiler raises errors of many types
@@ -51,13 +67,15 @@ def kernels_for(
 def _load(device: torch.device) -> Kernels:
     try:
         if device.type != "cuda":
-            from lightning_rtx._comm.codecs.cpu_kernels import NumbaKernels
+            with announcing(device):
+                from lightning_rtx._comm.codecs.cpu_kernels import NumbaKernels
 
             return NumbaKernels()
         from lightning_rtx._comm.codecs.cuda_kernels import TritonKernels
 
         kernels = TritonKernels()
-        kernels.try_out(device)
+        with announcing(device):
+            kernels.try_out(device)
         return kernels
     except Exception as error:  # a broken compiler or driver raises errors of many types
         library = "Triton" if device.type == "cuda" else "Numba"

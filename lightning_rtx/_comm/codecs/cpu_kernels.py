@@ -2,7 +2,7 @@
 
 They take raw addresses, so that one signature serves all dtypes: ranks that compile different
 signatures at the same moment can mix up the files of that cache. The cache watches this file alone:
-after an edit to `cpu_rows`, `wire` or `formats`, touch it.
+after an edit to `cpu_rows`, `feedback`, `formats` or `wire`, touch it.
 """
 
 import warnings
@@ -18,7 +18,9 @@ from torch import Tensor
 from lightning_rtx._comm.codecs import cpu_rows as simd
 from lightning_rtx._comm.codecs import formats
 from lightning_rtx._comm.codecs.cpu_rows import BF16, FP16, FP32, FP64, at, f32, i32, spread
+from lightning_rtx._comm.codecs.feedback import Feedback
 from lightning_rtx._comm.codecs.formats import (
+    INT2_THRESHOLD,
     MAX_EXPONENT,
     MIN_ROW_SCALE,
     NAN_ROW_SCALE,
@@ -29,9 +31,9 @@ from lightning_rtx._comm.codecs.wire import SIDE, Codec, Message, Mix, Op
 Row: TypeAlias = Any
 Scalar: TypeAlias = Any
 
-_ENCODE, _ACCUMULATE, _FINISH, _DECODE, _RESIDUE, _SUM = map(int, Op)
-_CODECS = (formats.EXACT, formats.INT8, formats.INT4, formats.FP16, formats.BF16)
-_EXACT, _INT8, _INT4, _SCALED_FP16, _PLAIN_BF16 = (codec.number for codec in _CODECS)
+_ENCODE, _ACCUMULATE, _FINISH, _DECODE, _SUM = map(int, Op)
+_CODECS = (formats.EXACT, formats.INT8, formats.INT4, formats.FP16, formats.BF16, formats.INT2)
+_EXACT, _INT8, _INT4, _SCALED_FP16, _PLAIN_BF16, _INT2 = (codec.number for codec in _CODECS)
 _BITS = tuple(codec.bits for codec in formats.CODECS.values())
 _LEVELS = tuple(
     float(codec.levels if isinstance(codec, formats.ScaledCodec) else 1)
@@ -42,9 +44,10 @@ _ROWS_AHEAD = 8
 _BLOCK_ROWS = 16
 
 # Scratch memory, in bytes from its start. A row that is ragged or in fp16 passes through one of the
-# first four. The unused ends of the first three hold zeros.
+# first five. The unused ends of the first four hold zeros.
 _ROW_BYTES = 4 * SIDE
-_READ, _INVERSES, _STEPS, _OUT, _COLUMNS, _ROW_SCALES, _TILE = range(0, 7 * _ROW_BYTES, _ROW_BYTES)
+_READ, _RESIDUALS, _INVERSES, _STEPS, _OUT = range(0, 5 * _ROW_BYTES, _ROW_BYTES)
+_COLUMNS, _ROW_SCALES, _TILE = range(5 * _ROW_BYTES, 8 * _ROW_BYTES, _ROW_BYTES)
 
 
 class NumbaKernels:
@@ -70,9 +73,13 @@ def _launch(
     data: Tensor,
     source: Tensor,
     target: Tensor,
+    feedback: Feedback | None = None,
 ) -> None:
     addresses = table.data_ptr(), data.data_ptr(), source.data_ptr(), target.data_ptr()
-    run(int(op), dtype, tiles, *addresses, limit, *mix)
+    residuals = 0, 0.0, 0.0
+    if feedback:
+        residuals = feedback.residuals.data_ptr(), feedback.read, feedback.of_error(op, mix)
+    run(int(op), dtype, tiles, *addresses, limit, *mix, *residuals)
 
 
 class _Tile(NamedTuple):
@@ -88,6 +95,10 @@ class _Tile(NamedTuple):
     itemsize: int
     limit: Scalar
     scratch: int
+    residuals: int
+    """The address of its residuals, which take half the bytes of its gradients, or else 0."""
+    of_residual: Scalar
+    of_error: Scalar
 
 
 class _Mix(NamedTuple):
@@ -132,13 +143,44 @@ def _prefetch(tile: _Tile, i: int) -> None:
 
 
 @simd.inline
-def _sum_row(tile: _Tile, own: int, offset: int, dtype: int, mix: _Mix) -> Row:
-    """Add the row at `own` and the peers' rows, which are plain values of `dtype`, in order."""
+def _own_row(tile: _Tile, i: int) -> Row:
+    """Load a row of the gradients, plus its residuals."""
+    _prefetch(tile, i + _ROWS_AHEAD)
+    row = _read(tile, tile.data + i * tile.pitch, tile.dtype)
+    if not tile.residuals:
+        return row
+    pitch, nbytes = tile.pitch >> 1, tile.cols * tile.itemsize >> 1
+    address = tile.residuals + i * pitch
+    for line in range(0, nbytes, 64):
+        simd.prefetch(address + _ROWS_AHEAD * pitch + line)
+    if tile.cols < SIDE:
+        simd.copy(address, tile.scratch + _RESIDUALS, nbytes)
+        address = tile.scratch + _RESIDUALS
+    kept = simd.load_bf16(address) if tile.dtype == FP32 else simd.load_byte_residuals(address)
+    return row + kept * spread(tile.of_residual)
+
+
+@simd.inline
+def _keep_error(tile: _Tile, i: int, exact: Row, sent: Row) -> None:
+    errors = (exact + sent * spread(-1.0)) * spread(tile.of_error)
+    address = tile.residuals + i * (tile.pitch >> 1)
+    first = address if tile.cols == SIDE else tile.scratch + _OUT
+    if tile.dtype == FP32:
+        simd.store_bf16_residuals(first, errors)
+    else:
+        simd.store_byte_residuals(first, errors)
+    if tile.cols < SIDE:
+        simd.copy(first, address, tile.cols * tile.itemsize >> 1)
+
+
+@simd.inline
+def _sum_row(tile: _Tile, own: Row, offset: int, dtype: int, mix: _Mix) -> Row:
+    """Add the row `own` and the peers' rows, which are plain values of `dtype`, in order."""
     total = spread(-0.0)
     for term in range(mix.peers + 1):
         theirs = mix.source + (term - (term > mix.place)) * mix.pitch + offset
         is_own = term == mix.place
-        row = _read(tile, own if is_own else theirs, tile.dtype if is_own else dtype)
+        row = own if is_own else _read(tile, theirs, dtype)
         total = total + row * spread(mix.local if is_own else mix.wire)
     return total if mix.divisor == 1 else total / spread(mix.divisor)
 
@@ -161,16 +203,15 @@ def _exact_tile(op: int, tile: _Tile, target: int, mix: _Mix) -> None:
     for i in range(tile.rows):
         row, new = tile.data + i * tile.pitch, target + i * nbytes
         total = row if op == _SUM else new
-        if op == _RESIDUE:
-            _write(tile, row, spread(0.0))
-        elif op == _ENCODE:
+        if op == _ENCODE:
             simd.copy(row, new, nbytes)
         elif op == _DECODE:
             simd.copy(mix.source + i * nbytes, row, nbytes)
         elif tile.dtype == FP64:
             _sum_float64(tile, row, i * nbytes, total, mix)
         else:
-            _write(tile, total, _sum_row(tile, row, i * nbytes, tile.dtype, mix))
+            own = _read(tile, row, tile.dtype)
+            _write(tile, total, _sum_row(tile, own, i * nbytes, tile.dtype, mix))
         if op == _FINISH:
             simd.copy(new, row, nbytes)
 
@@ -179,27 +220,23 @@ def _exact_tile(op: int, tile: _Tile, target: int, mix: _Mix) -> None:
 def _bf16_tile(op: int, tile: _Tile, target: int, mix: _Mix) -> None:
     """Run a pass over a bf16 tile. Its gradient is fp32, since bf16 shrinks no other dtype."""
     cols, out = tile.cols, tile.scratch + _OUT
-    terms = mix  # for a residual, which starts from the gradient itself
-    if op == _RESIDUE:
-        terms = _Mix(mix.wire, 1.0, 1.0, mix.peers, 0, mix.pitch, mix.source)
     for i in range(tile.rows):
-        _prefetch(tile, i + _ROWS_AHEAD)
         row, new = tile.data + i * tile.pitch, target + 2 * i * cols
-        if op == _ENCODE:
-            simd.saturate_bf16(row, new, cols)
-        elif op == _DECODE:
+        if op == _DECODE:
+            _prefetch(tile, i + _ROWS_AHEAD)
             simd.upcast(mix.source + 2 * i * cols, row, cols, BF16)
-        else:
-            total = _sum_row(tile, row, 2 * i * cols, BF16, terms)
-            if op == _RESIDUE:
-                total = total + _read(tile, new, BF16) * spread(-mix.local)
-            if op in (_RESIDUE, _SUM):
-                _write(tile, row, total)
-            else:
-                simd.store(out, total)
-                simd.saturate_bf16(out, new, cols)
-        if op == _FINISH:
-            simd.upcast(new, row, cols, BF16)
+            continue
+        total = sent = _own_row(tile, i)
+        if op != _ENCODE:
+            total = sent = _sum_row(tile, total, 2 * i * cols, BF16, mix)
+        if op != _SUM:
+            simd.store(out, total)
+            simd.saturate_bf16(out, new, cols)
+            sent = _read(tile, new, BF16)
+        if op in (_FINISH, _SUM):
+            _write(tile, row, sent)
+        if tile.residuals:
+            _keep_error(tile, i, total, sent)
 
 
 @simd.function
@@ -209,6 +246,10 @@ def _read_column_scales(tile: _Tile, wire: int) -> None:
     simd.store(tile.scratch + _COLUMNS, spread(0.0))
     for j in range(tile.cols):
         scales[j] = i32(exponents[j]) << 23
+    if tile.codec == _INT2:
+        fractions = at(wire + tile.rows * (tile.row_bytes + 2) + tile.cols, np.uint8)
+        for j in range(tile.cols):
+            scales[j] |= i32(fractions[j]) << 15
 
 
 @simd.inline
@@ -220,6 +261,8 @@ def _load_steps(tile: _Tile, address: int) -> Row:
     if tile.cols < SIDE:
         simd.copy(address, spare, tile.row_bytes)
         address = spare
+    if tile.codec == _INT2:
+        return simd.load_int2(address)
     return simd.load_int8(address) if tile.codec == _INT8 else simd.load_int4(address)
 
 
@@ -232,8 +275,10 @@ def _store_steps(tile: _Tile, address: int, steps: Row) -> None:
         return
     if tile.codec == _INT8:
         simd.store_int8(address if tile.cols == SIDE else spare, steps)
-    else:
+    elif tile.codec == _INT4:
         simd.store_int4(address if tile.cols == SIDE else spare, steps)
+    else:
+        simd.store_int2(address if tile.cols == SIDE else spare, steps)
     if tile.cols < SIDE:
         simd.copy(spare, address, tile.row_bytes)
 
@@ -264,8 +309,7 @@ def _sum_tile(tile: _Tile, mix: _Mix) -> None:
     means = spread(0.0)
     if not mix.peers:
         for i in range(tile.rows):
-            _prefetch(tile, i + _ROWS_AHEAD)
-            row = _read(tile, tile.data + i * tile.pitch, tile.dtype)
+            row = _own_row(tile, i)
             simd.store(tile.scratch + _TILE + i * _ROW_BYTES, row)
             # Dividing before the sum keeps it finite for any finite input.
             means = means + simd.magnitudes(row) * spread(1 / SIDE)
@@ -279,8 +323,7 @@ def _sum_tile(tile: _Tile, mix: _Mix) -> None:
                 row = simd.load(kept) + row
             # The first two terms may swap, which changes no bit.
             if peer + 1 == max(mix.place, 1):
-                _prefetch(tile, i + _ROWS_AHEAD)
-                row = row + _read(tile, tile.data + i * tile.pitch, tile.dtype) * spread(of_local)
+                row = row + _own_row(tile, i) * spread(of_local)
             simd.store(kept, row)
             if peer + 1 == mix.peers:
                 means = means + simd.magnitudes(row) * spread(1 / SIDE)
@@ -288,15 +331,17 @@ def _sum_tile(tile: _Tile, mix: _Mix) -> None:
 
 
 @simd.function
-def _adopt_sum(tile: _Tile, wire: int, factor: float) -> None:
-    """Write what `_sum_tile` left to the gradient, plus a `factor` of the tile at `wire`."""
-    if factor:
+def _adopt(op: int, tile: _Tile, wire: int) -> None:
+    """Write a pass's result to the gradient, and its error to the residuals, as far as it must."""
+    if op != _SUM:
         _read_column_scales(tile, wire)
     for i in range(tile.rows):
-        row = simd.load(tile.scratch + _TILE + i * _ROW_BYTES)
-        if factor:
-            row = row + _decode_row(tile, wire, i) * spread(factor)
-        _write(tile, tile.data + i * tile.pitch, row)
+        exact = tile.scratch + _TILE + i * _ROW_BYTES
+        sent = simd.load(exact) if op == _SUM else _decode_row(tile, wire, i)
+        if op in (_FINISH, _SUM):
+            _write(tile, tile.data + i * tile.pitch, sent)
+        if tile.residuals:
+            _keep_error(tile, i, simd.load(exact), sent)
 
 
 @simd.function
@@ -311,6 +356,34 @@ def _mean_finite_magnitudes(tile: _Tile) -> None:
             means[j] += simd.from_bits(bits if bits < 0x7F800000 else 0) * f32(1 / SIDE)
 
 
+@simd.function
+def _encode_int2(tile: _Tile, wire: int) -> None:
+    scales, means = wire + tile.rows * tile.row_bytes, at(tile.scratch + _COLUMNS, i32)
+    exponents, planes = at(scales, np.uint8), at(scales + tile.cols, np.uint8)
+    is_used = simd.above(simd.load(tile.scratch + _COLUMNS), 0.0)
+    for j in range(SIDE):
+        bits = min(max(means[j], 1 << 23), MAX_EXPONENT << 23) >> 15
+        if j < tile.cols:
+            exponents[j], planes[2 * tile.rows + j] = (bits >> 8) * (means[j] > 0), bits & 0xFF
+        means[j] = bits << 15
+    inverses = spread(1.0) / simd.load(tile.scratch + _COLUMNS)
+    of_total = f32(INT2_THRESHOLD) / max(simd.total(is_used), f32(1))
+    for i in range(tile.rows):
+        row = simd.load(tile.scratch + _TILE + i * _ROW_BYTES)
+        sizes = simd.magnitudes(row * inverses)
+        total = simd.total(sizes)
+        steps = is_used + simd.above(sizes, total * of_total) * spread(_LEVELS[_INT2] - 1)
+        product = simd.total(sizes * steps)
+        if tile.residuals:
+            fit = product / simd.total(steps * steps)
+        else:  # dividing first keeps a quiet row's squares in range
+            fit = simd.total(sizes / spread(product) * sizes)
+        scale = max((simd.to_bits(fit) + 0xFFFF) >> 16, MIN_ROW_SCALE) if product > 0 else 0
+        scale = scale if total < np.inf else NAN_ROW_SCALE
+        planes[i], planes[tile.rows + i] = scale & 0xFF, scale >> 8
+        _store_steps(tile, wire + i * tile.row_bytes, simd.with_signs(steps, row))
+
+
 @simd.inline
 def _encode_tile(tile: _Tile, wire: int) -> None:
     """Encode what `_sum_tile` left."""
@@ -320,6 +393,9 @@ def _encode_tile(tile: _Tile, wire: int) -> None:
     columns, exponents = at(scratch + _COLUMNS, i32), at(scales, np.uint8)
     if simd.peak_bits(simd.load(scratch + _COLUMNS)) >= 0x7F800000:
         _mean_finite_magnitudes(tile)
+    if tile.codec == _INT2:
+        _encode_int2(tile, wire)
+        return
     for j in range(cols):
         exponent = min(max((columns[j] >> 23) & 0xFF, 1), MAX_EXPONENT)
         exponents[j] = exponent
@@ -343,7 +419,8 @@ def _encode_tile(tile: _Tile, wire: int) -> None:
 
 
 def _compile(kernel: Callable[..., None]) -> Callable[..., None]:
-    signature = numba.void(*[numba.int64] * 7, *[numba.float64] * 4, *[numba.int64] * 3)
+    whole, real = [numba.int64], [numba.float64]
+    signature = numba.void(*whole * 7, *real * 4, *whole * 4, *real * 2)
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     compiled: Callable[..., None]
     try:
@@ -374,6 +451,9 @@ def run(
     peers: int,
     place: int,
     pitch: int,
+    residuals: int,
+    of_residual: float,
+    of_error: float,
 ) -> None:
     """Run one pass over a message. `table` is the address of `Message.table()` as int64."""
     memory = np.empty(_TILE + SIDE * _ROW_BYTES + 64, np.uint8)
@@ -384,7 +464,11 @@ def run(
         first, stride = data + entry[0] * size, entry[1] * size
         rows, cols, codec = entry[2], entry[3], entry[4]
         row_bytes = (cols * _BITS[codec] + 7) >> 3
-        tile = _Tile(first, stride, rows, cols, codec, row_bytes, dtype, size, f32(limit), scratch)
+        kept = residuals + (entry[0] * size >> 1) if residuals else 0
+        # fmt: off
+        tile = _Tile(first, stride, rows, cols, codec, row_bytes, dtype, size, f32(limit), scratch,
+                     kept, f32(of_residual), f32(of_error))
+        # fmt: on
         old, new = source + entry[5], target + entry[5]
         if tile.cols < SIDE:
             for spare in range(_READ, _OUT, _ROW_BYTES):
@@ -396,17 +480,12 @@ def run(
             _bf16_tile(op, tile, new, mix)
         elif op == _DECODE:
             _decode_tile(tile, old)
-        elif op == _RESIDUE:
-            _sum_tile(tile, _Mix(of_wire, 1.0, 1.0, peers, 0, pitch, old))
-            _adopt_sum(tile, new, -of_local)
-        elif op == _SUM:
-            _sum_tile(tile, mix)
-            _adopt_sum(tile, new, 0.0)
         else:
             _sum_tile(tile, _Mix(1.0, 1.0, 1.0, 0, 0, 0, old) if op == _ENCODE else mix)
-            _encode_tile(tile, new)
-            if op == _FINISH:
-                _decode_tile(tile, new)
+            if op != _SUM:
+                _encode_tile(tile, new)
+            if residuals or op in (_FINISH, _SUM):
+                _adopt(op, tile, new)
     for peer in range(1, peers if op in (_ENCODE, _FINISH) else 1):
         simd.copy(target, target + peer * pitch, pitch)
     memory[0] = 0  # Numba frees an array after its last use, and an address does not count as one

@@ -15,6 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from lightning_rtx._comm.codecs.feedback import BF16_LARGEST, BYTE_BIAS, BYTE_SHIFT
+from lightning_rtx._comm.codecs.formats import INT2
 from lightning_rtx._comm.codecs.wire import SIDE
 
 Scalar: TypeAlias = Any
@@ -32,6 +34,8 @@ _BYTES = ir.VectorType(ir.IntType(8), SIDE)
 _HALVES = ir.VectorType(ir.IntType(16), SIDE)
 _PAIRS = ir.VectorType(ir.IntType(16), SIDE // 2)
 _NIBBLES = ir.VectorType(ir.IntType(8), SIDE // 2)
+_QUADS = ir.VectorType(_WORD, SIDE // 4)
+_QUARTERS = ir.VectorType(ir.IntType(8), SIDE // 4)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 _RowType: Any = type("_RowType", (types.Type,), {"__module__": __name__})
@@ -72,6 +76,26 @@ def _words(value: int) -> Any:
 
 def _pairs(value: int) -> Any:
     return _PAIRS([value] * (SIDE // 2))
+
+
+def _quads(value: int) -> Any:
+    return _QUADS([value] * (SIDE // 4))
+
+
+def _least(builder: Any, words: Any, limit: int) -> Any:
+    return _call(builder, f"llvm.smin.v{SIDE}i32", _WORDS, words, _words(limit))
+
+
+def _finite_magnitudes(builder: Any, row: Any) -> Any:
+    """Give the bits of each magnitude, or zero if it is not finite."""
+    bits = builder.bitcast(_abs(builder, row), _WORDS)
+    return builder.select(builder.icmp_signed("<", bits, _words(0x7F800000)), bits, _words(0))
+
+
+def _signs(builder: Any, row: Any, place: int) -> Any:
+    """Give each sign as the bit in this place."""
+    moved = builder.lshr(builder.bitcast(row, _WORDS), _words(31 - place))
+    return builder.and_(moved, _words(1 << place))
 
 
 def _rounded(builder: Any, row: Any) -> Any:
@@ -181,6 +205,83 @@ def store_int4(builder: Any, address: Any, row: Any) -> None:
     high = builder.and_(builder.lshr(pairs, _pairs(4)), _pairs(0xF0))
     packed = builder.trunc(builder.or_(builder.and_(pairs, _pairs(0xF)), high), _NIBBLES)
     builder.store(packed, builder.inttoptr(address, _NIBBLES.as_pointer()), align=1)
+
+
+@_primitive(_row(_address))
+def load_int2(builder: Any, address: Any) -> Any:
+    packed = builder.load(builder.inttoptr(address, _QUARTERS.as_pointer()), align=1)
+    words = builder.bitcast(packed, ir.VectorType(_WORD, SIDE // 16))
+    repeated = builder.shuffle_vector(words, words, _WORDS([j // 16 for j in range(SIDE)]))
+    # Each value's two bits go to the top of its word, where the high one is a float's sign.
+    tops = builder.shl(repeated, _WORDS([30 - 2 * (j % 16) for j in range(SIDE)]))
+    is_large = builder.icmp_unsigned("!=", builder.and_(tops, _words(1 << 30)), _words(0))
+    sizes = builder.select(is_large, _FLOATS([INT2.levels] * SIDE), _FLOATS([1.0] * SIDE))
+    signs = builder.and_(tops, _words(1 << 31))
+    return builder.bitcast(builder.or_(builder.bitcast(sizes, _WORDS), signs), _FLOATS)
+
+
+@_primitive(types.void(_address, _row))
+def store_int2(builder: Any, address: Any, row: Any) -> None:
+    """A magnitude above 1 is stored as the large level."""
+    is_large = builder.fcmp_ordered(">", _abs(builder, row), _FLOATS([1.0] * SIDE))
+    codes = builder.or_(builder.zext(is_large, _WORDS), _signs(builder, row, 1))
+    quads = builder.bitcast(builder.trunc(codes, _BYTES), _QUADS)
+    for shift in (6, 12):
+        quads = builder.or_(quads, builder.lshr(quads, _quads(shift)))
+    pointer = builder.inttoptr(address, _QUARTERS.as_pointer())
+    builder.store(builder.trunc(quads, _QUARTERS), pointer, align=1)
+
+
+@_primitive(types.void(_address, _row))
+def store_bf16_residuals(builder: Any, address: Any, row: Any) -> None:
+    nearest = builder.lshr(
+        builder.add(_finite_magnitudes(builder, row), _words(0x8000)), _words(16)
+    )
+    halves = builder.or_(_least(builder, nearest, BF16_LARGEST), _signs(builder, row, 15))
+    pointer = builder.inttoptr(address, _HALVES.as_pointer())
+    builder.store(builder.trunc(halves, _HALVES), pointer, align=1)
+
+
+@_primitive(_row(_address))
+def load_byte_residuals(builder: Any, address: Any) -> Any:
+    stored = builder.load(builder.inttoptr(address, _BYTES.as_pointer()), align=1)
+    words = builder.sext(stored, _WORDS)
+    codes = builder.and_(words, _words(0x7F))
+    sizes = builder.shl(builder.add(codes, _words(BYTE_BIAS)), _words(BYTE_SHIFT))
+    sizes = builder.select(builder.icmp_signed(">", codes, _words(0)), sizes, _words(0))
+    return builder.bitcast(builder.or_(sizes, builder.and_(words, _words(1 << 31))), _FLOATS)
+
+
+@_primitive(types.void(_address, _row))
+def store_byte_residuals(builder: Any, address: Any, row: Any) -> None:
+    raised = builder.add(_finite_magnitudes(builder, row), _words(1 << BYTE_SHIFT - 1))
+    nearest = builder.lshr(raised, _words(BYTE_SHIFT))
+    codes = _call(builder, f"llvm.usub.sat.v{SIDE}i32", _WORDS, nearest, _words(BYTE_BIAS))
+    stored = builder.or_(_least(builder, codes, 0x7F), _signs(builder, row, 7))
+    pointer = builder.inttoptr(address, _BYTES.as_pointer())
+    builder.store(builder.trunc(stored, _BYTES), pointer, align=1)
+
+
+@_primitive(_float(_row))
+def total(builder: Any, row: Any) -> Any:
+    """Add up the row, by halving it again and again."""
+    for count in (SIDE >> shift for shift in range(1, SIDE.bit_length())):
+        places = ir.VectorType(_WORD, count)
+        halves = (places(list(range(first, first + count))) for first in (0, count))
+        row = builder.fadd(*(builder.shuffle_vector(row, row, half) for half in halves))
+    return builder.extract_element(row, _WORD(0))
+
+
+@_primitive(_row(_row, _float))
+def above(builder: Any, row: Any, limit: Any) -> Any:
+    """Give 1 where the row exceeds the limit, and 0 elsewhere."""
+    is_above = builder.fcmp_ordered(">", row, _spread(builder, limit))
+    return builder.select(is_above, _FLOATS([1.0] * SIDE), _FLOATS(None))
+
+
+@_primitive(_row(_row, _row))
+def with_signs(builder: Any, row: Any, signs: Any) -> Any:
+    return _call(builder, f"llvm.copysign.v{SIDE}f32", _FLOATS, row, signs)
 
 
 @_primitive(_row(_row))

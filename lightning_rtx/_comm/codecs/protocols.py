@@ -5,13 +5,22 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from lightning_rtx._comm.codecs.feedback import Feedback
 from lightning_rtx._comm.codecs.wire import Codec, Message, Mix, Op
 
 
 class Kernel(Protocol):
     """Runs the passes over one message."""
 
-    def __call__(self, op: Op, mix: Mix, data: Tensor, source: Tensor, target: Tensor) -> None:
+    def __call__(
+        self,
+        op: Op,
+        mix: Mix,
+        data: Tensor,
+        source: Tensor,
+        target: Tensor,
+        feedback: Feedback | None = None,
+    ) -> None:
         """`data` is flat and contiguous, and `source` and `target` are distinct uint8 buffers.
 
         Both are aligned to 16 bytes and hold the message. One that `op` does not use is ignored.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_rtx._comm.codecs.feedback import Feedback, from_residuals, to_residuals
 from lightning_rtx._comm.codecs.formats import LossyCodec
 from lightning_rtx._comm.codecs.protocols import Kernel
 from lightning_rtx._comm.codecs.wire import Codec, Message, Mix, Op, Tile
@@ -97,14 +98,27 @@ class TorchKernels:
 
 
 def _run(
-    batches: list[_Batch], op: Op, mix: Mix, data: Tensor, source: Tensor, target: Tensor
+    batches: list[_Batch],
+    op: Op,
+    mix: Mix,
+    data: Tensor,
+    source: Tensor,
+    target: Tensor,
+    feedback: Feedback | None = None,
 ) -> None:
     for batch in batches:
-        _run_batch(batch, op, mix, data, source, target)
+        is_lossy = batch.tile.codec.is_lossy
+        _run_batch(batch, op, mix, data, source, target, feedback if is_lossy else None)
 
 
 def _run_batch(
-    batch: _Batch, op: Op, mix: Mix, data: Tensor, source: Tensor, target: Tensor
+    batch: _Batch,
+    op: Op,
+    mix: Mix,
+    data: Tensor,
+    source: Tensor,
+    target: Tensor,
+    feedback: Feedback | None,
 ) -> None:
     tile = batch.tile
     wide = (
@@ -118,31 +132,31 @@ def _run_batch(
         batch.values.write(data, decoded(source))
         return
     values = batch.values.read(data).to(wide)
-    if op is Op.RESIDUE:
-        for peer in range(mix.peers):
-            values += decoded(source, peer).to(wide) * mix.wire
-        values -= decoded(target).to(wide) * mix.local
-        batch.values.write(data, values if tile.codec.is_lossy else values.zero_())
-        return
+    if feedback:
+        values += from_residuals(batch.values.read(feedback.residuals)).to(wide) * feedback.read
     if op is not Op.ENCODE:
         own, values = values * mix.local, torch.full_like(values, -0.0)
         for term in range(mix.peers + 1):
             peer = term - (term > mix.place)
             values += own if term == mix.place else decoded(source, peer).to(wide) * mix.wire
         values /= mix.divisor
-    if op is Op.SUM:
-        batch.values.write(data, values)
-        return
-    encoded = _encode(values, tile, data.dtype)
-    for peer in range(mix.peers):
-        batch.wire.write(target[peer * mix.pitch :], encoded)
-    if op is Op.FINISH:
-        batch.values.write(data, _decode(encoded, tile, data.dtype))
+    sent = values
+    if op is not Op.SUM:
+        encoded = _encode(values, tile, data.dtype, has_feedback=bool(feedback))
+        for peer in range(mix.peers):
+            batch.wire.write(target[peer * mix.pitch :], encoded)
+        if feedback or op is Op.FINISH:
+            sent = _decode(encoded, tile, data.dtype)
+    if op in (Op.FINISH, Op.SUM):
+        batch.values.write(data, sent)
+    if feedback:
+        errors = (values - sent) * feedback.of_error(op, mix)
+        batch.values.write(feedback.residuals, to_residuals(errors, feedback.residuals.dtype))
 
 
-def _encode(values: Tensor, tile: Tile, dtype: torch.dtype) -> Tensor:
+def _encode(values: Tensor, tile: Tile, dtype: torch.dtype, *, has_feedback: bool) -> Tensor:
     if isinstance(tile.codec, LossyCodec):
-        return tile.codec.encode(values)
+        return tile.codec.encode(values, has_feedback=has_feedback)
     return values.to(dtype).flatten(1).contiguous().view(torch.uint8)
 
 

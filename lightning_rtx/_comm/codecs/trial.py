@@ -6,19 +6,32 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from lightning_rtx._comm.codecs.feedback import (
+    Feedback,
+    from_residuals,
+    residual_dtype,
+    to_residuals,
+)
 from lightning_rtx._comm.codecs.protocols import Kernel, Kernels
 from lightning_rtx._comm.codecs.reference import TorchKernels
 from lightning_rtx._comm.codecs.wire import ALIGNMENT, EXACT, SIDE, Codec, Message, Mix, Op, Tile
 
 _CPU = torch.device("cpu")
 _WIDTH, _PEERS = 2 * SIDE, 2
+_MOST_DIFFERENCE = 0.1
 # The first column, the rows and the columns of a tile for each of the kernels' branches: aligned
 # and whole, aligned and narrow, unaligned, and ragged.
 _TILES = (0, SIDE, SIDE), (0, 8, SIDE // 2), (1, 8, SIDE), (3, 8, 37)
 
 
 def try_kernels(
-    kernels: Kernels, device: torch.device, codec: Codec, dtype: torch.dtype, ops: Iterable[Op]
+    kernels: Kernels,
+    device: torch.device,
+    codec: Codec,
+    dtype: torch.dtype,
+    ops: Iterable[Op],
+    *,
+    has_feedback: bool = False,
 ) -> None:
     """Run each pass on each kind of tile, and raise if one fails or differs from the reference.
 
@@ -42,18 +55,20 @@ def try_kernels(
         reference(Op.ENCODE, Mix(), values, part, part)
 
     def outcome(kernel: Kernel, op: Op, mix: Mix, on: torch.device) -> Tensor:
-        """The gradients after a pass, and what the last copy in its target decodes to."""
+        """The gradients after a pass, and what its target's last copy and its residuals hold."""
         values, source, target = (each.to(on, copy=True) for each in (data, wire, wire))
-        kernel(op, mix, values, source, target)
+        kept = to_residuals(theirs[0] / 4, residual_dtype(dtype)).to(on)
+        kernel(op, mix, values, source, target, Feedback(kept, 2.0, 0.5) if has_feedback else None)
         decoded, last = torch.zeros_like(data), target[(mix.peers - 1) * pitch :].cpu()
         reference(Op.DECODE, Mix(), decoded, last, last)
-        return torch.cat([values.cpu(), decoded]).double()
+        return torch.cat([values.cpu(), decoded, from_residuals(kept.cpu())]).double()
 
     for op in ops:
         mix = Mix(0.25, 0.5, 0.75, 1 if op in (Op.ACCUMULATE, Op.DECODE) else _PEERS, 1, pitch)
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             found, expected = outcome(ours, op, mix, device), outcome(reference, op, mix, _CPU)
         # Two encoders may round differently, but all decoders must agree.
-        tolerance = 0 if op is Op.DECODE else 2 * codec.tolerance + torch.finfo(dtype).eps
+        tolerance = min(2 * codec.tolerance, _MOST_DIFFERENCE) + torch.finfo(dtype).eps
+        tolerance *= op is not Op.DECODE
         if not (found - expected).norm() <= tolerance * expected.norm():
             raise ArithmeticError(f"{op.name.lower()} gives wrong {codec.name} values for {dtype}")

@@ -26,6 +26,8 @@ class Codec:
     """The size of a value without its scales. Zero stands for the size of the gradient's dtype."""
     tolerance: float = 0.02
     """The relative error that the self-check allows, for each root of the world size."""
+    decay: float = 1.0
+    """The part of a residual that error feedback adds to the next gradient."""
     is_lossy: ClassVar[bool] = False
 
     def nbytes(self, rows: int, cols: int, itemsize: int) -> int:
@@ -126,9 +128,7 @@ class Op(IntEnum):
     """As ACCUMULATE, and then data = decode(target)."""
     DECODE = 3
     """data = decode(source)"""
-    RESIDUE = 4
-    """data += decode(source) * mix.wire - decode(target) * mix.local. Exact tiles become zero."""
-    SUM = 5
+    SUM = 4
     """data = mix(decode(source), data)"""
 
 

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from lightning_rtx._comm import Lap, laps
 from lightning_rtx._params.frozen.storage import OffloadedStorage
+
+_NAME = "an upload of frozen weights"
 
 
 @dataclass
@@ -20,7 +23,8 @@ class _Arrival:
 
     def before(self, stream: torch.cuda.Stream) -> None:
         if stream not in self.awaited_by:
-            stream.wait_event(self.event)
+            with laps.during(Lap.UPLOAD, _NAME):
+                stream.wait_event(self.event)
             self.awaited_by.add(stream)
 
 
@@ -49,11 +53,12 @@ class Copies:
                 storage.free()
             raise
         if not self._is_card:
-            _copy(storages)
+            with laps.during(Lap.UPLOAD, _NAME):
+                _copy(storages)
             return
         owner = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(owner)
-        with torch.cuda.stream(self._stream):
+        with laps.during(Lap.UPLOAD, _NAME), torch.cuda.stream(self._stream):
             _copy(storages)
         arrival = _Arrival(self._stream.record_event(), owner)
         self._arrivals.update(dict.fromkeys(storages, arrival))

@@ -90,6 +90,21 @@ TORCH_LIBRARY(simcard, ops) {
       numbers.insert(numbers.end(), {upload.address, upload.nbytes, upload.overlapping_ops});
     return numbers;
   });
+  ops.def("set_rates", [](double flops, double memory, double link, double latency, double launch) {
+    rates = {flops, memory, link, latency, launch};
+  });
+  ops.def("host_seconds", [] { return host_clock.seconds; });
+  ops.def("launch", [](c10::Device card, int64_t launches) {
+    return launch_on(current_stream(card), launches);
+  });
+  ops.def("time_kernel", [](c10::Device card, double bytes, int64_t launches) {
+    time_kernel(current_stream(card), 0, bytes, launches);
+  });
+  ops.def("time_transfer", [](c10::Device card, double start, double bytes, int64_t hops) {
+    time_transfer(current_stream(card), start, bytes, hops, /*is_download=*/false);
+  });
+  ops.def("fill_at_most", [](int64_t nbytes) { most_filled_bytes = nbytes; });
+  ops.def("is_hollow", is_hollow);
   ops.def("host_waits", [] { return host_waits; });
   ops.def("forbid_host_waits", [](bool is_forbidden) { are_waits_errors = is_forbidden; });
   ops.def("reduce_op_number", [](c10::intrusive_ptr<c10d::ReduceOp> op) -> int64_t {

@@ -3,6 +3,7 @@
 // Every op runs at once. A stream counts its ops in ticks, and keeps a vector clock: the latest
 // tick of each other stream that it has waited for. The host has such a clock too. A card is taken
 // to be as far behind as it may be, so it has finished only what the host has waited for.
+// A clock also carries a modelled time, which timing.h moves on.
 #pragma once
 
 #include <pthread.h>
@@ -41,6 +42,8 @@ struct Tick {
 
 class Clock {
  public:
+  double seconds = 0;
+
   bool has_seen(Tick tick) const { return at(tick.stream) >= tick.count; }
 
   bool has_seen(const Clock& other) const {
@@ -57,6 +60,7 @@ class Clock {
   }
 
   void see(const Clock& other) {
+    seconds = std::max(seconds, other.seconds);
     for (size_t stream = 0; stream < other.counts_.size(); stream++)
       see({stream, other.counts_[stream]});
   }
@@ -75,6 +79,7 @@ struct Timeline {
   Tick advance() {
     Tick next{number, clock.at(number) + 1};
     clock.see(next);
+    clock.seconds = std::max(clock.seconds, host_clock.seconds);
     return next;
   }
 

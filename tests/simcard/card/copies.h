@@ -120,9 +120,10 @@ inline void copy_between_cards(const at::Tensor& to, const at::Tensor& from) {
     source.see(target);
     access(from, stream, /*writes=*/false, "copy_");
     access(to, stream, /*writes=*/true, "copy_");
+    time_kernel(stream, 0, bytes_of(from) + bytes_of(to));
     target.see(source);
   }
-  on_host(to).copy_(on_host(from));
+  if (!is_hollow(to)) on_host(to).copy_(on_host(from));
 }
 
 inline at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
@@ -137,7 +138,10 @@ inline at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blockin
   c10::Stream stream = current_stream((is_download ? from : to).device());
   access(from, stream, /*writes=*/false, "copy_");
   Tick tick = access(to, stream, /*writes=*/true, "copy_");
-  auto move = [&] { on_host(to).copy_(on_host(from)); };
+  time_transfer(stream, launch_on(stream, 1), bytes_of(hosts), /*hops=*/1, is_download);
+  auto move = [&] {
+    if (!is_hollow(to)) on_host(to).copy_(on_host(from));
+  };
   if (are_uploads_logged && non_blocking && !is_download) {
     Locked locked;
     uploads.push_back(

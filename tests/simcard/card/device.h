@@ -114,10 +114,11 @@ class DeviceGuard : public c10::impl::DeviceGuardImplInterface {
     card_allocator.recordStream(pointer, stream);
   }
 
-  // This is the time that the host took to run the ops between, and says nothing of a card.
+  // Unless it is modelled, this is the time that the host took to run the ops between.
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     TORCH_CHECK(queryEvent(start) && queryEvent(end),
                 "Both events must be completed before calculating elapsed time.");
+    if (is_timed()) return 1e3 * (clock_of(end).seconds - clock_of(start).seconds);
     auto elapsed = static_cast<Event*>(end)->time - static_cast<Event*>(start)->time;
     return std::chrono::duration<double, std::milli>(elapsed).count();
   }

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <c10/core/CachingDeviceAllocator.h>
+#include <sys/mman.h>
 
-#include "clocks.h"
 #include "extent.h"
+#include "timing.h"
 
 namespace simcard {
 
@@ -84,6 +85,26 @@ inline c10::DataPtr poisoned_memory(size_t nbytes) {
   return memory;
 }
 
+// A card's allocations of more than this hold no values. See hollow.h.
+inline size_t most_filled_bytes = SIZE_MAX;
+
+inline void unmap(void* context) {
+  std::unique_ptr<std::pair<void*, size_t>> mapping(static_cast<std::pair<void*, size_t>*>(context));
+  munmap(mapping->first, mapping->second);
+}
+
+inline c10::DataPtr hollow_memory(size_t nbytes) {
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* address = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+  TORCH_CHECK(address != MAP_FAILED, "simcard: cannot map ", nbytes, " bytes.");
+  return {address, new std::pair(address, nbytes), unmap, c10::kCPU};
+}
+
+inline bool is_hollow(const at::Tensor& tensor) {
+  Block* block = block_of(tensor);
+  return block && block->memory.get_deleter() == unmap;
+}
+
 inline int64_t rounded_for_card(size_t nbytes) { return (nbytes + 511) / 512 * 512; }
 
 inline void check_room(size_t nbytes) {
@@ -148,7 +169,8 @@ inline Tick access(const at::Tensor& tensor, c10::Stream stream, bool writes, st
 struct CardAllocator : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
     check_room(nbytes);  // before the host is asked for more than it has
-    return claim_for_card(poisoned_memory(nbytes), nbytes);
+    auto take = nbytes > most_filled_bytes ? hollow_memory : poisoned_memory;
+    return claim_for_card(take(nbytes), nbytes);
   }
   void copy_data(void* to, const void* from, size_t nbytes) const override {
     memcpy(to, from, nbytes);

@@ -6,6 +6,7 @@
 
 #include "copies.h"
 #include "generator.h"
+#include "hollow.h"
 
 namespace simcard {
 
@@ -21,27 +22,15 @@ inline const auto& DEVICE_AGNOSTIC_SPARSE = forever<Names>(Names{
     "aten::copy_", "aten::copy_sparse_to_sparse_", "aten::sparse_resize_", "aten::zero_",
     "aten::sparse_resize_and_clear_", "aten::resize_as_sparse_"});
 
+// These do not read the tensor that they edit.
+inline const auto& OVERWRITING = forever<Names>(Names{
+    "aten::fill_", "aten::zero_", "aten::_foreach_zero_", "aten::_foreach_copy_"});
+
 // A card adds up half products in fp32. A CPU's half kernels are also many times slower.
 inline const auto& COMPUTED_IN_FP32 = forever<Names>(Names{
     "aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::convolution",
     "aten::convolution_backward", "aten::_softmax", "aten::_log_softmax",
     "aten::_softmax_backward_data", "aten::_log_softmax_backward_data"});
-
-// Apply `change` to each tensor in an argument or a result.
-inline void replace_tensors(c10::IValue& value,
-                            const std::function<at::Tensor(at::Tensor)>& change) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    value = change(std::move(value).toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    c10::impl::GenericList list = value.toList().copy();
-    for (size_t i = 0; i < list.size(); i++) {
-      c10::IValue item = list.get(i);
-      replace_tensors(item, change);
-      list.set(i, std::move(item));
-    }
-    value = std::move(list);
-  }
-}
 
 inline at::Tensor sparse_like(const at::Tensor& like, at::Tensor indices, at::Tensor values) {
   return at::_sparse_coo_tensor_with_dims_and_tensors(
@@ -64,16 +53,41 @@ class HostCall {
     host_waits_ = op_.hasTag(at::Tag::data_dependent_output) ||
                   (op_.hasTag(at::Tag::dynamic_output_shape) && name() != "aten::index" &&
                    !is_given("output_size"));
+    torch::jit::Stack given(stack_.begin() + first_, stack_.end());
     for (size_t i = 0; i < count(); i++) move_to_host(schema_.arguments()[i], stack_[first_ + i]);
+    if (takes_hollow_ && !host_waits_) {
+      stack_.resize(first_);
+      for (c10::IValue& result : hollow_results(op_, given, card_)) stack_.push_back(result);
+    } else {
+      run_on_host();
+    }
+    if (is_timed()) time(given);
+    if (host_waits_) host_waits_for(current_stream(card_));
+  }
+
+ private:
+  void run_on_host() {
     if (written_.empty() && COMPUTED_IN_FP32.contains(name())) widen();
     op_.callBoxed(stack_);
     for (auto& [tensor, alias] : written_) take_back(tensor, alias);
     for (size_t i = first_; i < stack_.size(); i++)
       replace_tensors(stack_[i], [&](at::Tensor result) { return to_card(std::move(result)); });
-    if (host_waits_) host_waits_for(current_stream(card_));
   }
 
- private:
+  // Each argument is read, and each result or edited argument is written.
+  void time(torch::jit::Stack given) {
+    double bytes = 0, flops = flops_of(name(), given);
+    auto add = [&](at::Tensor tensor) { return bytes += bytes_of(tensor), tensor; };
+    for (size_t i = 0; i < count(); i++) {
+      bool is_read = !schema_.arguments()[i].is_out() && !(i == 0 && OVERWRITING.contains(name()));
+      if (is_read) replace_tensors(given[i], add);
+    }
+    for (auto& [tensor, alias] : written_) add(tensor);
+    for (size_t i = first_; i < stack_.size() && written_.empty(); i++)
+      replace_tensors(stack_[i], add);
+    time_kernel(current_stream(card_), flops, bytes);
+  }
+
   size_t count() const { return schema_.arguments().size(); }
   const std::string& name() const { return schema_.name(); }
 
@@ -120,6 +134,7 @@ class HostCall {
                          alias_of(tensor._values(), writes));
     }
     access(tensor, current_stream(card_), writes, name());
+    takes_hollow_ |= is_hollow(tensor);
     return on_host(tensor);
   }
 
@@ -171,7 +186,7 @@ class HostCall {
   torch::jit::Stack& stack_;
   size_t first_;
   c10::Device card_ = c10::kCUDA;
-  bool host_waits_ = false;
+  bool host_waits_ = false, takes_hollow_ = false;
   std::optional<at::ScalarType> result_dtype_;
   std::vector<std::pair<at::Tensor, at::Tensor>> written_;  // each with its alias on the host
 };

@@ -56,6 +56,10 @@ class Call:
         return [rank for rank in range(self.group.size()) if rank != self.group.rank()]
 
     @property
+    def is_hollow(self):
+        return any(_ops.is_hollow(_dense_part(tensor)) for tensor in self.tensors)
+
+    @property
     def _reduction(self):
         if "reduce_op" not in self._arguments:
             return None
@@ -74,7 +78,7 @@ class Call:
             other = "recv" if self.name == "send" else "send"
             return tuple(f"{name} of {first.nbytes} bytes" for name in (self.name, other))
         if self.name.startswith("all_to_all"):
-            sent, received = self._counts(peer)
+            sent, received = self.counts(peer)
             text = f"{self.name} of {dtype}, sending {{}} and receiving {{}} values"
             return text.format(sent, received), text.format(received, sent)
         text = self.name if self.name == "barrier" else f"{self.name} of {first.numel()} {dtype}"
@@ -84,7 +88,8 @@ class Call:
             text += f" with root {self._arguments['root_rank']}"
         return text, text
 
-    def _counts(self, peer):
+    def counts(self, peer):
+        """How many values an all-to-all sends to a peer, and how many it receives."""
         if self.name == "all_to_all":
             return self.inputs[peer].numel(), self.outputs[peer].numel()
         counts = []

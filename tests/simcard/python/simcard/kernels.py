@@ -33,34 +33,50 @@ class _Kernel:
         return functools.partial(_launch, *grid)
 
 
-def _launch(programs, table, data, source, target, _limit, *numbers, **_options):
+def _launch(programs, table, data, source, target, residuals, _limit, *numbers, **_options):
     import torch
 
+    from lightning_rtx._comm.codecs.feedback import Feedback
     from lightning_rtx._comm.codecs.wire import Mix, Op
+    from simcard.timing import CALL_LAUNCHES
 
-    *mix, op, _codec = numbers
+    *mix, read, of_error, op, _codec, has_feedback = numbers
     op, card = Op(op), torch.device("cuda", torch.cuda.current_device())
-    if others := {each.device for each in (table, data, source, target)} - {card}:
+    if others := {each.device for each in (table, data, source, target, residuals)} - {card}:
         raise ValueError(f"A Triton kernel on {card} cannot reach a tensor on {others.pop()}.")
     if data.dtype == torch.int16:  # which is how bf16 travels
         data = data.view(torch.bfloat16)
     on_host, access = torch.ops.simcard.on_host, torch.ops.simcard.access
     name = f"the kernel's {op.name}"
     access(table, False, name)
-    tiles, kernel = _bound(tuple(map(tuple, on_host(table).tolist()[:programs])), data.dtype)
+    tiles, wire_bytes, kernel = _bound(
+        tuple(map(tuple, on_host(table).tolist()[:programs])), data.dtype
+    )
     for offset, stride, rows, cols in tiles:
         values = data.as_strided((rows, cols), (stride, 1), data.storage_offset() + offset)
         access(values, op >= Op.FINISH, name)
+        if has_feedback:
+            access(residuals.as_strided((rows, cols), (stride, 1), offset), True, name)
     if op != Op.ENCODE:
         access(source, False, name)
     if op not in (Op.DECODE, Op.SUM):
-        access(target, op != Op.RESIDUE, name)
-    kernel(op, Mix(*mix), on_host(data), on_host(source), on_host(target))
+        access(target, True, name)
+    mix, feedback = Mix(*mix), None
+    passes = (op != Op.DECODE) + (op >= Op.FINISH) + has_feedback
+    copies = mix.peers * ((op != Op.ENCODE) + (op <= Op.FINISH))
+    moved = passes * data.itemsize * sum(rows * cols for *_, rows, cols in tiles)
+    torch.ops.simcard.time_kernel(card, moved + copies * wire_bytes, CALL_LAUNCHES)
+    if torch.ops.simcard.is_hollow(data):
+        return
+    if has_feedback:
+        write = of_error / Feedback(residuals, read, 1.0).of_error(op, mix)
+        feedback = Feedback(on_host(residuals), read, write)
+    kernel(op, mix, on_host(data), on_host(source), on_host(target), feedback)
 
 
 @functools.lru_cache(maxsize=256)
 def _bound(table, dtype):
-    """Give the blocks of the gradients that a table names, and the CPU's kernel for it."""
+    """Give the blocks of the gradients that a table names, its bytes, and the CPU's kernel."""
     import torch
 
     from lightning_rtx._comm.codecs.cpu_kernels import NumbaKernels
@@ -74,7 +90,7 @@ def _bound(table, dtype):
         at + tile.nbytes(dtype.itemsize) for at, tile in zip(positions, tiles, strict=True)
     )
     message = Message(tiles, positions, nbytes, raw_nbytes=0)
-    return _joined(tiles), NumbaKernels().bind(message, dtype, torch.device("cpu"))
+    return _joined(tiles), nbytes, NumbaKernels().bind(message, dtype, torch.device("cpu"))
 
 
 def _joined(tiles):

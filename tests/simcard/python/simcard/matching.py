@@ -36,16 +36,19 @@ class Matcher:
         self._theirs = collections.defaultdict(list)
         """For each peer, the operations of its latest batch that none of ours has met yet."""
 
-    def run(self, calls, card, timeout):
+    def run(self, calls, card, timeout, ready):
         """Start each call once its peers are ready for it, and wait until all have ended.
 
-        `card` names this rank's card in a way that no other card shares.
+        `card` names this rank's card in a way that no other card shares. `ready` is the modelled
+        time at which it could begin. Returns that at which its peers can too. A collective moves no
+        bytes if any rank gives it a hollow tensor.
         """
+        self._start, self._is_hollow = ready, any(call.is_hollow for call in calls)
         mine = collections.defaultdict(list)
         for call in calls:
             for peer in call.peers:
                 mine[peer].append(_Entry(call, *call.describe(peer)))
-        notices = [self._announce(peer, entries, card) for peer, entries in mine.items()]
+        notices = [self._announce(peer, entries, card, ready) for peer, entries in mine.items()]
         waiting_for = {call: len(call.peers) for call in calls}
         works = [call.start_on_host(self._gloo) for call in calls if not call.peers]
         # Every peer is heard before any error is raised, so that each of them raises too.
@@ -56,7 +59,7 @@ class Matcher:
                     self._listen(peer, card, timeout)
                     call = self._take_match(peer, entries)
                     waiting_for[call] -= 1
-                    if not waiting_for[call]:
+                    if not waiting_for[call] and (call.is_point_to_point or not self._is_hollow):
                         works.append(call.start_on_host(self._gloo))
             except MismatchError as error:
                 errors.append(error)
@@ -66,9 +69,11 @@ class Matcher:
             raise errors[0]
         for work in works:
             work.wait(timeout)
+        return self._start
 
-    def _announce(self, peer, entries, card):
-        notice = json.dumps([card, [entry.text for entry in entries]]).encode()
+    def _announce(self, peer, entries, card, ready):
+        texts = [entry.text for entry in entries]
+        notice = json.dumps([card, ready, self._is_hollow, texts]).encode()
         if len(notice) > _NOTICE_BYTES:
             raise NotImplementedError("simcard: a batch has too many operations for one peer.")
         padded = bytearray(notice.ljust(_NOTICE_BYTES))
@@ -81,7 +86,9 @@ class Matcher:
             return
         notice = torch.empty(_NOTICE_BYTES, dtype=torch.uint8, device="cpu")
         self._gloo.recv([notice], peer, _TAG).wait(timeout)
-        their_card, texts = json.loads(notice.numpy().tobytes())
+        their_card, ready, is_hollow, texts = json.loads(notice.numpy().tobytes())
+        self._start = max(self._start, ready)
+        self._is_hollow |= is_hollow
         if their_card == card:
             raise MismatchError(
                 f"Duplicate GPU detected: rank {self._gloo.rank()} and rank {peer} are both on "

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from simcard import timing
 from simcard.matching import Matcher
 
 observers = []
@@ -141,7 +142,8 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         number = torch.ops.simcard.visible_cards()[calls[0].card.index]
         card = f"card {number} of {os.environ.get('NCCL_HOSTID') or socket.gethostname()}"
         try:
-            self._matcher.run(calls, card, timeout)
+            ready = torch.ops.simcard.launch(calls[0].card, timing.CALL_LAUNCHES)
+            timing.time_transfer(calls, self._matcher.run(calls, card, timeout, ready))
         except RuntimeError as error:
             if not _is_lost_peer(error):
                 raise
