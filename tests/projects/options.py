@@ -1,4 +1,4 @@
-"""Train real projects, unedited, with each option, beside stock DDP. docs/run.md has the table.
+"""Train real projects, unedited, with each option, beside stock DDP. See CONTRIBUTING.md.
 
 `make test-projects` runs this file, which other runs of pytest do not collect.
 """
