@@ -246,7 +246,7 @@ class _ParametersOf:
         if (optimizer := self._optimizer()) is not None:
             return gradients.parameters_of(optimizer)
         # Ranks collect garbage at different times, and must still give the same answer.
-        return [parameter for each in self._first if (parameter := each()) is not None]
+        return gradients.alive(self._first)
 
 
 def _weakly(method: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:

@@ -47,7 +47,7 @@ def weakly(parameter: Tensor) -> Reference:
     return lambda: parameter
 
 
-def alive(references: Iterable[Reference]) -> list[Tensor]:
+def alive(references: Iterable[Callable[[], T | None]]) -> list[T]:
     found = list(map(operator.methodcaller("__call__"), references))
     return list(itertools.compress(found, map(operator.is_not, found, itertools.repeat(None))))
 
@@ -78,8 +78,10 @@ def bits_of(tensor: Tensor) -> Tensor:
 def _groups(parameters: Iterable[Tensor]) -> list[dict[int, Tensor]]:
     """Each gradient's real values under its parameter's index, grouped for the foreach kernels."""
     parameters = list(parameters)
-    if _are_alike(found := gradients_of(parameters)):
-        return [dict(enumerate(found))]
+    gradients = gradients_of(parameters)
+    have_one = list(map(operator.is_not, gradients, itertools.repeat(None)))
+    if _are_alike(list(itertools.compress(gradients, have_one))):
+        return [dict(itertools.compress(enumerate(gradients), have_one))]
     groups: dict[object, dict[int, Tensor]] = defaultdict(dict)
     for index, parameter in enumerate(parameters):
         if (values := parameter.grad) is None:
@@ -138,11 +140,11 @@ def squares(parameters: Sequence[Tensor], device: torch.device, factor: float = 
     if len(parts) == 1 and parts[0][0] == list(range(len(parameters))):
         return parts[0][1].to(device, torch.float32).double()
     # Indices would have to be copied to the card, for which the host waits.
-    sums = [torch.zeros((), dtype=torch.float32, device=device)] * len(parameters)
+    sums: dict[int, Tensor] = {}
     for indices, found in parts:
-        for index, each in zip(indices, found.to(device, torch.float32).unbind(), strict=True):
-            sums[index] = each
-    return torch.stack(sums).double()
+        sums.update(zip(indices, found.to(device, torch.float32).unbind(), strict=True))
+    zeros = itertools.repeat(torch.zeros((), dtype=torch.float32, device=device))
+    return torch.stack(list(map(sums.get, range(len(parameters)), zeros))).double()
 
 
 def _squares_in(group: dict[int, Tensor], factor: float) -> list[tuple[list[int], Tensor]]:

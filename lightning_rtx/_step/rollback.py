@@ -135,6 +135,7 @@ class BufferSnapshot:
         copies_large = self._steps in _LOOKS
         found = self._sorted.snapshot(copies_large=copies_large) if self._sorted else None
         if found is None:
+            _modules = [slot.module() for slot in self._slots]  # none may be collected meanwhile
             self._sorted = Slots(self._slots)
             self._slots = self._sorted.all.copy()
             found = self._sorted.snapshot(copies_large=copies_large)

@@ -1,7 +1,6 @@
 """Copy or mark a model's buffers and frozen parameters, and tell later which have changed.
 
-A model may have thousands. So a steady step handles them in a few calls, and only a restore looks
-at each.
+A model may have thousands. So a steady step of one optimizer handles them in a few calls.
 """
 
 import functools
@@ -9,7 +8,7 @@ import itertools
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 
 from lightning_rtx._compat import autograd
 from lightning_rtx._compat.modules import own_tensors, without_torch_function
-from lightning_rtx._step.gradients import picked, stacked
+from lightning_rtx._step.gradients import alive, picked, stacked
 
 _HOST_BYTES = 1 << 28
 """How much of the large tensors is copied to the host, now and then, to see if they change."""
@@ -85,7 +84,7 @@ class Slots:
         self._copied: dict[_Kind, list[int]] = defaultdict(list)
         self._versioned: list[int] = []
         self._flagged = [place for place, slot in enumerate(self.listed) if slot.has_flags]
-        tensors = own_tensors(_living(self._modules), self._are_buffers, self._names)
+        tensors = own_tensors(alive(self._modules), self._are_buffers, self._names)
         self._types = list(map(type, tensors))
         for place, (slot, tensor) in enumerate(zip(self.listed, tensors, strict=True)):
             if slot.is_copied and _is_ordinary(tensor):
@@ -100,8 +99,8 @@ class Slots:
 
     def snapshot(self, *, copies_large: bool) -> "Snapshot | None":
         """Give None if the slots must be sorted anew."""
-        modules = _living(self._modules)
-        if not all(map(operator.is_not, modules, itertools.repeat(None))):
+        modules = alive(self._modules)
+        if len(modules) < len(self._modules):
             return None
         tensors = own_tensors(modules, self._are_buffers, self._names)
         if list(map(type, tensors)) != self._types:
@@ -114,7 +113,7 @@ class Slots:
             versions = autograd.versions_of(picked(tensors, versioned))
         if any(each is None for each in copies):
             return None
-        attributes = map(operator.methodcaller("copy"), map(vars, picked(modules, self._flagged)))
+        attributes = _booleans_of(picked(modules, self._flagged))
         return Snapshot(
             self,
             tensors,
@@ -126,8 +125,8 @@ class Slots:
 
     def have_versions(self, tensors: Sequence[Tensor], versions: dict[int, int]) -> bool:
         """Whether the slots at these places still hold those tensors, with those versions."""
-        modules = _living(picked(self._modules, versions))
-        if not all(map(operator.is_not, modules, itertools.repeat(None))):
+        modules = alive(picked(self._modules, versions))
+        if len(modules) < len(versions):
             return False
         now = own_tensors(modules, itertools.repeat(False), picked(self._names, versions))
         with without_torch_function():
@@ -162,20 +161,25 @@ class Snapshot:
         return self.others if self.slots.have_versions(self.tensors, self.versions) else self.saved
 
 
-def _living(modules: Iterable[weakref.ref[nn.Module]]) -> list[Any]:
-    return list(map(operator.methodcaller("__call__"), modules))
+def _booleans_of(modules: list[nn.Module]) -> Iterator[dict[str, Any]]:
+    """A copy of their other attributes could keep the last forward's activations alive."""
+    attributes = list(map(vars, modules))
+    are_booleans = map(map, itertools.repeat(bool.__instancecheck__), map(dict.values, attributes))
+    return map(dict, map(itertools.compress, map(dict.items, attributes), are_booleans))
 
 
 def _copy(tensors: list[Tensor], kind: _Kind) -> Tensor | None:
     """Stack the tensors, unless some are no longer of that kind, or are trained by now."""
     try:
         with torch.enable_grad(), autograd.without_autocast(), without_torch_function():
+            if set(map(operator.attrgetter("shape"), tensors)) != {kind.shape}:
+                return None
             copy = stacked(tensors)
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError:  # they differ in shape or device
+    except RuntimeError:  # they differ in device, or torch cannot stack their dtype
         return None
-    is_same = _is_ordinary(copy) and (copy.shape[1:], copy.dtype, copy.device) == kind
+    is_same = _is_ordinary(copy) and (copy.dtype, copy.device) == (kind.dtype, kind.device)
     return copy if is_same else None
 
 

@@ -36,7 +36,14 @@ class Wide(Net):
         return unused + super().forward(*args)
 
 
-def lines_of_a_step(run, count, config, device):
+class WholeJob(Job):
+    """Its optimizer also gets the frozen parameters."""
+
+    def optimize(self, net, scheduler_steps=1):
+        return self.optimizer(net.parameters()), None
+
+
+def lines_of_a_step(run, kind, count, config, device):
     lines, steps = Counter(), []
 
     def trace(frame, event, _):
@@ -49,7 +56,9 @@ def lines_of_a_step(run, count, config, device):
         steps.append(None)
         sys.settrace(trace if len(steps) == 4 else None)
 
-    job = Job(lambda: Wide(count), steps=range(5), clip=1.0, watch=watch, ddp={"bucket_cap_mb": 25})
+    job = kind(
+        lambda: Wide(count), steps=range(5), clip=1.0, watch=watch, ddp={"bucket_cap_mb": 25}
+    )
     run(job, config, device)
     return lines
 
@@ -57,8 +66,9 @@ def lines_of_a_step(run, count, config, device):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("run", [loops.trainer, loops.fabric, loops.accelerate])
 @pytest.mark.parametrize("config", [{}, {"ring": {"compression": "int2"}}], ids=["int8", "int2"])
-def test_twenty_more_layers_add_no_lines(run, config):
-    few, many = (lines_of_a_step(run, count, config, "cpu") for count in (2, 22))
+@pytest.mark.parametrize("kind", [Job, WholeJob])
+def test_twenty_more_layers_add_no_lines(run, kind, config):
+    few, many = (lines_of_a_step(run, kind, count, config, "cpu") for count in (2, 22))
     assert sum(few.values()) > 500
     grown = {place: count for place, count in (many - few).items() if count >= 20}
     if run is loops.accelerate:  # which clips the generator `model.parameters()`, as scripts do

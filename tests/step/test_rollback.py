@@ -1,6 +1,7 @@
 """A skipped step restores buffers and frozen weights, whatever the script has made of them."""
 
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -71,3 +72,25 @@ def test_a_large_weight_is_copied_once_its_version_has_moved():
             model.weight.add_(1)
         snapshot.end_step([], [], keep=keep, nan_loss=False)
     assert untrained(model) == before
+
+
+def test_buffers_that_trade_their_lengths_are_restored():
+    (snapshot := BufferSnapshot()).add_module(model := layers())
+    step(snapshot, model, keep=True)
+    model[1].running_mean, model[2].running_mean = noise(0, 6), noise(1, 2)
+    before = untrained(model)
+    step(snapshot, model, keep=False)
+    assert untrained(model) == before
+
+
+def test_an_activation_that_a_module_keeps_is_freed_when_it_is_replaced():
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mask, self.weights = nn.Buffer(torch.ones(3)), torch.ones(3)
+
+    (snapshot := BufferSnapshot()).add_module(model := Attention())
+    earlier = weakref.ref(model.weights)
+    snapshot.remember()
+    model.weights = torch.zeros(3)
+    assert earlier() is None
