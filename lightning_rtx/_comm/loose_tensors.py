@@ -45,7 +45,7 @@ class TensorReducer:
             _check(tensor, index, device)
         if engine.world_size == 1:
             return
-        if engine.config.error_feedback and not self._has_warned:
+        if engine.config.has_feedback and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 "ring.error_feedback acts on attached models. all_reduce keeps no residuals.",

@@ -85,6 +85,7 @@ class Residuals:
     def clear(self) -> None:
         self.factor = 1.0
         """What has turned the latest step's weighted sum into its true gradient."""
+        self._is_in_use = False
         self._buckets: dict[str, _Bucket] = {}
         self._pending: set[_Bucket] = set()
         self._loaded: dict[str, Tensor] = {}
@@ -96,7 +97,8 @@ class Residuals:
         Residuals.__init__(self)
 
     def __bool__(self) -> bool:
-        return bool(self._buckets or self._loaded)
+        """All ranks give the same answer, also one that holds none yet, since a save gathers."""
+        return self._is_in_use
 
     def begin_backward(self, multiplier: float, factor: float | None) -> None:
         """State the units of the coming backward.
@@ -116,7 +118,7 @@ class Residuals:
 
         If this runs out of memory, it may be repeated.
         """
-        bucket = self._buckets.get(names[0])
+        self._is_in_use, bucket = True, self._buckets.get(names[0])
         with torch.inference_mode():
             if bucket is None or bucket.names != names or not _fits(bucket.values, flat):
                 bucket = self._regroup(names, parameters, flat)
@@ -126,6 +128,11 @@ class Residuals:
         bucket.pending = set(bucket.ids)
         self._pending.add(bucket)
         return Feedback(bucket.values, decay * self._gain / self._multiplier, self._multiplier)
+
+    def for_zeros(self, flat: Tensor) -> Feedback:
+        """Give residuals to throw away, for an exchange to which this rank adds no gradient."""
+        self._is_in_use = True
+        return Feedback(torch.zeros_like(flat, dtype=residual_dtype(flat.dtype)), 0.0, 1.0)
 
     def _regroup(self, names: Sequence[str], parameters: Sequence[Tensor], flat: Tensor) -> _Bucket:
         """Move these parameters' residuals out of their former buckets, and into a new one."""
@@ -212,7 +219,7 @@ class Residuals:
         rank takes their mean, so the optimizer sees the same sum.
         """
         self.clear()
-        self.factor = factor or 1.0
+        self._is_in_use, self.factor = True, factor or 1.0
         self._loaded_factor = None if factor and len(ranks) == size else self.factor
         if len(ranks) == size:
             self._loaded = {k: v.to("cpu", copy=True) for k, v in (ranks[rank] or {}).items()}

@@ -16,6 +16,8 @@ from lightning_rtx._params.sharded_tensor import ShardedTensor, shard_of
 
 _KEPT_PLANS = 1024
 _NO_ROWS = torch.empty(0, device="cpu")
+_Copies = list[tuple[Tensor, Tensor]]
+"""Tensors, each with its former values."""
 
 
 class ShardReducer:
@@ -63,8 +65,9 @@ class ShardReducer:
             flat = torch.cat([self._take(number) for number in members])
             plans = self._plans.get(members, functools.partial(self._make_plans, members))
             has_feedback = self._engine.config.has_feedback and plans[0].is_lossy
-            feedback = self._feedback(members, flat) if has_feedback else None
-            keep = functools.partial(self._keep, members, own, flat)
+            feedback = self._feedback(members, own, flat) if has_feedback else None
+            unused = self._set_aside(members, own, feedback.residuals) if feedback and own else []
+            keep = functools.partial(self._keep, members, own, flat, unused)
             self._reduce.submit(plans, flat, keep, feedback)
         if not self._engine.config.overlap:
             self._reduce.drain()
@@ -104,8 +107,10 @@ class ShardReducer:
         parts = flat.split([shape.numel() for shape in shapes])
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    def _feedback(self, members: Sequence[int], flat: Tensor) -> Feedback:
+    def _feedback(self, members: Sequence[int], own: set[int], flat: Tensor) -> Feedback:
         assert self._engine.residuals is not None
+        if not own:  # as in an evaluation, which serves the reductions that were expected
+            return self._engine.residuals.for_zeros(flat)
         if not self._fed.isdisjoint(members):  # whose residuals are still being written
             self._reduce.drain()
             self._fed = set()
@@ -114,7 +119,21 @@ class ShardReducer:
         decay = codec_for(self._compressions[members[0]], flat.dtype).decay
         return self._engine.residuals.for_exchange(names, parameters, flat, decay)
 
-    def _keep(self, members: Sequence[int], own: set[int], flat: Tensor) -> None:
+    @torch.inference_mode()
+    def _set_aside(self, members: Sequence[int], own: set[int], residuals: Tensor) -> _Copies:
+        """A parameter without a gradient sends zeros. Its residual waits for its next gradient."""
+        if len(own) == len(members):
+            return []
+        parts = zip(members, self._views(members, residuals), strict=True)
+        unused = [(part, part.clone()) for number, part in parts if number not in own]
+        for part, _ in unused:
+            part.zero_()
+        return unused
+
+    def _keep(self, members: Sequence[int], own: set[int], flat: Tensor, unused: _Copies) -> None:
+        for residual, values in unused:
+            with torch.inference_mode():
+                residual.copy_(values)
         for number, mean in zip(members, self._views(members, flat), strict=True):
             rows_of = self._shard_for(self.parameters[number]).rows_of
             if number in own:

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import math
@@ -9,10 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import lightning_rtx as rtx
+from lightning_rtx._compat.modules import tensors_in
 from lightning_rtx.testing import spawn
 from tests.compare import assert_same_on_all_ranks, bits, error, gathered, noise, true_mean
 from tests.elastic.kit import DATA, CrashAt, train
-from tests.harness import fabric_for, sharded
+from tests.harness import accelerator_for, fabric_for, sharded
 from tests.harness.frameworks import on_machines_of
 from tests.ring import each_algorithm
 from tests.versions import WEIGHTS_ONLY
@@ -209,9 +211,10 @@ def test_of_two_optimizers_in_one_bucket_only_the_skipped_one_loses_its_errors(r
 
 
 @pytest.mark.ranks(2)
-def test_an_unlinked_ring_is_refused_and_all_reduce_warns(rank):
+@pytest.mark.parametrize("fields", [INT2, FEEDBACK], ids=["int2", "int4"])
+def test_an_unlinked_ring_is_refused_and_all_reduce_warns(rank, fields):
     model = DistributedDataParallel(Steady())
-    with rtx.Ring(**FEEDBACK) as ring:
+    with rtx.Ring(**fields) as ring:
         with pytest.warns(UserWarning, match="keeps no residuals"):
             ring.all_reduce(torch.ones(3))
         ring.attach(model)
@@ -262,3 +265,58 @@ def test_a_scalers_own_state_holds_its_ranks_residuals(rank):
     assert bits(found) == bits(expected)
     with pytest.warns(UserWarning, match="lacks some ranks' residuals"):
         scaler.load_state_dict(gathered(state)[1 - rank])
+
+
+@pytest.mark.ranks(2)
+def test_after_a_load_of_one_ranks_residuals_all_ranks_can_save_together(rank, tmp_path):
+    with fabric_for(rtx.fabric.RTXStrategy({"ring": INT2})) as fabric:
+        module = Steady()
+        model, optimizer = fabric.setup(module, torch.optim.SGD(module.parameters(), 1.0))
+        first = gathered(descend(rank, "cpu", 2)[1])[0]
+        with pytest.warns(UserWarning, match="lacks some") if rank else contextlib.nullcontext():
+            fabric.strategy.precision.scaler.load_state_dict(first)
+        fabric.save(path := tmp_path / "run.ckpt", {"model": model, "optimizer": optimizer})
+    saved = bits(tensors_in(torch.load(path, weights_only=True)))
+    assert set(bits(first["residuals"][0].values())) <= set(saved)
+
+
+class Layers(nn.Sequential):
+    """It can leave its fifth layer out."""
+
+    def __init__(self):
+        super().__init__(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(6)))
+
+    def forward(self, hidden, skips=False):
+        for block in self:
+            hidden = hidden if skips and block is self[4] else block(hidden)
+        return hidden.square().mean()
+
+
+def sharded_bits(rank, device, stage, *, evaluates=False, skips=False, bucket_mb=None):
+    config = sharded(stage) | {"ring": INT2 | {"bucket_mb": bucket_mb}}
+    with accelerator_for(config, device) as accelerator:
+        torch.manual_seed(0)
+        module = Layers()
+        model, optimizer = accelerator.prepare(module, torch.optim.SGD(module.parameters(), 1.0))
+        for step in range(7):
+            inputs = noise(10 * step + rank, 8, 64).to(accelerator.device)
+            accelerator.backward(model(inputs, skips and step == 4))
+            optimizer.step()
+            optimizer.zero_grad()
+            if evaluates and step == 4:
+                with torch.no_grad():
+                    model(inputs)
+                accelerator.wait_for_everyone()
+        return bits(accelerator.get_state_dict(model).values())
+
+
+@pytest.mark.ranks(2)
+def test_an_evaluation_in_stage_3_leaves_the_residuals_alone(rank, device):
+    assert sharded_bits(rank, device, 3, evaluates=True) == sharded_bits(rank, device, 3)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_buckets_change_no_bit_when_a_step_leaves_a_layer_out(rank, device, stage):
+    found = [sharded_bits(rank, device, stage, skips=True, bucket_mb=mb) for mb in (0.01, 0.03, 9)]
+    assert found[0] == found[1] == found[2]
