@@ -38,6 +38,10 @@ _WEIGHTS_STATE = "replicated_weights", "local_steps"
 """The optional parts of a run's state that go with the models' weights."""
 _SCALER_FILE = "scaler.pt"
 """Accelerate and transformers read the loss scale from it."""
+_SAVED_OVER = (
+    f"lightning-rtx: a stock framework has saved over %s, so its {manifest.STATE} is outdated and "
+    f"is not loaded. If you have only edited the files, delete {manifest.MANIFEST}."
+)
 _RESIDUALS_LEFT_OUT = (
     "Not all ranks take part in this save, so it lacks the others' residuals of error feedback. A "
     "resume loses one step's rounding error. To resume bit for bit, let every rank save."
@@ -275,7 +279,9 @@ class Checkpointer:
 
     def read_run_state(self, folder: Path) -> dict[str, Any]:
         """Load our file of a folder, and return its content. Of a stock save, take the scale."""
-        saved = {} if manifest.is_saved_over(folder) else read_state(folder / manifest.STATE)
+        if is_outdated := manifest.is_saved_over(folder):
+            _log.warning(_SAVED_OVER, folder)
+        saved = {} if is_outdated else read_state(folder / manifest.STATE)
         of_stock: dict[str, Any] = {"elasticity": None}
         if not saved and self._state.is_scaling and (folder / _SCALER_FILE).exists():
             of_stock["scaler"] = read_state(folder / _SCALER_FILE)

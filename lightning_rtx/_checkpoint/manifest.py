@@ -27,6 +27,11 @@ def is_state(name: str) -> bool:
     return any(each.fullmatch(name) for each in (_WEIGHTS, _OTHER_STATES, RANDOM_STATES))
 
 
+def is_of_a_rank(name: str) -> bool:
+    """Whether another rank than the first has written this file, at a time of its own."""
+    return bool(RANDOM_STATES.fullmatch(name)) and any(d in name for d in "123456789")
+
+
 def is_checkpoint(folder: Path) -> bool:
     """Whether a save has ended in the folder. Each framework has a file that comes last."""
     if manifest_of(folder) or (folder / "random_states_0.pkl").exists():
@@ -105,11 +110,16 @@ def _joined(sums: set[int]) -> int:
 def is_saved_over(folder: Path) -> bool:
     """Whether a stock framework has saved here since we did, so that our own file is outdated.
 
-    A save rewrites both the weights and other state. A user's edit is of one or the other.
+    Every save rewrites the random state. In a copy of the folder its time may be lost. Then it is
+    taken for a save that several files have changed, and not only weights.
     """
+    manifest = manifest_of(folder)
+    for name, nanoseconds in manifest.get("modified", {}).items():
+        if (folder / name).exists() and (folder / name).stat().st_mtime_ns == nanoseconds:
+            return False
     changed = [
         name
-        for name, expected in manifest_of(folder).get("files", {}).items()
+        for name, expected in manifest.get("files", {}).items()
         if expected is not None and is_state(name) and name != STATE
         if (folder / name).exists() and fingerprint(folder / name) != expected
     ]

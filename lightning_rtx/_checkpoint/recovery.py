@@ -18,6 +18,7 @@ from lightning_rtx._checkpoint.manifest import (
     RANDOM_STATES,
     files_in,
     is_checkpoint,
+    is_of_a_rank,
     is_state,
     manifest_of,
     read_json,
@@ -28,8 +29,8 @@ COMMIT, _REPLACED = ".rtx-commit", ".rtx-replaced"
 NEW, FIRST = ".rtx-new", ".rtx-first"
 """Until a commit, these files say that a save has made the folder, or is the first one in it."""
 _OTHER_NAMES = "scaler.pt", "trainer_state.json", "training_args.bin"
-_NUMBERED = "checkpoints"
-"""Accelerate takes every entry of a folder of this name for a checkpoint."""
+_NUMBERED = "checkpoints/checkpoint_*"
+"""These are Accelerate's automatic names. It takes every entry beside them for a checkpoint."""
 _log = logging.getLogger("lightning_rtx")
 
 
@@ -114,8 +115,8 @@ def remove_frameworks_files(folder: Path) -> None:
     for name in os.listdir(folder):
         was_added = "earlier" in mark and name not in mark["earlier"]
         if RANDOM_STATES.fullmatch(name):
-            # In a new folder, another rank may have written its own before the mark was made.
-            is_frameworks = was_added or is_new
+            # In a new folder, another rank writes its own at any time, whatever the mark says.
+            is_frameworks = was_added or (is_new and is_of_a_rank(name))
         else:
             is_state_file = is_state(name) or name in _OTHER_NAMES
             is_frameworks = was_added and is_state_file and mark["is_in_place"]
@@ -136,7 +137,7 @@ def _holds_more_than_a_save(folder: Path) -> bool:
 
 def _clear_away(folder: Path) -> Path | None:
     """Remove the folder. If it holds anything but our marks, rename it, and give the new name."""
-    is_accelerates, aside = folder.parent.name == _NUMBERED, None
+    is_accelerates, aside = folder.match(_NUMBERED), None
     if not _holds_only_marks(folder):
         parent = folder.parent.parent if is_accelerates else folder.parent
         aside = parent / f"{undo.UNFINISHED}-{os.urandom(4).hex()}-{folder.name[:50]}"

@@ -64,15 +64,18 @@ class FolderSave:
     def commit(self) -> None:
         """From here on, a load finds this save and not the one before."""
         folder, in_place = self._folder, self.sync()
-        files = manifest.fingerprints(self.draft)
-        written = filter(manifest.is_state, in_place)
-        files = {name: manifest.fingerprint(folder / name) for name in written} | files
+        in_place = [name for name in in_place if not manifest.is_of_a_rank(name)]
+        paths = {name: folder / name for name in in_place}
+        paths |= {path.name: path for path in self.draft.iterdir()}
+        states = [n for n in paths if manifest.is_state(n) and not manifest.is_of_a_rank(n)]
+        random_states = filter(manifest.RANDOM_STATES.fullmatch, states)
         content = {
             "format": FORMAT,
             "save": self._saver.save_name,
             "commit": os.urandom(8).hex(),
-            "files": {name: value for name, value in files.items() if not _is_of_a_rank(name)},
-            "in_place": [name for name in in_place if not _is_of_a_rank(name)],
+            "files": {name: manifest.fingerprint(paths[name]) for name in states},
+            "modified": {name: paths[name].stat().st_mtime_ns for name in random_states},
+            "in_place": in_place,
         }
         (self.draft / manifest.MANIFEST).write_text(json.dumps(content, indent=1), encoding="utf-8")
         sync(self.draft / manifest.MANIFEST)
@@ -92,11 +95,6 @@ class FolderSave:
         """Delete an older checkpoint, so that a kill does not leave a part of it under its name."""
         with contextlib.closing(Draft(self._folder, "removed")) as draft:
             shutil.move(other, draft.path)
-
-
-def _is_of_a_rank(name: str) -> bool:
-    """Whether another rank than the first has written this file, at a time of its own."""
-    return bool(manifest.RANDOM_STATES.fullmatch(name)) and any(d in name for d in "123456789")
 
 
 @contextlib.contextmanager
@@ -148,7 +146,7 @@ def _may_be_overwritten(folder: Path) -> list[str]:
     return [
         name
         for name in manifest.files_in(folder)
-        if not _is_of_a_rank(name)
+        if not manifest.is_of_a_rank(name)
         if name == "trainer_state.json" or manifest.fingerprint(folder / name) is not None
     ]
 

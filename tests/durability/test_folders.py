@@ -160,6 +160,44 @@ def test_a_users_edit_keeps_our_state_and_a_stock_save_does_not(tmp_path):
         assert manifest.is_saved_over(folder) == (name == "d")
 
 
+def test_a_user_may_edit_both_the_weights_and_the_optimizers_state(tmp_path):
+    names = "pytorch_model.bin", "optimizer.bin"
+    with saving.saving_weights(tmp_path, saving.Saver(0, "", 1), "nothing") as it:
+        write(it.draft, 1, [*names, "random_states_0.pkl"])
+        os.utime(it.draft / "random_states_0.pkl", (1, 1))
+    write(tmp_path, 2, names)
+    assert not manifest.is_saved_over(tmp_path)
+    write(tmp_path, 1, ["random_states_0.pkl"])  # as a stock run that draws no random number
+    assert manifest.is_saved_over(tmp_path)
+
+
+@pytest.mark.parametrize("has_file", [False, True])
+def test_a_users_folder_that_is_named_as_accelerates_stays_and_keeps_its_files(tmp_path, has_file):
+    folder = tmp_path / "checkpoints/checkpoint-3"
+    with (
+        contextlib.suppress(KeyError),
+        saving.saving_weights(folder, saving.Saver(0, "", 1), "all"),
+    ):
+        write(folder, 1, ["config.json"] * has_file)
+        raise KeyError
+    recovery.recover(folder, is_wanted=True)
+    assert (os.listdir(tmp_path), folder.exists()) == (["checkpoints"], False)
+    assert len(list(folder.parent.glob("*/config.json"))) == has_file
+
+
+def test_a_random_state_that_the_script_writes_after_a_failed_save_stays(tmp_path):
+    folder = tmp_path / "out"
+    with (
+        contextlib.suppress(KeyError),
+        saving.saving_weights(folder, saving.Saver(0, "", 1), "all"),
+    ):
+        write(folder, 1, ["rng_state_0.pth"])
+        raise KeyError
+    write(folder, 7, ["rng_state.pth"])
+    recovery.recover(folder)
+    assert manifest.files_in(folder) == ["rng_state.pth"]
+
+
 def test_the_draft_of_a_living_job_stays_and_an_abandoned_one_goes(tmp_path):
     living = Draft(tmp_path, "c")
     living.path.touch()
