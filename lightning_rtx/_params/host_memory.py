@@ -13,12 +13,12 @@ def allocated_bytes(nbytes: int, *, is_pinned: bool) -> int:
     return 1 << (nbytes - 1).bit_length() if is_pinned and nbytes else nbytes
 
 
-def check_own_host_memory(setting: str, needed: int) -> None:
+def check_own_host_memory(needed: int) -> None:
     """Raise before an allocation for which the system would kill some process."""
     free = psutil.virtual_memory().available
     if needed > free:
         raise ConfigError(
-            f"{setting} needs {needed / 2**30:.3g} GiB more of host memory for its next weight, "
+            f"The next frozen weight needs {needed / 2**30:.3g} GiB more of host memory, "
             f"and {socket.gethostname()} has {free / 2**30:.3g} GiB free. Free some, or quantise "
             "the base."
         )

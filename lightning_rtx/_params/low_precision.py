@@ -43,11 +43,14 @@ class LowPrecisionWeights:
         )
         for parameter in self.rounding.changed_among(p for p in others if type(p) is nn.Parameter):
             self._add_average(parameter)
-        for parameter in self.rounding.edited_among(others):
-            restore([parameter])
-            self._add_average(parameter)
         if self._level == "o3":
             self.rounding.check_trained([p for p in stepped if p.requires_grad])
+
+    def restore_edited(self) -> None:
+        """Call this at each step. An offloaded weight that the script edits gets a master."""
+        for parameter in self.rounding.edited_among(p for p in self.names if not p.requires_grad):
+            restore([parameter])
+            self._add_average(parameter)
 
     def find_averages(self, trained: set[Tensor] | None = None) -> None:
         """Any other weight of a trained one's shape may be its moving average, so gets a master.

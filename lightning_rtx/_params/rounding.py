@@ -44,7 +44,7 @@ class RoundingMonitor:
         return [p for p, found in now.items() if before.get(p, found) != found]
 
     def edited_among(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """Return the offloaded ones that the script has edited since the first look."""
+        """Return the offloaded ones that the script has edited since the first call."""
         found = []
         for parameter in parameters:
             if (storage := storage_of(parameter)) is not None:

@@ -68,7 +68,6 @@ class ParameterStore:
         self.masters = Masters(keeps_fp32=level == "o2", offloads=config.offload.enable)
         self._states, self._stepper = OptimizerStates(self.masters, world), Stepper(self.masters)
         self._half = LowPrecisionWeights(self.masters, level)
-        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         """In the order in which all ranks admit them, each with the groups that were checked."""
         self._materialised: list[building.Materialised] = []
@@ -132,14 +131,11 @@ class ParameterStore:
 
     def add_model(self, model: nn.Module, downcast: Mapping[Tensor, Tensor]) -> None:
         """`downcast` holds the model's low-precision parameters, with their former values."""
-        if model in self._models:
-            return
-        self._models.add(model)
         self._half.add_model(model, downcast)
         self._undo.enter_context(watch_copies(model, downcast))
         if self._steps_in_fp32:
             self.masters.add_low_precision(downcast)
-        if self._level == "o2" or self.layout.stage:
+        if self._level != "o1" or self.layout.stage:
             self._undo.enter_context(
                 model.register_load_state_dict_pre_hook(RunHook(self._load_masters))
             )
@@ -303,6 +299,8 @@ class ParameterStore:
         """All ranks call this together. `keep` is false for a skipped step."""
         if self.sharded and keep:
             self.sharded.end_step()
+        if self.config.offload.frozen:
+            self._half.restore_edited()
         if self._half.names and keep and self._half.rounding.is_due():
             self.wait()
             stepped = {p for each in self._optimizers for p in parameters_of(each)}

@@ -44,7 +44,7 @@ class Loading:
     def _share(self, parameter: Tensor | None) -> None:
         storages = self._models.storages_of(parameter) if parameter is not None else []
         if storages and self._host_memory:
-            self._host_memory.share_while_loading(storages[0].device)
+            self._host_memory.share_while_loading(storages)
 
     def _is_chosen(self, parameter: Tensor) -> bool:
         if not parameter.is_cuda:

@@ -64,7 +64,9 @@ class Amp:
             if isinstance(module, _STAY_FP32) or is_batch_or_instance_norm(module):
                 fp32.update(module.parameters())
         for parameter in model.parameters():
-            if parameter.dtype in (torch.float32, *HALF_TYPES):
+            # bitsandbytes may keep packed 4-bit values in a tensor of a float type.
+            is_packed = "quant_state" in vars(parameter)
+            if parameter.dtype in (torch.float32, *HALF_TYPES) and not is_packed:
                 if parameter not in fp32:
                     before[parameter] = parameter.data
                 retype(

@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -29,20 +28,15 @@ class ModelTransforms:
         check(config.recompute)
         check(config.qat)
         self.config, self.amp = config, amp
-        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._ranges = qat.InputRanges()
         self._micro_batches = 0
         self._undo = ExitStack()
 
-    def apply(self, model: nn.Module, others: Sequence[nn.Module] = ()) -> dict[Tensor, Tensor]:
+    def apply(self, model: nn.Module, others: Sequence[nn.Module]) -> dict[Tensor, Tensor]:
         """Transform a model once, before DDP. Gives the downcast parameters' former values.
 
-        `others` are models of the run that are still to come, which a setting may name instead.
+        `others` are the run's other models, which a setting may name instead.
         """
-        if model in self._models:
-            return {}
-        others = [other for other in (*self._models, *others) if other is not model]
-        self._models.add(model)
         self.quantize(model)
         if self.config.qat.enable:
             self._ranges.add_model(model)

@@ -162,15 +162,29 @@ def test_backward_uses_the_cast_that_forward_made_even_if_the_weight_has_changed
 
 
 @pytest.mark.ranks(1)
-def test_an_average_in_half_precision_does_not_stall(device):
+@pytest.mark.parametrize("first_step", [0, 16])
+def test_an_average_in_half_precision_does_not_stall(device, first_step):
     config = frozen(exact(amp={"enable": True, "dtype": "bf16", "level": "o2"}))
     with running(config, device) as run:
         weight = run.net.blocks[1].narrow.weight
         weight.data.fill_(1)
+        for _ in range(first_step):
+            run.step()
         for _ in range(20):
             run.step()
             weight.data.lerp_(torch.full_like(weight, 2), 0.001)
         assert weight.float().mean().item() == pytest.approx(2 - 0.999**20, abs=3e-3)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("level", ["o2", "o3"])
+def test_a_load_is_not_taken_for_the_update_of_an_average(device, level):
+    config = frozen(exact(amp={"enable": True, "dtype": "bf16", "level": level}))
+    with running(config, device) as run:
+        run.step()
+        run.net.load_state_dict({name: value / 2 for name, value in run.weights().items()})
+        run.step()
+        assert is_offloaded(run.net.blocks[1].narrow.weight)
 
 
 @pytest.mark.ranks(1)

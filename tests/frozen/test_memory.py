@@ -137,6 +137,25 @@ def test_auto_fills_unequal_cards_and_makes_room_for_a_larger_batch(rank, nccl_d
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@simulated
+@pytest.mark.ranks(2)
+def test_auto_does_not_count_what_the_card_held_before_setup(nccl_device):
+    def make():
+        torch.empty(55 * BLOCK_BYTES, dtype=torch.uint8, device="cuda")
+        return Deep()
+
+    gc.collect()
+    room = torch.cuda.memory_allocated() + 60 * BLOCK_BYTES
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        with running(frozen(resident_gib="auto"), nccl_device, make) as run:
+            for _ in range(3):
+                run.step(run.batch(1))
+            assert loaded_blocks(run.net) == BLOCKS
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 @given(st.lists(st.integers(1, 50), max_size=30), st.integers(0, 1000))
 def test_the_resident_blocks_fit_and_no_other_would(sizes, budget):
     chosen = spread(sizes, budget)

@@ -9,6 +9,7 @@ from torch import nn
 
 import lightning_rtx as rtx
 from lightning_rtx._compat.modules import tensors_in
+from tests.compare import bits
 from tests.harness import Job, assert_close, exact, loops, sharded
 
 bnb = pytest.importorskip("bitsandbytes")
@@ -92,6 +93,19 @@ def test_they_work_beside_half_weights(config):
     amp = {"amp": {"enable": True, "dtype": "bf16", "level": "o2"}}
     ours, plain = (loops.fabric(job(is_quantised=True), each | amp) for each in (config, exact()))
     assert_close(ours.weights, plain.weights)
+
+
+@pytest.mark.parametrize("storage", [torch.float32, torch.bfloat16], ids=str)
+def test_half_weights_leave_4_bit_bytes_that_are_stored_as_floats_alone(storage):
+    def build():
+        net = job().make()
+        base = bnb.nn.Linear4bit(128, 128, compute_dtype=torch.float32, quant_storage=storage)
+        net.base = base.to("cpu").requires_grad_(False)
+        return net
+
+    amp = {"enable": True, "dtype": "bf16", "level": "o2"}
+    found = loops.fabric(replace(job(optimizer=torch.optim.AdamW), make=build), exact(amp=amp))
+    assert bits([found.weights["base.weight"]]) == bits([build().base.weight.data])
 
 
 def test_the_default_config_leaves_the_scales_of_a_large_4_bit_weight_on_its_card(nccl_device):

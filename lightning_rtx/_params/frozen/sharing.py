@@ -61,6 +61,8 @@ class HostMemory:
 
     def __init__(self) -> None:
         self._index: Index | None = None
+        self._room = 0
+        """The bytes that may still be loaded before this rank's own copies fill a segment."""
 
     def use_index_at(self, address: Address) -> bool:
         """Return whether this process can reach it."""
@@ -86,11 +88,15 @@ class HostMemory:
         if fault := next(filter(None, comm.all_gather_object(fault)), None):
             raise ConfigError(fault)
 
-    def share_while_loading(self, device: torch.device) -> None:
+    def share_while_loading(self, new: Sequence[OffloadedStorage]) -> None:
         """Call this after each layer. It acts once this rank's own copies fill a segment."""
-        storages = _on_this_host(device)
+        self._room -= _nbytes(new)
+        if self._room > 0:
+            return
+        storages = _on_this_host(new[0].device)
         own = [each for each in storages if each.host and each.host.takes_own_memory]
-        if _nbytes(own) >= _segment_bytes(storages):
+        self._room = _segment_bytes(storages) - _nbytes(own)
+        if self._room <= 0:
             self._share(own, _nbytes(storages))
 
     def share(self, device: torch.device) -> None:

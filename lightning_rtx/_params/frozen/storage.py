@@ -104,6 +104,6 @@ class OffloadedStorage:
 
 
 def download(values: Tensor) -> Tensor:
-    check_own_host_memory(SETTING, values.nbytes)
+    check_own_host_memory(values.nbytes)
     with torch.inference_mode(False):
         return values.to("cpu", copy=True)

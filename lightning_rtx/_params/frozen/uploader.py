@@ -189,6 +189,7 @@ class Uploader:
             blocks = dict.fromkeys(each.block for each in self.storages if each.host is not None)
             self.residency.set_budget(nbytes, list(blocks))
             self._follow_residency(())
+            self.residency.after_blocks_left()  # the whole base may have lain on the card
 
     # The order of the blocks
 
