@@ -74,8 +74,6 @@ def parse_options():
         parser.error("--ranks must be at least 2")
     if options.delay and (options.machines or options.ranks) != 2:
         parser.error("--delay needs two machines")
-    if ALONE.intersection(options.suites) and len(options.suites) > 1:
-        parser.error("frozen and modelled each run by themselves")
     options.suites = options.suites or SUITES
     return options
 
@@ -88,13 +86,16 @@ def main():
         harness.run_rank(options)
         return 0
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    program, arguments = [sys.executable, "-m", "benchmarks"], sys.argv[1:]
+    if len(options.suites) > 1:  # each gets new ranks, since it leaves their memory changed
+        flags = [each for each in arguments if each not in options.suites]
+        runs = [[suite, *flags] for suite in options.suites]
+        runs += [] if arguments else map(str.split, OTHER_LINKS)
+        return max([subprocess.call([*program, *each]) != 0 for each in runs])
     if options.suites[0] in ALONE:
         return importlib.import_module(f"benchmarks.{options.suites[0]}").run_alone(options)
-    command = [sys.executable, "-m", "benchmarks", *sys.argv[1:]]
-    status = network.launch(command, options.ranks, options.rate, options.machines, options.delay)
-    for arguments in OTHER_LINKS if len(sys.argv) == 1 and not network.is_inside() else ():
-        status |= subprocess.call([*command, *arguments.split()])
-    return status
+    link = options.rate, options.machines, options.delay
+    return network.launch([*program, *arguments], options.ranks, *link)
 
 
 if __name__ == "__main__":

@@ -19,10 +19,6 @@ _INSIDE = "RTX_BENCHMARK_NAMESPACE"
 _ALL_PROTOCOLS, _SOL_PACKET, _PACKET_VNET_HDR = 3, 263, 15
 
 
-def is_inside():
-    return _INSIDE in os.environ
-
-
 def launch(command, ranks, rate, machines=None, delay_ms=0):
     """Run `command --as-rank R` for each rank, and give the exit status.
 
@@ -36,7 +32,7 @@ def launch(command, ranks, rate, machines=None, delay_ms=0):
             f"A shaped link needs Linux with util-linux and iproute2 ({', '.join(missing)} not "
             "found). Install them, or pass --rate loopback."
         )
-    if not is_inside():
+    if _INSIDE not in os.environ:
         inside = {_INSIDE: "1", "HF_HUB_OFFLINE": "1"}  # a pretrained model must be in the cache
         return subprocess.call(["unshare", "-rnm", *command], env=os.environ | inside)
     _wire(machines := machines or ranks, rate, is_bridged=not delay_ms)

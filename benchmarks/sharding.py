@@ -63,7 +63,7 @@ def speed(options):
 def on_host(training):
     """On CPU ranks, the bytes of the tensors that offload keeps off a card."""
     masters = training.trainer.strategy._session._models.store.masters
-    held = [*masters.values.values(), *masters._published.values()]
+    held = [*masters.values.values(), *masters.published.values()]
     for optimizer in training.trainer.optimizers:
         held += [each for state in optimizer.state.values() for each in state.values()]
     return sum(each.nbytes for each in held)
