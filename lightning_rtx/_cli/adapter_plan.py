@@ -8,7 +8,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from lightning_rtx._cli.memory_plan import GIB, RESERVED_GIB, Model, print_config
+from lightning_rtx._cli.memory_plan import GIB, RESERVED_GIB, Model
+from lightning_rtx._config import as_yaml
 from lightning_rtx._errors import ConfigError
 
 _BYTES = {16: 2.0, 8: 1.0, 4: 0.5625}
@@ -78,7 +79,7 @@ def show(model: Model, cards: int, memory: float, bits: int, as_json: bool) -> N
         return
     _explain(fitting[0], cards, memory, bits)
     typer.echo("Leave recompute out if the script turns gradient checkpointing on by itself.\n")
-    print_config(fastest)
+    typer.echo(as_yaml(fastest))
 
 
 def _explain(choice: Choice, cards: int, memory: float, bits: int) -> None:

@@ -50,7 +50,7 @@ def report_on(setup: measure.Setup, timeout: float, train_seconds: float, *, as_
     else:
         found += findings.of_link(link) + findings.of_speeds(link.get("gigaflops", ()))
     is_sound = all(finding.level != "error" for finding in found)
-    advice = recommendation.recommend(link, setup.ranks, len(machines)) if is_sound else None
+    advice = recommendation.recommend(link, setup.ranks, setup.machines) if is_sound else None
     report = {
         "ok": is_sound,
         "world_size": setup.ranks,

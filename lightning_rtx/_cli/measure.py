@@ -36,6 +36,7 @@ class Setup:
     device: str
     backend: str
     ranks: int
+    machines: int = 1
 
     @classmethod
     def choose(cls, device: str | None, backend: str | None, ranks: int | None) -> "Setup":
@@ -56,7 +57,7 @@ class Setup:
             raise ConfigError(
                 f"torchrun has started {launched} rank(s). Start at least 2, and leave --ranks out."
             )
-        return cls(device, backend, launched)
+        return cls(device, backend, launched, int(os.getenv("GROUP_WORLD_SIZE", 1)))
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import typer
-import yaml
 from rich.console import Console
 from rich.table import Table
 
+from lightning_rtx._config import as_yaml
 from lightning_rtx._errors import ConfigError
 
 GIB = 2**30
@@ -167,8 +167,4 @@ def show(model: Model, cards: int, memory: float, as_json: bool) -> None:
         f"The fastest that fits leaves {memory - card - RESERVED_GIB:.1f} GiB on each card for "
         f"activations{f', and needs {host:.1f} GiB of host memory' if host else ''}:\n"
     )
-    print_config(fastest)
-
-
-def print_config(config: dict[str, Any]) -> None:
-    typer.echo(yaml.safe_dump(config, default_flow_style=None, sort_keys=False, width=100))
+    typer.echo(as_yaml(fastest))

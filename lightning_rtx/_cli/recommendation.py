@@ -15,6 +15,7 @@ _BACKWARD = 2 / 3
 _WORTH_COARSER = 1.1
 _WORTH_LOCAL_STEPS = {2: 1.5, 4: 3, 8: 5}
 """By the workers, the speed-up that pays for the longer run in which they reach the same loss."""
+_BARE_DDP = "Under lightning-rtx run, a script that makes its own DDP can use only int4."
 
 
 def recommend(link: Mapping[str, Any], ranks: int, machines: int) -> dict[str, Any]:
@@ -47,14 +48,14 @@ def recommend(link: Mapping[str, Any], ranks: int, machines: int) -> dict[str, A
         reason = (
             f"Use local steps. {usual} would take {steps[codec]:.1f} times as long as its "
             f"computation even with {codec}. They are another algorithm, which needs a long run. "
-            f"{loss_text(LOCAL_STEPS, workers)} {loss_text(codec, ranks)}"
+            f"{loss_text(LOCAL_STEPS, workers)} {loss_text(codec, ranks)} {_BARE_DDP}"
         )
         return _advice({"compression": "int4"}, reason, local_steps={"enable": True})
     reason = (
         f"Use {codec}. {usual} would be {steps['int8'] / steps[codec]:.1f} times as fast as with "
         f"the default, int8. {loss_text(codec, ranks)}"
     )
-    return _advice({"compression": codec}, reason)
+    return _advice({"compression": codec}, f"{reason} {_BARE_DDP}" if codec == "int2" else reason)
 
 
 def _step_time(link: Mapping[str, Any], codec: str) -> float:
@@ -71,8 +72,5 @@ def _advice(
     ring: dict[str, Any], reason: str, keywords: str = "", **sections: Any
 ) -> dict[str, Any]:
     config = {"ring": ring, **sections}
-    text, code = (
-        "".join(f"{line}\n" for line in as_yaml(config)),
-        f"RTXStrategy({config}{keywords})",
-    )
-    return {"config": config, "reason": reason, "yaml": text, "code": code}
+    code = f"RTXStrategy({config}{keywords})"
+    return {"config": config, "reason": reason, "yaml": as_yaml(config), "code": code}

@@ -22,7 +22,7 @@ from lightning_rtx._comm.residuals import Residuals
 from lightning_rtx._comm.self_check import check_link
 from lightning_rtx._comm.stopwatch import Stopwatch
 from lightning_rtx._comm.tensors import as_real, gradient_bytes, gradients_of
-from lightning_rtx._comm.timeouts import duration, starting_group, timeout_for
+from lightning_rtx._comm.timeouts import starting_group, timeout_for
 
 __all__ = [
     "Communicator",
@@ -42,7 +42,6 @@ __all__ = [
     "bypass_in",
     "check_link",
     "codec_for",
-    "duration",
     "gradient_bytes",
     "gradients_of",
     "hand_over",

@@ -18,6 +18,11 @@ def with_index(device: torch.device) -> torch.device:
     return device
 
 
+def on_card(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Make the device current in the block, if it is a card."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 def wait_for_cards() -> None:
     """Wait for all that this process has queued, on each card on which it holds memory."""
     if torch.cuda.is_initialized():
@@ -31,7 +36,7 @@ def start_on(helper: HelperThread, device: torch.device, work: Callable[[], None
     device = with_index(device)
 
     def run() -> None:
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        with on_card(device):
             work()
 
     return helper.submit(run)

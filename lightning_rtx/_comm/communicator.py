@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_rtx._comm.activity import MESSAGE, activity
-from lightning_rtx._comm.cards import with_index
+from lightning_rtx._comm.cards import on_card, with_index
 from lightning_rtx._comm.helper_thread import HelperThread
 from lightning_rtx._comm.timeouts import START_SECONDS, duration, timeout_setting
 from lightning_rtx._compat import distributed as c10d
@@ -162,9 +162,7 @@ class Communicator:
     @contextlib.contextmanager
     def _collective_of_objects(self) -> Iterator[None]:
         """torch sends objects through the current card."""
-        device = self.comm_device()
-        on_card = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-        with self._collective(), on_card:
+        with self._collective(), on_card(self.comm_device()):
             yield
 
     # These three run for every message, so they go straight to the group.
@@ -180,10 +178,10 @@ class Communicator:
         except RuntimeError as error:
             raise self.lost(rank, error) from error
 
-    def wait(self, work: dist.Work, rank: int, timeout: float | None = None) -> None:
+    def wait(self, work: dist.Work, rank: int) -> None:
         """Wait for a gloo transfer. Once only: a second wait never returns."""
         try:
-            work.wait(duration(timeout or self.timeout))
+            work.wait(duration(self.timeout))
         except RuntimeError as error:
             raise self.lost(rank, error) from error
 
@@ -221,23 +219,21 @@ class Communicator:
             f"same exchange within {limit}. Its own log may say why. The transport said: {error}"
         )
 
-    def gather(
-        self, payload: bytes, device: torch.device, timeout: float | None = None
-    ) -> list[bytes]:
+    def gather(self, payload: bytes, device: torch.device) -> list[bytes]:
         """All-gather bytes. All payloads must have one length, or gloo aborts the process."""
         if self.size == 1:
             return [payload]
         mine = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
         with self._collective(is_point_to_point=self.has_gloo):
             if self.has_gloo:
-                return self._gather_point_to_point(mine, timeout)
+                return self._gather_point_to_point(mine)
             mine = _upload(mine, self.comm_device(device))
             table = mine.new_empty(self.size, len(mine))
             with self.contact(self.previous):
                 dist.all_gather(list(table), mine, self.group)
             return [row.tobytes() for row in table.cpu().numpy()]
 
-    def _gather_point_to_point(self, mine: Tensor, timeout: float | None) -> list[bytes]:
+    def _gather_point_to_point(self, mine: Tensor) -> list[bytes]:
         """Unlike gloo's all-gather, this names a missing rank and takes our timeout."""
         parts = [mine.clone() for _ in range(self.size)]
         others = [rank for rank in range(self.size) if rank != self.rank]
@@ -246,7 +242,7 @@ class Communicator:
 
         def wait_for_all() -> None:
             for work, rank in works:
-                self.wait(work, rank, timeout)
+                self.wait(work, rank)
 
         try:
             self.helper.submit(wait_for_all).result()
@@ -272,6 +268,13 @@ class Communicator:
         with activity.waiting(MESSAGE), self.contact(self.previous):
             self.all_reduce(table)
             return table.tolist()
+
+    def all_gather_known(
+        self, numbers: Sequence[float], device: torch.device = _CPU
+    ) -> list[list[float]]:
+        """All-gather numbers that the host knows. `device` is where this rank's work is."""
+        nothing = torch.zeros(0, dtype=torch.float64, device=self.comm_device(device))
+        return self.all_gather_numbers(nothing, numbers)
 
     def _needs_host(self, tensor: Tensor) -> bool:
         """Whether gloo would have to carry a card's tensor, which on Windows it cannot."""

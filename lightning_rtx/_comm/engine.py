@@ -27,6 +27,7 @@ from lightning_rtx._comm.groups import (
     abort_nccl,
     new_group,
     new_host_group,
+    share_loopback,
 )
 from lightning_rtx._comm.pipeline import Meter
 from lightning_rtx._comm.plan import ExchangePlanner
@@ -47,7 +48,10 @@ class RingStats:
     bytes_uncompressed: int = 0
     """What the same messages would take in the gradients' own dtype."""
     wait_seconds: float = 0.0
-    """Time for which the caller had nothing to do but wait for the ring."""
+    """Time for which the caller had nothing to do but wait for the ring.
+
+    Over NCCL it leaves out the waits for sharded weights and for local steps.
+    """
 
     @property
     def compression_ratio(self) -> float:
@@ -201,7 +205,7 @@ class RingEngine:
         comm = self.comm
         if self._host_comm or comm.has_gloo or not self._owns_group or comm.size == 1:
             return
-        if comm.is_one_machine and dist.is_gloo_available():
+        if comm.is_one_machine and dist.is_gloo_available() and share_loopback(comm):
             group = new_host_group(comm.timeout)
             self._host_comm = Communicator(group, comm.timeout, comm.timeout_setting)
             self._host_comm.hosts, self._host_comm.keeps_helper = comm.hosts, True

@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,6 +61,16 @@ def end_abandoned_groups(device: torch.device) -> None:
         group = abandoned_groups.pop(name)
         if c10d.is_alive(group):
             dist.destroy_process_group(group)
+
+
+def share_loopback(comm: Communicator) -> bool:
+    """Whether the ranks reach each other at 127.0.0.1, which no launcher or host name can tell."""
+    return len(set(comm.all_gather_object(_network()))) == 1
+
+
+def _network() -> tuple[str, int]:
+    """Name this kernel and this network namespace. NCCL runs only on Linux."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text(), os.stat("/proc/self/ns/net").st_ino
 
 
 def new_host_group(timeout: float) -> Any:

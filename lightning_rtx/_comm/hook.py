@@ -181,7 +181,7 @@ class BucketReducer:
         self._owner, self.is_provisional, self._members = owner, is_provisional, owner.comm.members
         self.successor: Hook | None = None
         self.after_exchange: Callable[[], None] | None = None
-        """All ranks call it together, once the last bucket of a backward has been averaged."""
+        """All ranks call it together, once the last bucket of a backward has been exchanged."""
         self._factor = 1.0
         """What turns the mean over all ranks into that over those which have not joined."""
         self.on_first_use: Callable[[], None] | None = activity.on_training
@@ -285,9 +285,8 @@ class BucketReducer:
         if c10d.divides_by_active_ranks(self._model()):
             # A rank that has joined sends zeros, and calls the hook outside any backward.
             comm = self._engine.comm
-            nothing = torch.zeros(0, dtype=torch.float64, device=comm.comm_device(self._device))
-            active = sum(flag for (flag,) in comm.all_gather_numbers(nothing, [is_in_backward()]))
-            self._factor = comm.size / max(active, 1)
+            rows = comm.all_gather_known([is_in_backward()], self._device)
+            self._factor = comm.size / max(sum(is_active for (is_active,) in rows), 1)
 
     def _allocate(
         self, index: int, parameters: list[Tensor], buffer: Tensor, is_last: bool

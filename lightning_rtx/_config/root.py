@@ -115,10 +115,10 @@ def resolve_config(source: ConfigSource) -> RTXConfig:
     raise ConfigError(f"config={source!r} is not allowed: give an RTXConfig, a mapping or a path.")
 
 
-def as_yaml(sections: Mapping[str, dict[str, Any]]) -> list[str]:
-    """Give lines to paste into a config file, one for each section."""
+def as_yaml(sections: Mapping[str, dict[str, Any]]) -> str:
+    """Give text to paste into a config file, with a line for each section."""
     style: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "width": math.inf}
-    return [f"{name}: {yaml.safe_dump(each, **style)}".strip() for name, each in sections.items()]
+    return "".join(f"{name}: {yaml.safe_dump(each, **style)}" for name, each in sections.items())
 
 
 class _Loader(yaml.SafeLoader):

@@ -2,7 +2,7 @@
 
 from lightning_rtx._health.arrivals import Meeting
 from lightning_rtx._health.at_exit import close_at_exit
-from lightning_rtx._health.health import Arrivals, Health
+from lightning_rtx._health.health import Health
 from lightning_rtx._health.lending import NotYetError
 
-__all__ = ["Arrivals", "Health", "Meeting", "NotYetError", "close_at_exit"]
+__all__ = ["Health", "Meeting", "NotYetError", "close_at_exit"]

@@ -1,6 +1,6 @@
 """Work out from all ranks' statuses why some of them wait, or which one has failed first.
 
-The results only feed messages. This module is pure.
+A `Cause` may end the other ranks' waits. The rest only feeds messages. This module is pure.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ class Status(NamedTuple):
     exchanges: int = 0
     """The backward passes in which it has begun to exchange gradients."""
     wait: str | None = None
-    """The label of the call that it waits in, if that is one of ours."""
+    """The label of its wait or its section, or of the collective of torch that it is in."""
     meeting: int = 0
     """The `Meeting` at which it waits, if any."""
     left_meeting: int = 0

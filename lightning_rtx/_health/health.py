@@ -136,9 +136,9 @@ class Health:
         """Whether the ranks have found the cause of a failure."""
         return bool(self._heartbeat and self._heartbeat.cause)
 
-    def first_failure(self, suspect: int | None = None) -> str | None:
+    def _first_failure(self) -> str | None:
         """After a wait has failed, ask all ranks and name the first cause, if one shows."""
-        return self._heartbeat.explain(suspect) if self._heartbeat and self._is_open else None
+        return self._heartbeat.explain(None) if self._heartbeat and self._is_open else None
 
     def annotate(self, error: BaseException | None) -> bool:
         """If a collective that is not ours has failed, put the first cause into its error.
@@ -148,7 +148,7 @@ class Health:
         is_raw = isinstance(error, RuntimeError) and not isinstance(error, RTXError)
         if not (error and is_raw and _TRANSPORT_FAILURE.search(str(error))):
             return False
-        if "lost contact with" not in str(error) and (cause := self.first_failure()):
+        if "lost contact with" not in str(error) and (cause := self._first_failure()):
             error.args = (f"{cause} The transport said: {error}",)
         return "lost contact with" in str(error)
 

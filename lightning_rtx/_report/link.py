@@ -19,10 +19,9 @@ def measure_link(comm: Communicator, device: torch.device, gradient_bytes: int) 
         return None
     nbytes = min(max(gradient_bytes // 8, _FIRST_BYTES), gradient_bytes, DDP_BUCKET)
     most = -(-nbytes // 4)
-    nothing = torch.zeros(0, dtype=torch.float64, device=comm.comm_device(device))
 
     def least(number: float) -> float:
-        return min(each for (each,) in comm.all_gather_numbers(nothing, [number]))
+        return min(each for (each,) in comm.all_gather_known([number], device))
 
     def seconds(count: int) -> float:
         """The last rank to come has waited for no other."""
@@ -35,7 +34,7 @@ def measure_link(comm: Communicator, device: torch.device, gradient_bytes: int) 
     try:
         values = torch.zeros(most, dtype=torch.float32, device=device)
     except torch.OutOfMemoryError:
-        values = nothing
+        values = torch.zeros(0, device="cpu")
     if not least(len(values)):
         return None
     count = min(_FIRST_BYTES // 4, most)

@@ -53,17 +53,25 @@ class RingReport:
             report.keep_own_rows()
         elif self._steps <= _ROWS or not self._steps % _ROWS:
             mine = [number for _ in range(_ROWS) for number in report.take_row()]
-            nothing, width = torch.zeros(0, dtype=torch.float64, device="cpu"), len(Row._fields)
-            ranks = comm.all_gather_numbers(nothing, mine)
+            ranks, width = comm.all_gather_known(mine), len(Row._fields)
             for start in range(0, len(mine), width):
                 report.add_rows([theirs[start : start + width] for theirs in ranks])
         report.end_step(Counters(sent.bytes_sent, sent.bytes_uncompressed, *self.state()))
 
 
 def report_on_ring(
-    config: RTXConfig, engine: RingEngine, model: DistributedDataParallel, reducer: BucketReducer
-) -> RingReport:
-    """All ranks call this together. The result lives as long as the model."""
+    config: RTXConfig,
+    engine: RingEngine,
+    model: DistributedDataParallel,
+    reducer: BucketReducer | None,
+) -> RingReport | None:
+    """Begin the report, if it is on and this is the ring's first model. All ranks call this.
+
+    The result lives as long as the model.
+    """
+    engine.require_same({"report.enable": config.report.is_on}, model.device)
+    if not (reducer and config.report.is_on and engine.model_count == 1):
+        return None
     found = RingReport(config, engine, model)
     reducer.after_exchange = found.after_exchange
     return found

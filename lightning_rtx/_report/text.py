@@ -21,7 +21,7 @@ def lines(summary: Summary, when: str) -> list[str]:
     body.append(f"Verdict: {summary.verdict or 'none'}. {verdict_text(summary)}")
     if advice := advise(summary):
         body.append(advice.text)
-        body += [f"  {line}" for line in as_yaml(advice.config or {})]
+        body += [f"  {line}" for line in as_yaml(advice.config or {}).splitlines()]
     title = f"lightning-rtx report {when} {steps:,} {plural('step', steps)} on {ranks}"
     return [title, *(f"  {line}" for line in body)]
 

@@ -82,8 +82,7 @@ def attach(model: DistributedDataParallel) -> None:
         close_at_exit(_rings[group])
     reducer = attach_ring(_rings[group], model, is_provisional=True)
     assert reducer is not None
-    if config.report.is_on and _rings[group].model_count == 1:
-        report_on_ring(config, _rings[group], model, reducer)
+    report_on_ring(config, _rings[group], model, reducer)
     world = World(group.size(), device=model.device)
     reducer.on_first_use = partial(_begin, config, world, _rings[group], model.module)
 

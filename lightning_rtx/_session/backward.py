@@ -253,7 +253,8 @@ class BackwardPasses:
     def _end_compute(self, vote: Callable[[], bool] | None) -> None:
         self.models.stopwatch.stop()
         # Where the ring is off, DDP now waits for its own all-reduce.
-        laps.switch(Lap.COMPUTE if self.models.config.ring.enable else Lap.RANKS)
+        settings = self.models.ring.config if self.models.ring else self.models.config.ring
+        laps.switch(Lap.COMPUTE if settings.enable else Lap.RANKS)
         self._must_retry = bool(vote and self._first_record.is_synced and not vote())
 
     def _end_backward(self, observer: Observer | None) -> None:
@@ -353,5 +354,4 @@ class BackwardPasses:
             comm = ring.host_comm
         parameter = next(self.models.parameters(), None)
         device = device or (self.models.world.device if parameter is None else parameter.device)
-        nothing = torch.zeros(0, dtype=torch.float64, device=comm.comm_device(device))
-        return comm.all_gather_numbers(nothing, numbers)
+        return comm.all_gather_known(numbers, device)

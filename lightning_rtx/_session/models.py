@@ -96,7 +96,7 @@ class Models:
         """It is made when first needed. With `ring.enable` off, only sharding needs it."""
         self.local_steps: LocalSteps | None = None
         self.before_forward: Callable[[object], None] = lambda _: None
-        """It is called with the inputs of each forward that trains."""
+        """It is called with the samples of each hooked forward that has gradients on."""
         self.local_parameters: set[int] = set()
         """The ids of those that the user has told DDP to leave to each rank."""
         self._group = world.group
@@ -130,7 +130,7 @@ class Models:
 
     @property
     def layout(self) -> ShardingLayout:
-        return ShardingLayout.of(self.config, self.world.size or 1, self.world.machine_size)
+        return ShardingLayout.of(self.config, self.world.size or 1, self.world.machine_size or 1)
 
     @property
     def comm(self) -> Communicator:
@@ -280,7 +280,8 @@ class Models:
             models, trains = reference(), torch.is_grad_enabled()
             if is_ddp and (trains or will_broadcast_buffers(module)):
                 activity.section = FORWARD
-            if models is not None and trains:
+            # A `LazyDDP` is hooked as well as the DDP inside it.
+            if models is not None and trains and (is_ddp or not models.ddp_sync.reducers):
                 models.before_forward(samples_of_call(args, kwargs))
             if models is not None and trains and module.training:
                 models.buffers.remember()

@@ -54,9 +54,7 @@ class PlainDDP:
             self._attach_to_worker(self.shared, model)
             return
         reducer = attach_ring(self.engine, model)
-        self.engine.require_same({"report.enable": self._config.report.is_on}, model.device)
-        if reducer and self._config.report.is_on and self.engine.model_count == 1:
-            report = report_on_ring(self._config, self.engine, model, reducer)
+        if report := report_on_ring(self._config, self.engine, model, reducer):
             report.state, self._report = partial(_state_of, self._scalers), weakref.ref(report)
         self._attached[model] = None
         for passes in self._scalers:
@@ -73,7 +71,8 @@ class PlainDDP:
             if not scalers:
                 raise ConfigError(_NO_SCALER)
 
-        self.engine.require_same(flatten(models.config.local_steps), model.device)
+        facts = flatten(models.config.local_steps) | {"report.enable": self._config.report.is_on}
+        self.engine.require_same(facts, model.device)
         workers = models.begin_local_steps(model.device).workers
         reducer = attach_ring(self.engine, model, within=workers.inner)
         assert reducer is not None

@@ -53,7 +53,7 @@ class Reporting(StepExtension):
         # Ranks that have collected a model at different times must still send alike.
         nbytes = comm.broadcast_object(nbytes, 0)
         rate = measure_link(comm, device, nbytes) if models.config.ring.enable else None
-        machines = comm.size // max(models.world.machine_size, 1)
+        machines = comm.size // (models.world.machine_size or 1)
         setup = Setup(
             models.config,
             comm.rank,

@@ -21,7 +21,8 @@ class World:
     """Where a run takes place. A `size` of None leaves it to the process group, at each call."""
 
     size: int | None = 1
-    machine_size: int = 1
+    machine_size: int | None = 1
+    """The ranks on this machine. It is None where no launcher tells, and host names then do."""
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     group: ProcessGroup | None = None
     """The ranks that average gradients and agree on steps, if the user has named those."""

@@ -1,9 +1,11 @@
 """How often the host waits for its card in a steady step of two micro-batches."""
 
+from unittest import mock
+
 import pytest
 from simcard import probes
 
-from tests.harness import Job, loops, sharded
+from tests.harness import Job, assert_close, exact, loops, sharded
 from tests.harness.models import Net, random_tokens
 
 PARAMETERS = len(list(Net().parameters()))
@@ -38,3 +40,14 @@ def test_a_step_waits_as_often_as_the_manual_says(name, run, rank, nccl_device):
     run(job, config, nccl_device)
     found = [counts[-1] - counts[-2], counts[-2] - counts[-3]]
     assert found == [expected[LOOPS.index(run)]] * 2, found
+
+
+@pytest.mark.simulated
+@pytest.mark.ranks(2)
+def test_ranks_that_share_no_loopback_get_no_gloo_group(rank, nccl_device):
+    with (
+        mock.patch("lightning_rtx._comm.groups._network", return_value=rank),
+        mock.patch("lightning_rtx._comm.engine.new_host_group", side_effect=AssertionError),
+    ):
+        found = loops.accelerate(Job(), exact(), nccl_device)
+    assert_close(found.weights, loops.accelerate(Job(), exact(), nccl_device).weights)

@@ -211,3 +211,12 @@ def test_a_parameter_that_ddp_ignores_may_have_another_size_on_each_rank(rank):
         ring.attach(model)
         model(torch.full((1, 4), 2.0 * rank)).sum().backward()
     assert module.weight.grad.tolist() == [[1.0] * 4]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("local_steps", [None, {}])
+def test_ranks_of_which_only_one_reports_are_refused_by_name(rank, local_steps):
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+    ring = rtx.Ring(local_steps=local_steps, report={"enable": rank == 0})
+    with ring, pytest.raises(rtx.RingError, match=r"disagree on report\.enable"):
+        ring.attach(model)

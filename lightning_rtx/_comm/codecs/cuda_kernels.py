@@ -1,10 +1,11 @@
 """The Triton kernel. One program handles one tile, and one launch one message.
 
 Shapes come from a table, so the kernel is compiled once for each pass, dtype and codec, with and
-without error feedback. It has three branches. Where a tile's width is a multiple of 16, as in
-nearly all layers, its wire bytes move as vectors and the arithmetic is laid out to suit them. Its
-gradients move as vectors too if they are aligned, and otherwise one by one. Any other tile takes
-the general branch, which is slow.
+without error feedback. It has three branches. Where a tile's width is a multiple of 16 (32 for
+int4, 64 for int2), as in nearly all layers, its wire bytes move as vectors and the arithmetic is
+laid out to suit them. Its gradients move as vectors too if they are aligned, and otherwise one by
+one. Any other tile takes the general branch, which is slow. Up to Triton 3.5, its division turns a
+mean under 1.2e-38 into zero, on all ranks alike.
 
 Which branch a tile takes depends on its place in a bucket, and the bits must not: so every
 reduction here is over integers, and the kernel is compiled without fused multiply-adds.

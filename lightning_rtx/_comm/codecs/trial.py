@@ -1,11 +1,11 @@
 """Try compiled kernels beside the reference, before they touch a gradient."""
 
-import contextlib
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from lightning_rtx._comm.cards import on_card
 from lightning_rtx._comm.codecs.feedback import (
     Feedback,
     from_residuals,
@@ -65,7 +65,7 @@ def try_kernels(
 
     for op in ops:
         mix = Mix(0.25, 0.5, 0.75, 1 if op in (Op.ACCUMULATE, Op.DECODE) else _PEERS, 1, pitch)
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        with on_card(device):
             found, expected = outcome(ours, op, mix, device), outcome(reference, op, mix, _CPU)
         # Two encoders may round differently, but all decoders must agree.
         tolerance = min(2 * codec.tolerance, _MOST_DIFFERENCE) + torch.finfo(dtype).eps

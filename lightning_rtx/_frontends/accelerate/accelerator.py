@@ -122,7 +122,7 @@ class RTXAccelerator(Checkpoints):
 
         state, size = RunState(), self.num_processes
         amp = self._set_precision(state)
-        world = World(size, int(os.getenv("LOCAL_WORLD_SIZE") or size), self.device)
+        world = World(size, int(os.getenv("LOCAL_WORLD_SIZE") or 0) or None, self.device)
         self._session = Session(
             config,
             amp,

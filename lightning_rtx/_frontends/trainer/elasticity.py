@@ -109,7 +109,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
                 plugin, TrainerPrecision
             ),
             "manual optimisation": not module.automatic_optimization,
-            "a training_step that takes dataloader_iter": _takes_iterator(module),
+            "a training_step that takes dataloader_iter": takes_iterator(module),
         }
         obstacle = next((name for name, applies in obstacles.items() if applies), None)
         if obstacle and data.config.recover_oom:
@@ -138,7 +138,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
             self._batch = None
         plugin = trainer.precision_plugin
         ours: Any = None
-        if _takes_iterator(trainer.lightning_module):
+        if takes_iterator(trainer.lightning_module):
             data.accept(loader, "training_step takes its iterator")
         elif isinstance(plugin, TrainerPrecision):
             shards = not loops.accelerator_connector(trainer).use_distributed_sampler
@@ -279,7 +279,7 @@ class ElasticityCallback(pl.Callback, _OlderCallback):  # type: ignore[misc]
         self._micro_batches = None
 
 
-def _takes_iterator(module: pl.LightningModule) -> bool:
+def takes_iterator(module: pl.LightningModule) -> bool:
     return "dataloader_iter" in inspect.signature(module.training_step).parameters
 
 

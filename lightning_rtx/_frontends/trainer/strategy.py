@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -20,7 +19,7 @@ from lightning_rtx._compat.lightning import framework_of
 from lightning_rtx._config import ConfigSource, accumulation_for
 from lightning_rtx._errors import AGREED_ERRORS, ConfigError
 from lightning_rtx._frontends.lightning import StrategyBase, calling_ranks, saving_ranks
-from lightning_rtx._frontends.trainer.elasticity import ElasticityCallback
+from lightning_rtx._frontends.trainer.elasticity import ElasticityCallback, takes_iterator
 from lightning_rtx._frontends.trainer.launcher import _Launcher, _OlderLauncher
 from lightning_rtx._frontends.trainer.lockstep import Lockstep
 from lightning_rtx._frontends.trainer.loop_patches import LoopPatches
@@ -126,10 +125,8 @@ class TrainerStrategy(StrategyBase, _Base):
 
     def _check_tuning(self) -> None:
         module = self._trainer.lightning_module
-        takes_iterator = is_param_in_hook_signature(
-            module.training_step, "dataloader_iter", explicit=True
-        )
-        if self.config.tuning.enable and (takes_iterator or not module.automatic_optimization):
+        is_by_hand = takes_iterator(module) or not module.automatic_optimization
+        if self.config.tuning.enable and is_by_hand:
             raise ConfigError(
                 "tuning cannot be used with manual optimisation or dataloader_iter: it runs "
                 "training_step on a copy, which would step the real optimizers or use up the data."
