@@ -29,7 +29,7 @@ if _typing.TYPE_CHECKING:
     from lightning_rtx._transforms.casts import amp_guard
     from lightning_rtx._transforms.qat import export_quantized
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "BatchPlan",
     "ConfigError",

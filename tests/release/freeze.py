@@ -6,6 +6,7 @@ python -m tests.release.freeze
 import copy
 import os
 import pickle
+import shutil
 import signal
 import tempfile
 from pathlib import Path
@@ -40,7 +41,11 @@ LATER_SETTINGS = {
         "sharding": {"param_compression": "int8"},
         "offload": {"enable": True},
         "local_steps": {"every": 12, "outer_lr": 0.5},
-    }
+    },
+    "0.4.0": {
+        "offload": {"frozen": True, "resident_gib": [2, 0.5]},
+        "report": {"enable": False, "path": "report.html"},
+    },
 }
 """The fields that each release has added to its stored config."""
 
@@ -90,16 +95,17 @@ def write_checkpoints(rank, folder, scratch):
 def write_half_committed(rank, folder, scratch):
     """Save over an earlier checkpoint, and die when only the weights have taken their place."""
     os.chdir(folder)
-    target, replace = Path("half_committed"), Path.replace
+    os.environ["XDG_CACHE_HOME"] = str(scratch)  # or the next accelerator would finish the save
+    target, move = Path("half_committed"), shutil.move
     with mock.patch.object(jobs, "SAVED_AFTER", 3):
         jobs.HALF_COMMITTED.run(target, scratch, resumes=False)
 
-    def replace_and_die(source, destination):
-        replace(source, destination)
+    def move_and_die(source, destination):
+        move(source, destination)
         if destination == target.resolve() / "model.safetensors":
             os.kill(os.getpid(), signal.SIGKILL)
 
-    with mock.patch.object(Path, "replace", replace_and_die):
+    with mock.patch.object(shutil, "move", move_and_die):
         jobs.HALF_COMMITTED.run(target, scratch, resumes=False)
 
 

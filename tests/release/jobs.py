@@ -375,6 +375,13 @@ LOSSY_JOBS |= {
     f"{each.__name__}_local_steps": Job(each, ELASTIC | LOCAL, momentum=0, since="0.3.0")
     for each in (trainer, fabric, accelerate, transformers)
 }
+INT2 = ELASTIC | {"ring": {"compression": "int2"}}
+LOSSY_JOBS |= {
+    "trainer_int2": Job(trainer, INT2, since="0.4.0"),
+    "accelerate_int2_stage3": Job(
+        accelerate, INT2 | {"sharding": {"enable": True, "stage": 3}}, since="0.4.0"
+    ),
+}
 JOBS = EXACT_JOBS | TWO_RANK_JOBS | LOSSY_JOBS
 HALF_COMMITTED = Job(accelerate, exact(), EARLY, since="0.3.0")
 """Its folder holds an earlier save, and the kill has come while the later one took its place."""

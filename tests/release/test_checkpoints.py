@@ -68,7 +68,7 @@ def test_a_folder_that_a_kill_left_half_committed_gives_the_later_save(
 
 @contextlib.contextmanager
 def fp32_residuals():
-    """Keep them as those releases did. Any rounding of theirs sends int4 down another path."""
+    """Keep them as up to 0.3.0. Any rounding of theirs sends int4 down another path."""
     with (
         mock.patch.object(engine, "kernels_for", return_value=reference.TorchKernels()),
         mock.patch.object(residuals, "residual_dtype", return_value=torch.float32),
@@ -83,7 +83,7 @@ def test_a_run_with_state_beside_the_weights_ends_where_the_unbroken_one_did(
     release, name, tmp_path
 ):
     """That is residuals and qat's ranges, the rounded copy of the weights, or the outer state."""
-    with fp32_residuals():
+    with contextlib.nullcontext() if jobs.has(release, "0.4.0") else fp32_residuals():
         run = jobs.JOBS[name].run(release / name, tmp_path)
     unbroken = torch.load(release / "final_weights.pt")[name]
     tolerance = 1e-4 if "differences" in name else 3e-3  # a lost rounded copy is a small error
