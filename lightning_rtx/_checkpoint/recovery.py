@@ -28,6 +28,8 @@ from lightning_rtx._config.storage import has_living_draft, remove_abandoned_dra
 COMMIT, _REPLACED = ".rtx-commit", ".rtx-replaced"
 NEW, FIRST = ".rtx-new", ".rtx-first"
 """Until a commit, these files say that a save has made the folder, or is the first one in it."""
+RANK = ".rtx-rank-"
+"""With its number, a folder in which a rank writes its random state before it moves it out."""
 _OTHER_NAMES = "scaler.pt", "trainer_state.json", "training_args.bin"
 _NUMBERED = "checkpoints/checkpoint_*"
 """These are Accelerate's automatic names. It takes every entry beside them for a checkpoint."""
@@ -127,7 +129,7 @@ def remove_frameworks_files(folder: Path) -> None:
 
 
 def _holds_only_marks(folder: Path) -> bool:
-    return {NEW, FIRST}.issuperset(os.listdir(folder))
+    return all(name in (NEW, FIRST) or name.startswith(RANK) for name in os.listdir(folder))
 
 
 def _holds_more_than_a_save(folder: Path) -> bool:

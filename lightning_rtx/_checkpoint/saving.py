@@ -187,7 +187,7 @@ def saving_own_files(
 @contextlib.contextmanager
 def appearing_whole(folder: Path, rank: int) -> Iterator[Path]:
     """Give a place to write files which then move into the folder, whose save may be committed."""
-    own = folder / f".rtx-rank-{rank}"
+    own = folder / f"{recovery.RANK}{rank}"
     own.mkdir(parents=True, exist_ok=True)
     try:
         yield own

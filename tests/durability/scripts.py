@@ -44,6 +44,8 @@ class Run:
     layout: str = "one folder"
     """Under Accelerate: that, "by step" as in diffusers' scripts, or "automatic"."""
     reads_flag: bool = True
+    reads_flag_at_start: bool = False
+    """Otherwise a signal in a start's first step ends a loop of its own without a save."""
     has_own_disks: bool = False
     nan_steps: tuple = ()
     overflow_steps: tuple = ()
@@ -157,6 +159,7 @@ def fabric(run):
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "progress": progress}
     if launched.broadcast(path.exists()):
         launched.load(path, state)
+    assert not (run.reads_flag_at_start and strategy.should_stop)
 
     def train(batch):
         launched.backward(model(**batch)["loss"] / strategy.plan.accumulation_steps)
@@ -200,6 +203,7 @@ def accelerate(run):
         accelerator.load_state(max(found, key=lambda each: int(each.name.split("-")[1])))
     elif found or (run.layout == "one folder" and folder.exists() and os.listdir(folder)):
         accelerator.load_state(None if is_automatic else folder)
+    assert not (run.reads_flag_at_start and accelerator.should_stop)
     for _ in range(loader.iteration, run.epochs):
         for batch in loader:
             with accelerator.accumulate(model):

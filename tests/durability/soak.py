@@ -124,7 +124,9 @@ def with_orderly_stops(size, script, run, steps):
     bits of this one, and not those of an unbroken one.
     """
     for step in filter(None, steps):
-        endings = launch(size, script, replace(run, events=StopBefore(step)))
+        endings = launch(
+            size, script, replace(run, events=StopBefore(step), reads_flag_at_start=True)
+        )
         assert all(each.code in (0, -signal.SIGTERM) for each in endings), endings
     return weights_of(launch(size, script, run))
 

@@ -198,6 +198,21 @@ def test_a_random_state_that_the_script_writes_after_a_failed_save_stays(tmp_pat
     assert manifest.files_in(folder) == ["rng_state.pth"]
 
 
+def test_a_new_folder_goes_after_a_kill_in_the_writing_of_a_random_state(tmp_path):
+    def work():
+        with (
+            saving.saving_weights(folder, saving.Saver(0, "", 1), "all"),
+            saving.appearing_whole(folder, 0) as place,
+        ):
+            write(place, 1, ["rng_state.pth"])
+            os._exit(9)
+
+    folder = tmp_path / "checkpoint-9"
+    assert is_killed_at(-1, work)
+    recovery.recover(folder, is_wanted=True)
+    assert not os.listdir(tmp_path)
+
+
 def test_the_draft_of_a_living_job_stays_and_an_abandoned_one_goes(tmp_path):
     living = Draft(tmp_path, "c")
     living.path.touch()
