@@ -65,6 +65,9 @@ def two_ranks():
 
 
 def trl(shell):
+    """Its adapters are so small that by default they would travel exact."""
+    (config := shell.folder / "rtx.yaml").write_text("ring: {compression: int8}")
+    shell.variables["LIGHTNING_RTX_CONFIG"] = str(config)
     shell(f"""trl sft {two_ranks()} --model_name_or_path model --dataset_name data --output_dir out
         --use_peft --lora_r 16 --lora_target_modules all-linear --learning_rate 3e-3 --use_cpu
         --bf16 false --num_train_epochs 2 --per_device_train_batch_size 2 --logging_steps 5

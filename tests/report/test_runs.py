@@ -61,7 +61,8 @@ def untied():
 
 def planted(cause, rank):
     def loss(net, batch, *args):
-        time.sleep(DELAY * (cause == "compute" or (cause, rank) == ("straggler", 1)))
+        # For a verdict of compute, every wait of a busy machine must stay under a fifth.
+        time.sleep(DELAY * (4 * (cause == "compute") + ((cause, rank) == ("straggler", 1))))
         return models.plain_loss(net, batch["inputs"], *args)
 
     return Job(untied, loss, dataset=Samples(DELAY * (cause == "data")), batch_size=1)
