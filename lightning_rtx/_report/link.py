@@ -7,7 +7,9 @@ import torch
 from lightning_rtx._comm import Communicator, wait_for_cards
 
 DDP_BUCKET = 25 << 20
-_FIRST_BYTES, _ENOUGH_SECONDS = 1 << 19, 0.04
+FIRST_BYTES = 1 << 19
+"""The first message that is timed. The time of a smaller one is mostly latency."""
+_ENOUGH_SECONDS = 0.04
 
 
 def measure_link(comm: Communicator, device: torch.device, gradient_bytes: int) -> float | None:
@@ -17,7 +19,7 @@ def measure_link(comm: Communicator, device: torch.device, gradient_bytes: int) 
     """
     if comm.size == 1 or not gradient_bytes:
         return None
-    nbytes = min(max(gradient_bytes // 8, _FIRST_BYTES), gradient_bytes, DDP_BUCKET)
+    nbytes = min(max(gradient_bytes // 8, FIRST_BYTES), gradient_bytes, DDP_BUCKET)
     most = -(-nbytes // 4)
 
     def least(number: float) -> float:
@@ -37,7 +39,7 @@ def measure_link(comm: Communicator, device: torch.device, gradient_bytes: int) 
         values = torch.zeros(0, device="cpu")
     if not least(len(values)):
         return None
-    count = min(_FIRST_BYTES // 4, most)
+    count = min(FIRST_BYTES // 4, most)
     while seconds(count) < _ENOUGH_SECONDS and count < most:
         count = min(4 * count, most)
     # The first run of a size has connected the ranks, and has used up any burst that a link allows.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_rtx._config import RTXConfig
-from lightning_rtx._report.link import DDP_BUCKET, sent_by_ddp
+from lightning_rtx._report.link import DDP_BUCKET, FIRST_BYTES, sent_by_ddp
 from lightning_rtx._report.timeline import PARTS, Period, Timeline
 
 _NOTABLE_SHARE = 0.2
@@ -28,6 +28,13 @@ class Setup:
     precision: str | None = None
     """None stands for a loop that we cannot see, where only the ring's settings act."""
     workers: int = 0
+
+    @property
+    def link_gigabits(self) -> float | None:
+        """The link's speed, unless the gradients are too small to have shown it."""
+        if self.link_rate is None or self.gradient_bytes < FIRST_BYTES:
+            return None
+        return 8 * self.link_rate / 1e9
 
 
 class Counters(NamedTuple):

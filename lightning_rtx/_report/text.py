@@ -73,13 +73,15 @@ def _gain(summary: Summary) -> list[str]:
     if setup.ranks == 1 or not setup.config.ring.enable:
         reason = "there is no link" if setup.ranks == 1 else "the ring is off"
         return [f"This run has gained nothing in speed, since {reason}."]
-    if not (summary.gain and summary.ddp_seconds and setup.link_rate):
+    if not (summary.gain and summary.ddp_seconds):
         return []
     gain = f"{summary.gain:.1f} times as long"
     gain = gain if summary.gain >= NO_GAIN else "so this run has gained nothing in speed"
+    rate = setup.link_gigabits
+    source = f"the link's measured {rate:.3g} Gbit/s" if rate else "a timed all-reduce"
     return [
         f"Under DDP it would take about {_milliseconds(summary.ddp_seconds)}, {gain}. That is an "
-        f"estimate, from the link's measured {8 * setup.link_rate / 1e9:.3g} Gbit/s."
+        f"estimate, from {source}."
     ]
 
 
@@ -109,7 +111,7 @@ def as_data(summary: Summary, *, is_final: bool) -> dict[str, Any]:
         "skipped_steps": counters.skipped_steps,
         "bytes_sent": int(counters.bytes_sent),
         "bytes_saved": int(counters.ddp_bytes - counters.bytes_sent),
-        "link_gigabits_per_second": setup.link_rate and 8 * setup.link_rate / 1e9,
+        "link_gigabits_per_second": setup.link_gigabits,
         "estimated_ddp_step_ms": summary.ddp_seconds and 1000 * summary.ddp_seconds,
         "estimated_speedup": summary.gain,
         "history": [

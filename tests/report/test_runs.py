@@ -116,7 +116,7 @@ def plain_loop(rank, device, cause, steps=STEPS, **report):
     torch.manual_seed(0)
     model = DistributedDataParallel(models.Net().to(device))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    optimizer.register_step_pre_hook(lambda *_: time.sleep(DELAY * (cause == "compute")))
+    optimizer.register_step_pre_hook(lambda *_: time.sleep(4 * DELAY * (cause == "compute")))
     with rtx.Ring(report=report) as ring:
         ring.attach(model)
         for step in range(steps):

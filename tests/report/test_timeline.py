@@ -158,3 +158,16 @@ def test_the_page_stands_alone_and_shows_a_name_as_text():
     assert "&lt;script&gt;alert(1)&lt;/script&gt;{x}$" in found
     assert found.count("<svg") == 1
     assert not any(sign in found for sign in ("<script", "src=", 'href="http', "<link"))
+
+
+def test_the_latency_of_a_tiny_all_reduce_is_not_called_the_links_speed():
+    large = summary_of([both(compute=1)] * 5)
+    tiny = replace(large, setup=replace(SETUP, gradient_bytes=264))
+    rates = [
+        text.as_data(each, is_final=True)["link_gigabits_per_second"] for each in (large, tiny)
+    ]
+    assert rates == [0.8, None]
+    assert ["Gbit/s" in "".join(text.lines(each, "after")) for each in (large, tiny)] == [
+        True,
+        False,
+    ]
