@@ -38,7 +38,7 @@ class Samples(Dataset):
 def slow_link(delay):
     """Each wait for the ring's messages takes longer."""
     with pytest.MonkeyPatch.context() as patch:
-        for link in (links.PointToPointLink, links.CollectiveLink):
+        for link in (links.PointToPointLink, links.CollectiveLink, links.StagedLink):
             stock = link.finish
             patch.setattr(link, "finish", lambda self, f=stock: (time.sleep(delay), f(self)))
         yield
@@ -87,7 +87,7 @@ def test_the_verdict_names_a_planted_cause(rank, device, run, cause):
     assert found["verdict"] == cause, printed
     assert printed.count("lightning-rtx report after 8 steps on 2 ranks") == 1
     assert printed.count(f"Verdict: {cause}.") == 1
-    assert found["split_ms"][cause] > 0.8 * 1000 * DELAY
+    assert found["split_ms"][cause] > 0.8 * 1000 * DELAY, printed
     assert found["samples_per_second"] == pytest.approx(2 * 1000 / found["step_ms"], rel=0.25)
     assert (len(found["peak_memory_bytes"]), found["skipped_steps"]) == (2, 0)
     assert found["bytes_saved"] > found["bytes_sent"] > 0
