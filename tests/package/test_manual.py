@@ -9,6 +9,7 @@ import lightning_rtx as rtx
 from tests.package.scripts import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FOR_CONTRIBUTORS = [ROOT / "CONTRIBUTING.md", ROOT / "tests/simcard/README.md"]
 PUBLIC = {
     "": """BatchPlan ConfigError DivergenceError ElasticityCallback ElasticityConfigError
         ElasticityError ElasticityIncompatibleWorldSize LossScaler RTXConfig RTXError RTXPrecision
@@ -28,7 +29,7 @@ def test_nothing_is_public_by_accident(name):
     assert found == set(module.__all__) == set(PUBLIC[name].split())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + FOR_CONTRIBUTORS, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_configs_load(page):
     text = page.read_text()
     for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
@@ -40,7 +41,7 @@ def test_links_lead_somewhere_and_configs_load(page):
     for block in map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)):
         if not block.keys() & {"trainer", "strategy"}:
             assert rtx.RTXConfig(**block) != rtx.RTXConfig()
-    assert page == PAGES[0] or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page not in PAGES[1:] or f"docs/{page.name}" in PAGES[0].read_text()
 
 
 def test_troubleshooting_quotes_messages_that_exist():

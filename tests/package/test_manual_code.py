@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from lightning_rtx._cli import app
 from tests.package.scripts import ROOT, run_forked, run_python
-from tests.package.test_manual import PAGES
+from tests.package.test_manual import FOR_CONTRIBUTORS, PAGES
 
 YOURS = """
 import lightning, torch
@@ -54,7 +54,7 @@ tokens = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 32
 def blocks(language):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
-        for page in PAGES
+        for page in PAGES + FOR_CONTRIBUTORS
         for number, code in enumerate(
             re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
         )
