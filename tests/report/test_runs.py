@@ -100,15 +100,20 @@ def test_the_verdict_names_a_planted_cause(rank, device, run, cause):
 @pytest.mark.filterwarnings("ignore:A run of .* is too short")
 @pytest.mark.parametrize(
     "config",
-    [sharded(1), sharded(3), {"ring": {"enable": False}}, {"local_steps": {"enable": True}}],
-    ids=["stage 1", "stage 3", "ring off", "local steps"],
+    [sharded(1), sharded(3), {"local_steps": {"enable": True}}],
+    ids=["stage 1", "stage 3", "local steps"],
 )
 def test_a_slow_rank_is_found_with_any_exchange(rank, device, config):
-    if device != "cpu" and config == {"ring": {"enable": False}}:
-        pytest.skip(
-            "a simulated all-reduce blocks inside DDP's backward, where a real one does not"
-        )
     found, printed = reported(loops.fabric, planted("straggler", rank), config, device)
+    assert (found["verdict"], found["slowest_rank"]) == ("straggler", 1), printed
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_a_slow_rank_is_found_with_the_ring_off(rank):
+    """On simulated cards an all-reduce blocks inside DDP's backward, where a real one does not."""
+    config = {"ring": {"enable": False}}
+    found, printed = reported(loops.fabric, planted("straggler", rank), config, "cpu")
     assert (found["verdict"], found["slowest_rank"]) == ("straggler", 1), printed
 
 
