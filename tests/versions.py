@@ -14,9 +14,11 @@ needs_weight_averaging = pytest.mark.skipif(not _IS_RECENT, reason="needs Lightn
 
 _NEED_TORCH_2_10 = {
     "test_a_copy_can_be_scripted",
+    "test_a_load_is_not_taken_for_the_update_of_an_average",
     "test_a_part_of_a_half_model_can_be_evaluated_past_the_front_end",
     "test_a_second_run_on_one_accelerator_is_like_a_first_and_frees_it",
     "test_an_average_in_half_precision_does_not_stall",
+    "test_errors_of_half_gradients_add_up_slowly",
     "test_it_goes_with_each_other_option",
     "test_o2_exchanges_the_masters",
     "test_o2_saves_the_masters_and_they_load_unrounded",
